@@ -1,0 +1,17 @@
+#include "tensoracle/gpu.hpp"
+
+#include "binding.hpp"
+
+namespace tensoracle::python {
+namespace {
+
+const part gpus([](nb::module_& m) {
+  m.def(
+      "gpu_describe", [](int device) { return std::string(describe_gpu(device).json()); }, "device"_a,
+      without_gil());
+  m.def("gpu_push", [](int device) { detail::call(tensoracle_gpu_push, device); }, "device"_a, without_gil());
+  m.def("gpu_pop", &tensoracle_gpu_pop);
+});
+
+}  // namespace
+}  // namespace tensoracle::python

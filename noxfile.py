@@ -1,0 +1,120 @@
+"""The project's checks. Run them with `uv run nox`; they use the workspace's own environment."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "cpp", "sanitize", "tests", "dist"]
+
+ROOT = Path(__file__).parent
+STUB = ROOT / "packages/core/src/tensoracle/core/_native.pyi"
+
+
+def _native_sources() -> list[str]:
+    patterns = ["*.c", "*.h", "*.cpp", "*.hpp", "*.cu", "*.cuh"]
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns]
+    names = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [name for name in names if Path(name).exists() and "/tests/data/" not in name]
+
+
+def _generate_stub(session: nox.Session, destination: Path) -> None:
+    session.run("python", "-m", "nanobind.stubgen", "-q", "-m", "tensoracle.core._native", "-o", destination)
+
+
+def _build_cpp(session: nox.Session, name: str, *options: str) -> Path:
+    folder = ROOT / "build" / name
+    python = f"-DPython_EXECUTABLE={sys.executable}"
+    session.run("cmake", "-S", "cpp", "-B", folder, "-G", "Ninja", python, *options, silent=True)
+    session.run("cmake", "--build", folder, silent=True)
+    return folder
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check the Python and C++ sources with ruff and clang-format."""
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("clang-format", "--dry-run", "--Werror", *_native_sources(), log=False)
+
+
+@nox.session(name="format")
+def reformat(session: nox.Session) -> None:
+    """Format the sources, and regenerate the native module's type stub."""
+    _generate_stub(session, STUB)
+    session.run("clang-format", "-i", *_native_sources(), log=False)
+    session.run("ruff", "format", "-q", ".")
+    session.run("ruff", "check", "-q", "--fix", ".")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Run mypy --strict on the source, against a stub that matches the native module."""
+    current = Path(session.create_tmp()) / "_native.pyi"
+    _generate_stub(session, current)
+    if current.read_text() != STUB.read_text():
+        session.error("_native.pyi is out of date; run `nox -s format`")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the Python tests. Those that need a GPU skip without one."""
+    session.run("pytest", "-q", "-n", "auto", "-m", "not dist", *session.posargs)
+
+
+@nox.session
+def cpp(session: nox.Session) -> None:
+    """Build the core with warnings as errors, and run its C and C++ tests."""
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DTENSORACLE_TESTS=ON", "-DTENSORACLE_WERROR=ON"]
+    session.run("ctest", "--test-dir", _build_cpp(session, "cpp", *options), "--output-on-failure")
+
+
+@nox.session
+def sanitize(session: nox.Session) -> None:
+    """Run the core's tests under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    folder = _build_cpp(session, "sanitize", "-DTENSORACLE_TESTS=ON", "-DTENSORACLE_SANITIZE=ON")
+    session.run("ctest", "--test-dir", folder, "--output-on-failure")
+
+
+@nox.session
+def dist(session: nox.Session) -> None:
+    """Build the wheels, and use each from a clean environment."""
+    session.run("pytest", "-q", "-m", "dist", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Run the tests that need a GPU, and fail if there is none."""
+    session.run("python", "-c", "import tensoracle.core; tensoracle.core.describe_gpu()")
+    session.run("pytest", "-m", "gpu", *session.posargs)
+
+
+@nox.session
+def pins(session: nox.Session) -> None:
+    """Move the pins in pyproject.toml to the newest versions that resolve, except those marked `held`."""
+    path = ROOT / "pyproject.toml"
+    block = re.compile(r"(?<=constraint-dependencies = \[\n).*?(?=^\])", re.S | re.M)
+    original = path.read_text()
+    held = [line for line in block.findall(original)[0].splitlines(keepends=True) if "# held" in line]
+    try:
+        path.write_text(block.sub(lambda _: "".join(held), original))
+        session.run("uv", "lock", *(session.posargs or ["--upgrade"]))
+    finally:
+        path.write_text(original)
+    packages = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
+    names = [package["name"] for package in packages]
+    lines = list(held)
+    for package in packages:
+        name = package["name"]
+        if "registry" not in package["source"] or any(f'"{name}==' in line for line in held):
+            continue
+        # A package that resolves differently for each Python gets one pin for each.
+        markers = package.get("resolution-markers", []) if names.count(name) > 1 else []
+        condition = "; " + " or ".join(f"({marker})" for marker in markers) if markers else ""
+        lines.append(f'    "{name}=={package["version"]}{condition}",\n')
+    path.write_text(block.sub(lambda _: "".join(lines), original))
