@@ -38,6 +38,9 @@ target_include_directories(tensoracle_objects SYSTEM PUBLIC ${JSON_INCLUDE_DIR} 
 target_compile_definitions(tensoracle_objects PRIVATE TENSORACLE_VERSION_TEXT="${PROJECT_VERSION}")
 target_compile_options(tensoracle_objects PRIVATE ${TENSORACLE_WARNINGS})
 target_link_libraries(tensoracle_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# A fused multiply-add would move an element that lies on its tolerance to the other side.
+set_source_files_properties(src/compare/kernels.cpp src/compare/scanner.cpp src/compare/widen.cpp
+  src/compare/operand.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;$<$<CONFIG:Release>:-O3>")
 
 add_library(tensoracle SHARED)
 add_library(tensoracle::tensoracle ALIAS tensoracle)

@@ -1,7 +1,73 @@
 import os
+from typing import overload
 
 
 def version() -> str: ...
+
+class ComparedArray:
+    @overload
+    def __init__(self, words: object, dtype: int, byte_swapped: bool) -> None: ...
+
+    @overload
+    def __init__(self, array: object, label: str) -> None: ...
+
+    @property
+    def shape(self) -> list[int]: ...
+
+    @property
+    def dtype(self) -> int: ...
+
+class ComparedElement:
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def candidate(self) -> float: ...
+
+    @property
+    def reference(self) -> float: ...
+
+    @property
+    def candidate_integer(self) -> int: ...
+
+    @property
+    def reference_integer(self) -> int: ...
+
+class Comparison:
+    @property
+    def element_count(self) -> int: ...
+
+    @property
+    def candidate_nonfinite_count(self) -> int: ...
+
+    @property
+    def reference_nonfinite_count(self) -> int: ...
+
+    @property
+    def matching_nonfinite_count(self) -> int: ...
+
+    @property
+    def mismatch_count(self) -> int: ...
+
+    @property
+    def max_absolute_error(self) -> float: ...
+
+    @property
+    def relative_l2_error(self) -> float: ...
+
+    @property
+    def cosine_similarity(self) -> float: ...
+
+    @property
+    def worst(self) -> ComparedElement: ...
+
+    @property
+    def first_mismatch(self) -> ComparedElement: ...
+
+    @property
+    def first_nonfinite(self) -> ComparedElement: ...
+
+def compare_arrays(candidate: ComparedArray, reference: ComparedArray, tolerance: tuple[float, float] | None, allow_matching_nonfinite: bool, threads: int, portable: bool = False) -> Comparison: ...
 
 def digest_file(path: str | os.PathLike, threads: int = 0) -> str:
     """
