@@ -170,14 +170,14 @@ void borrowed_array::borrow_by_capsule(nb::handle array, uintptr_t stream) {
   }
 }
 
-bool borrowed_array::contiguous() const {
-  if (!tensor_.strides) return true;
+bool is_contiguous(const dl_tensor& tensor) {
+  if (!tensor.strides) return true;
   bool dense = true;
   int64_t expected = 1;
-  for (int32_t axis = tensor_.ndim - 1; axis >= 0; --axis) {
-    if (tensor_.shape[axis] == 0) return true;
-    dense = dense && (tensor_.shape[axis] == 1 || tensor_.strides[axis] == expected);
-    expected *= tensor_.shape[axis];
+  for (int32_t axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 0) return true;
+    dense = dense && (tensor.shape[axis] == 1 || tensor.strides[axis] == expected);
+    expected *= tensor.shape[axis];
   }
   return dense;
 }

@@ -47,6 +47,8 @@ const dl_exchange_api* exchange_api_of(nb::handle array);
 tensoracle_dtype dtype_from_dlpack(nb::dlpack::dtype dtype);
 nb::dlpack::dtype dtype_to_dlpack(tensoracle_dtype dtype);
 
+bool is_contiguous(const dl_tensor& tensor);
+
 // The stream that the array's library is issuing work to (0 is the default stream). Empty for a library that
 // does not say, such as JAX. Meaningful for GPU arrays only.
 std::optional<uintptr_t> current_stream_of(nb::handle array);
@@ -68,7 +70,7 @@ class borrowed_array {
   bool on_gpu() const { return is_gpu(tensor_.device.device_type); }
   int device() const { return tensor_.device.device_id; }
   bool read_only() const { return read_only_; }
-  bool contiguous() const;
+  bool contiguous() const { return is_contiguous(tensor_); }
   const nb::object& owner() const { return owner_; }
 
   static bool is_gpu(int32_t device_type) {

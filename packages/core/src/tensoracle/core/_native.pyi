@@ -1,8 +1,66 @@
+from collections.abc import Callable, Sequence
 import os
-from typing import overload
+from typing import Any, overload
 
 
 def version() -> str: ...
+
+class Kernel:
+    """All variants of one kernel of a bundle. It keeps its code loaded."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def signature(self) -> tuple[tuple[str, str], ...]: ...
+
+    def __repr__(self) -> str: ...
+
+    def launch(self, *arguments: object, grid: int | Sequence[int], block: int | Sequence[int], stream: object = None, shared_memory: int = 0, device: int | None = None) -> None:
+        """
+        Queues the most specialised variant that accepts the arguments, and does not wait. Raises ArgumentError before the launch for a wrong count, type or alignment.
+        """
+
+    def select(self, *arguments: object, compute_capability: int | None = None, device: int | None = None) -> dict[str, Any]:
+        """
+        The `variant`, `architecture` and `file` that a launch would use. Given a compute capability such as 86, it needs no GPU.
+        """
+
+    def load(self, device: int | None = None) -> None:
+        """Loads every variant now instead of at its first launch."""
+
+    def attributes(self, *, variant: str = '', device: int | None = None) -> dict[str, Any]:
+        """
+        The driver's facts about a variant; by default the most specialised one.
+        """
+
+    def active_blocks(self, threads: int, shared_memory: int = 0, *, variant: str = '', device: int | None = None) -> int:
+        """How many blocks of `threads` threads one multiprocessor runs at once."""
+
+    def available_shared_memory(self, threads: int, blocks: int = 1, *, variant: str = '', device: int | None = None) -> int:
+        """
+        The dynamic shared memory that each block may have if `blocks` of them share a multiprocessor.
+        """
+
+class VerifiedBundle:
+    @property
+    def digest(self) -> str: ...
+
+    def manifest(self) -> dict[str, Any]: ...
+
+    def kernel(self, name: str) -> Kernel: ...
+
+    def check_plugin(self, path: str | os.PathLike) -> None: ...
+
+    def check_plugin_bytes(self, library: bytes, label: str) -> None: ...
+
+def open_bundle(root: str | os.PathLike) -> VerifiedBundle: ...
+
+def read_bundle(read: Callable[[str, int], bytes | None], label: str) -> VerifiedBundle: ...
+
+def describe_cubin(code: bytes, label: str) -> dict[str, Any]: ...
+
+def check_cubin(declaration: str, code: bytes | None = None, label: str = '') -> None: ...
 
 class ComparedArray:
     @overload

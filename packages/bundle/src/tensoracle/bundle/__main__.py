@@ -1,0 +1,5 @@
+import sys
+
+from tensoracle.bundle.command import main
+
+sys.exit(main())

@@ -1,0 +1,5 @@
+import sys
+
+from tensoracle.producer.command import main
+
+sys.exit(main())
