@@ -2,27 +2,10 @@
 
 #include <algorithm>
 
-#include "cuda/device.hpp"
+#include "cuda/device_scope.hpp"
 
 namespace tensoracle::core {
 namespace {
-
-// Keeps the thread's own context if that is on the right device, and otherwise uses the primary one.
-class DeviceScope {
- public:
-  explicit DeviceScope(int wanted) {
-    cuda::initialize();
-    const bool has_context = TENSORACLE_CUDA_FUNCTION(cuCtxGetDevice)(&device_) == CUDA_SUCCESS;
-    if (has_context && (wanted == -1 || wanted == device_)) return;
-    device_ = cuda::resolve_device(wanted);
-    pushed_.emplace(cuda::primary_context(device_));
-  }
-  int device() const { return device_; }
-
- private:
-  CUdevice device_ = 0;
-  std::optional<cuda::ContextScope> pushed_;
-};
 
 int capability_of(int device) {
   return 10 * cuda::device_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
@@ -233,7 +216,7 @@ void Kernel::launch(const tensoracle_launch& how, const tensoracle_argument* arg
   if (first_broken_rule(*cubins_.back(), slots) != count) first_met(cubins_, slots);
   check_extents(how, name_);
 
-  const DeviceScope scope(how.device);
+  const cuda::DeviceScope scope(how.device);
   std::unique_lock lock(mutex_);
   const LoadedCubin ready = loaded(first_met(runnable_on_device(scope.device()), slots), scope.device());
   lock.unlock();
@@ -248,14 +231,14 @@ void Kernel::launch(const tensoracle_launch& how, const tensoracle_argument* arg
 }
 
 void Kernel::load(int device) {
-  const DeviceScope scope(device);
+  const cuda::DeviceScope scope(device);
   const std::lock_guard lock(mutex_);
   for (const Cubin* cubin : runnable_on_device(scope.device())) loaded(*cubin, scope.device());
 }
 
 void Kernel::with_variant(std::string_view variant, int device,
                           const std::function<void(const LoadedCubin&)>& use) {
-  const DeviceScope scope(device);
+  const cuda::DeviceScope scope(device);
   const std::lock_guard lock(mutex_);
   std::string present;
   for (const Cubin* cubin : runnable_on_device(scope.device())) {
