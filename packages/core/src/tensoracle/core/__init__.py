@@ -31,6 +31,7 @@ from tensoracle.core.errors import (
     WeightsError,
 )
 from tensoracle.core.gpu import describe_gpu
+from tensoracle.core.weights import Weights
 
 __version__: str = _native.version()
 
@@ -60,6 +61,7 @@ __all__ = [
     "StaleGraphError",
     "StateError",
     "TensoracleError",
+    "Weights",
     "WeightsError",
     "describe_gpu",
     "digest_file",

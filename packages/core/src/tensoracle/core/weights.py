@@ -1,0 +1,88 @@
+"""Safetensors files as a mapping of names to NumPy arrays."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensoracle.core import _native
+from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.core.errors import ArgumentError, MissingTensorError
+
+PathLike = str | os.PathLike[str]
+
+
+def path_list(paths: PathLike | Iterable[PathLike], what: str) -> list[str]:
+    """One path or several as a list of strings. `what` names the argument in the error."""
+    try:
+        several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
+        if isinstance(several, Mapping):
+            raise TypeError
+        return [os.fsdecode(path) for path in several]
+    except TypeError:
+        raise ArgumentError(f"{what} must be a path or a list of paths, not {type(paths).__name__}") from None
+
+
+class Weights(Mapping[str, NDArray[Any]]):
+    """The tensors of safetensors files, folders of them, or sharded `*.index.json` files.
+
+    An array is a read-only view of the mapped file, and keeps the mapping alive. Two kinds are copies: a tensor
+    that is misaligned in its file, and a 4- or 6-bit one, which NumPy holds in a byte for each element.
+
+    Raises WeightsError for a file that is not valid, and MissingFileError. Looking up a name that is not there
+    raises MissingTensorError, a KeyError that suggests the nearest names.
+    """
+
+    def __init__(self, paths: PathLike | Iterable[PathLike]) -> None:
+        self._native = _native.open_weights(path_list(paths, "weights"))
+
+    @classmethod
+    def _adopt(cls, native: _native.Weights) -> Self:
+        weights = cls.__new__(cls)
+        weights._native = native
+        return weights
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        dtype, shape, content = self._get(name)
+        bits = _native.dtype_bits(_native.dtype_from_name(dtype))
+        if bits < 8:
+            elements = np.unpackbits(content, bitorder="little").reshape(math.prod(shape), bits)
+            content = np.packbits(elements, axis=1, bitorder="little")
+            content.flags.writeable = False
+        return content.view(numpy_dtype(dtype)).reshape(shape)
+
+    def raw(self, name: str) -> NDArray[np.uint8]:
+        """A tensor's bytes as they are in its file."""
+        return self._get(name)[2]
+
+    def _get(self, name: str) -> tuple[str, list[int], NDArray[np.uint8]]:
+        if not isinstance(name, str) or "\0" in name:
+            raise MissingTensorError(f"the weights have no tensor {name!r}")
+        return cast("tuple[str, list[int], NDArray[np.uint8]]", self._native.get(name))
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and "\0" not in name and self._native.contains(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._native.names())
+
+    def __len__(self) -> int:
+        return len(self._native.names())
+
+    def __repr__(self) -> str:
+        return f"<Weights: {len(self)} tensors in {len(self.files)} files>"
+
+    @property
+    def files(self) -> list[Path]:
+        """The safetensors files, as absolute paths."""
+        return [Path(path) for path in json.loads(self._native.describe())["files"]]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The files' `__metadata__`. Where they disagree on a key, the first file wins."""
+        return dict(json.loads(self._native.describe())["metadata"])
