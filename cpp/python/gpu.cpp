@@ -10,6 +10,7 @@ const part gpus([](nb::module_& m) {
       "gpu_describe", [](int device) { return std::string(describe_gpu(device).json()); }, "device"_a,
       without_gil());
   m.def("gpu_push", [](int device) { detail::call(tensoracle_gpu_push, device); }, "device"_a, without_gil());
+  m.def("gpu_current", &tensoracle_gpu_current);
   m.def("gpu_pop", &tensoracle_gpu_pop);
 });
 

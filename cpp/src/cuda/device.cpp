@@ -25,10 +25,7 @@ void pop_context() noexcept {
 
 int resolve_device(int device) {
   initialize();
-  if (device == -1) {
-    CUdevice current = 0;
-    return TENSORACLE_CUDA_FUNCTION(cuCtxGetDevice)(&current) == CUDA_SUCCESS ? current : 0;
-  }
+  if (device == -1) return current_device();
   if (const int count = device_count(); device < 0 || device >= count) {
     fail(TENSORACLE_INVALID_ARGUMENT, "there is no device ", device, "; this process sees ", count,
          count == 1 ? " GPU" : " GPUs", ", numbered from 0");
@@ -112,6 +109,12 @@ tensoracle_status tensoracle_gpu_describe(int32_t device, tensoracle_document** 
                                   {"driver", cuda::driver_version()},
                                   {"kind", cuda::gpu_kind(ordinal)}});
   });
+}
+
+int32_t tensoracle_gpu_current(void) {
+  int device = 0;
+  guard(nullptr, [&] { device = cuda::current_device(); });
+  return device;
 }
 
 tensoracle_status tensoracle_gpu_push(int32_t device, tensoracle_error** error) {

@@ -9,6 +9,7 @@
 namespace tensoracle::core::cuda {
 namespace {
 
+constexpr const char* kLibrary = "libcuda.so.1";
 std::atomic<bool> in_forked_child{false};
 
 std::string explain(void* library, CUresult result) {
@@ -26,7 +27,7 @@ std::string explain(void* library, CUresult result) {
 
 struct Driver {
   Driver() {
-    library = open_library("libcuda.so.1", problem);
+    library = open_library(kLibrary, problem);
     if (!library) {
       problem = "no NVIDIA driver was found (" + problem + ")";
       return;
@@ -64,6 +65,15 @@ const Driver& driver() {
 void initialize() { driver(); }
 
 bool forked() noexcept { return in_forked_child.load(std::memory_order_relaxed); }
+
+int current_device() {
+  std::string problem;
+  void* library = forked() ? nullptr : open_library(kLibrary, problem);
+  const auto query =
+      library ? reinterpret_cast<CUresult (*)(CUdevice*)>(find_symbol(library, "cuCtxGetDevice")) : nullptr;
+  CUdevice device = 0;
+  return query && query(&device) == CUDA_SUCCESS ? device : 0;
+}
 
 void* symbol(const char* name) {
   if (void* function = find_symbol(driver().library, name)) return function;

@@ -12,6 +12,9 @@ void initialize();
 // True in a child that was forked after the driver had been initialised. No driver call may be made there.
 bool forked() noexcept;
 
+// The calling thread's current device, or 0. It does not initialise the driver.
+int current_device();
+
 // A driver function. One that the driver lacks is an error which says that the driver is too old.
 void* symbol(const char* name);
 

@@ -11,6 +11,9 @@
 TENSORACLE_API tensoracle_status tensoracle_gpu_describe(int32_t device, tensoracle_document** description,
                                                          tensoracle_error** error);
 
+/* The calling thread's current device, or 0. It does not initialise CUDA, so that another thread can. */
+TENSORACLE_API int32_t tensoracle_gpu_current(void);
+
 /* Makes the device's primary context current on this thread, until the matching tensoracle_gpu_pop. */
 TENSORACLE_API tensoracle_status tensoracle_gpu_push(int32_t device, tensoracle_error** error);
 TENSORACLE_API void tensoracle_gpu_pop(void);

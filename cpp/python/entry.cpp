@@ -1,0 +1,73 @@
+#include "entry.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+
+namespace tensoracle::python {
+namespace {
+
+nb::object plan(const held_entry& self) {
+  size_t size = 0;
+  const void* data = tensoracle_entry_plan(self.handle.get(), &size);
+  return nb::ndarray<nb::numpy, const uint8_t>(data, {size}, nb::find(self)).cast();
+}
+
+void write_kernels(const held_entry& self, int device, nb::handle data) {
+  const byte_view bytes(data);
+  const nb::gil_scoped_release release;
+  detail::call(tensoracle_entry_write_kernels, self.handle.get(), device, bytes.data(), bytes.size());
+}
+
+const part entries([](nb::module_& m) {
+  nb::class_<held_entry>(m, "Entry")
+      .def(
+          "describe",
+          [](const held_entry& self) {
+            return std::string(document::from(tensoracle_entry_describe, self.handle.get()).json());
+          },
+          without_gil())
+      .def("plan", &plan, "The plan, as a read-only NumPy array over the mapped file.")
+      .def(
+          "check_compatible",
+          [](const held_entry& self, const char* backend, int device) {
+            detail::call(tensoracle_entry_check_compatible, self.handle.get(), backend, device);
+          },
+          "backend"_a, "device"_a, without_gil())
+      .def(
+          "loaded",
+          [](held_entry& self, const char* description, const char* io) {
+            detail::call(tensoracle_entry_loaded, self.handle.get(), description, io);
+          },
+          "description"_a, "io"_a, without_gil())
+      .def(
+          "needs_check",
+          [](const held_entry& self, int device) {
+            return detail::result_of<int32_t>(tensoracle_entry_needs_check, self.handle.get(), device) != 0;
+          },
+          "device"_a, without_gil())
+      .def(
+          "read_kernels",
+          [](const held_entry& self, int device) {
+            return take_blob(detail::result_of<tensoracle_blob*>(tensoracle_entry_read_kernels,
+                                                                 self.handle.get(), device));
+          },
+          "device"_a)
+      .def("write_kernels", &write_kernels, "device"_a, "data"_a);
+  m.def(
+      "open_entry",
+      [](const char* query) {
+        return held_entry{
+            decltype(held_entry::handle)(detail::result_of<tensoracle_entry*>(tensoracle_entry_open, query))};
+      },
+      "query"_a, without_gil());
+  m.def(
+      "locate_cache",
+      [](std::optional<std::string> cache_dir) {
+        return std::string(
+            document::from(tensoracle_cache_locate, cache_dir ? cache_dir->c_str() : nullptr).json());
+      },
+      "cache_dir"_a.none());
+});
+
+}  // namespace
+}  // namespace tensoracle::python

@@ -1,0 +1,110 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+
+#include "entry.hpp"
+#include "tensor_shape.hpp"
+#include "tensoracle/callback.hpp"
+#include "weights.hpp"
+
+namespace tensoracle::python {
+namespace {
+
+struct held_request {
+  explicit held_request(const char* declaration)
+      : handle(detail::result_of<tensoracle_request*>(tensoracle_request_create, declaration),
+               tensoracle_request_destroy) {}
+
+  std::shared_ptr<tensoracle_request> handle;
+};
+
+using sample_tensor = std::tuple<std::string, tensoracle_dtype, std::vector<int64_t>, nb::object>;
+
+void add_sample(held_request& self, const std::vector<sample_tensor>& tensors, double atol, double rtol) {
+  std::deque<byte_view> contents;
+  std::vector<tensoracle_binding> bindings;
+  for (const auto& [name, dtype, shape, content] : tensors) {
+    tensoracle_binding& binding = bindings.emplace_back(named_binding(name.c_str()));
+    set_shape(binding, shape.data(), shape.size());
+    binding.dtype = dtype;
+    binding.data = const_cast<void*>(contents.emplace_back(content).data());
+    binding.on_host = 1;
+  }
+  detail::call(tensoracle_request_add_sample, self.handle.get(), bindings.data(), bindings.size(), atol,
+               rtol);
+}
+
+struct resolution {
+  held_request& request;
+  nb::handle build, fetch;
+  detail::callback_barrier barrier;
+
+  template <class Body>
+  static int with_gil(void* user, Body&& body) {
+    const nb::gil_scoped_acquire gil;
+    auto& self = *static_cast<resolution*>(user);
+    return self.barrier.run([&] { body(self); });
+  }
+};
+
+held_entry resolve(held_request& request, nb::handle build, nb::handle fetch) {
+  resolution state{request, build, fetch, {}};
+  tensoracle_request_callbacks callbacks{sizeof callbacks, &state, nullptr, nullptr, nullptr};
+  callbacks.build = [](void* user, tensoracle_request*, const tensoracle_weights* weights,
+                       int32_t define_only) {
+    return resolution::with_gil(user, [&](resolution& self) {
+      self.build(held_weights{weights_view(weights), self.request.handle}, define_only != 0);
+    });
+  };
+  if (!fetch.is_none()) {
+    callbacks.fetch = [](void* user, tensoracle_request*) {
+      return resolution::with_gil(user, [](resolution& self) { self.fetch(); });
+    };
+  }
+  callbacks.poll = [](void* user) {
+    return resolution::with_gil(user, [](resolution&) {
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    });
+  };
+  const nb::gil_scoped_release release;
+  tensoracle_entry* entry = nullptr;
+  state.barrier.call(tensoracle_request_resolve, request.handle.get(), &callbacks, &entry);
+  return {decltype(held_entry::handle)(entry)};
+}
+
+template <auto Function>
+void pass_bytes(held_request& self, nb::handle data) {
+  const byte_view bytes(data);
+  const nb::gil_scoped_release release;
+  detail::call(Function, self.handle.get(), bytes.data(), bytes.size());
+}
+
+const part requests([](nb::module_& m) {
+  nb::class_<held_request>(m, "Request")
+      .def(nb::init<const char*>(), "declaration"_a)
+      .def("add_sample", &add_sample, "tensors"_a, "atol"_a, "rtol"_a)
+      .def("resolve", &resolve, "build"_a, "fetch"_a.none(),
+           "Calls `build(weights, define_only)` and `fetch()` as needed.")
+      .def("describe",
+           [](const held_request& self) {
+             return std::string(document::from(tensoracle_request_describe, self.handle.get()).json());
+           })
+      .def(
+          "set_network",
+          [](held_request& self, const char* network) {
+            detail::call(tensoracle_request_set_network, self.handle.get(), network);
+          },
+          "network"_a)
+      .def("set_plan", &pass_bytes<tensoracle_request_set_plan>, "plan"_a)
+      .def("read_timings",
+           [](const held_request& self) {
+             return take_blob(
+                 detail::result_of<tensoracle_blob*>(tensoracle_request_read_timings, self.handle.get()));
+           })
+      .def("write_timings", &pass_bytes<tensoracle_request_write_timings>, "data"_a);
+});
+
+}  // namespace
+}  // namespace tensoracle::python

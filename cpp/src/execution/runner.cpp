@@ -1,0 +1,301 @@
+#include "execution/runner.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cuda/device.hpp"
+
+using namespace tensoracle::core;
+
+namespace {
+
+constexpr size_t kAlignment = 256;  // what TensorRT asks of a tensor's address
+constexpr size_t kMaxLayouts = 1024, kMaxLanes = 8;
+// A shape gets a lane on its third call in a row, or its sixteenth in all.
+constexpr uint64_t kStreakForLane = 3, kUsesForLane = 16;
+// A lane takes about 100 ms to replace, so only one that has been idle for this many calls gives way.
+constexpr uint64_t kLaneIdleCalls = 1024;
+// Copying through the staging buffers pays if it saves enough launches: each takes about as long as moving
+// 256 KiB.
+constexpr size_t kNodesWorthStaging = 8, kStagedBytesPerNode = 256 << 10, kMaxStagedBytes = 32 << 20;
+
+void check_callback(int result) {
+  if (result != 0) fail(TENSORACLE_CALLBACK_FAILED, "an execution context failed");
+}
+
+void check_dtype(const TensorSpec& tensor, const tensoracle_binding& binding) {
+  if (binding.dtype == tensor.dtype) return;
+  const char* found = tensoracle_dtype_name(binding.dtype);
+  fail(TENSORACLE_INVALID_ARGUMENT, tensor.input ? "input " : "output ", quote(tensor.name), " is ",
+       found ? found : "of an unknown type", "; this engine ", tensor.input ? "takes " : "gives ",
+       tensoracle_dtype_name(tensor.dtype), ". Convert it first.");
+}
+
+}  // namespace
+
+tensoracle_runner::tensoracle_runner(const tensoracle_signature& engine,
+                                     const tensoracle_runner_options& options,
+                                     const tensoracle_context_callbacks& callbacks)
+    : signature(engine),
+      device(options.device),
+      cuda_context(cuda::primary_context(device)),
+      callbacks_(callbacks),
+      cuda_graphs_(options.cuda_graphs),
+      specializes_(options.specializes),
+      workspace_(cuda::Buffer::Place::device),
+      staging_(cuda::Buffer::Place::device),
+      pinned_(cuda::Buffer::Place::pinned),
+      addresses_(engine.tensors.size()) {
+  workspace_.reserve(options.workspace_size);
+}
+
+tensoracle_runner::~tensoracle_runner() {
+  guard(nullptr, [&] { order_.wait_on_host(); });
+}
+
+std::unique_ptr<tensoracle_runner::Context> tensoracle_runner::make_context(int profile, bool specialized) {
+  std::unique_ptr<Context> context(new Context{callbacks_});
+  // A new context may prepare the workspace, which earlier calls may still be using.
+  order_.wait_on_host();
+  check_callback(
+      callbacks_.create(callbacks_.user, profile, specialized, workspace(), stream(), &context->handle));
+  TENSORACLE_CUDA(cuStreamSynchronize, stream());
+  return context;
+}
+
+tensoracle_runner::Context& tensoracle_runner::general_context(int profile) {
+  std::unique_ptr<Context>& context = general_[profile];
+  if (!context) context = make_context(profile, false);
+  return *context;
+}
+
+void tensoracle_runner::set_shapes(Context& context, Layout& layout) {
+  if (context.layout == layout.id) return;
+  context.layout = 0;
+  check_callback(callbacks_.set_shapes(callbacks_.user, context.handle, layout.tensors.data()));
+  context.layout = layout.id;
+}
+
+tensoracle_runner::Layout tensoracle_runner::make_layout(const tensoracle_binding* bindings) {
+  Layout layout;
+  layout.id = ++layouts_made_;
+  layout.tensors.resize(signature.tensors.size());
+  std::vector<Shape> shapes;
+  for (size_t index = 0; index < signature.input_count; ++index) shapes.push_back(shape_of(bindings[index]));
+  layout.profile = signature.select_profile(shapes);
+  for (size_t index = 0; index < layout.tensors.size(); ++index) {
+    const TensorSpec& tensor = signature.tensors[index];
+    describe_binding(layout.tensors[index], tensor, tensor.input ? shapes[index] : tensor.shape);
+  }
+  set_shapes(general_context(layout.profile), layout);
+  for (const tensoracle_binding& tensor : layout.tensors) {
+    const std::optional<uint64_t> bits = bit_count(shape_of(tensor), tensor.dtype);
+    if (!bits)
+      fail(TENSORACLE_EXECUTION_FAILED, "the shape of ", quote(tensor.name),
+           " does not follow from the inputs' shapes");
+    layout.sizes.push_back((*bits + 7) / 8);
+    layout.offsets.push_back(layout.staging_size);
+    // An empty tensor needs an address too.
+    layout.staging_size +=
+        (std::max<size_t>(layout.sizes.back(), 1) + kAlignment - 1) / kAlignment * kAlignment;
+  }
+  return layout;
+}
+
+tensoracle_runner::Layout& tensoracle_runner::layout_for(const tensoracle_binding* bindings) {
+  key_.clear();
+  for (size_t index = 0; index < signature.input_count; ++index) {
+    const tensoracle_binding& input = sized(bindings + index, "binding");
+    check_dtype(signature.tensors[index], input);
+    if (input.rank < 0 || input.rank > TENSORACLE_MAX_RANK) shape_of(input);
+    key_.push_back(input.rank);
+    key_.insert(key_.end(), input.shape, input.shape + input.rank);
+  }
+  if (const auto known = layouts_.find(key_); known != layouts_.end()) return known->second;
+  if (layouts_.size() >= kMaxLayouts) {
+    for (auto item = layouts_.begin(); item != layouts_.end();)
+      item = item->second.lane ? std::next(item) : layouts_.erase(item);
+  }
+  return layouts_.emplace(key_, make_layout(bindings)).first->second;
+}
+
+void tensoracle_runner::prepare(tensoracle_binding* bindings) {
+  const Layout& layout = layout_for(bindings);
+  std::copy(layout.tensors.begin() + static_cast<ptrdiff_t>(signature.input_count), layout.tensors.end(),
+            bindings + signature.input_count);
+}
+
+void tensoracle_runner::check_outputs(const Layout& layout, const tensoracle_binding* bindings) const {
+  for (size_t index = 0; index < layout.tensors.size(); ++index) {
+    const tensoracle_binding &given = sized(bindings + index, "binding"), &expected = layout.tensors[index];
+    if (!given.data && layout.sizes[index])
+      fail(TENSORACLE_INVALID_ARGUMENT, "tensor ", quote(expected.name), " has no data");
+    if (index < signature.input_count) continue;
+    check_dtype(signature.tensors[index], given);
+    if (given.rank != expected.rank || !std::equal(given.shape, given.shape + given.rank, expected.shape)) {
+      fail(TENSORACLE_INVALID_ARGUMENT, "output ", quote(expected.name), " has shape ",
+           format_shape(shape_of(given)), "; these inputs give ", format_shape(shape_of(expected)));
+    }
+    for (size_t other = 0; other < index && layout.sizes[index]; ++other) {
+      const CUdeviceptr start = cuda::address(given.data), other_start = cuda::address(bindings[other].data);
+      if (layout.sizes[other] && start < other_start + layout.sizes[other] &&
+          other_start < start + layout.sizes[index]) {
+        fail(TENSORACLE_INVALID_ARGUMENT, "output ", quote(expected.name), " shares memory with ",
+             quote(layout.tensors[other].name), "; give it memory of its own");
+      }
+    }
+  }
+}
+
+void tensoracle_runner::promote_if_due(Layout& layout) {
+  layout.streak = layout.last_use + 1 == calls_ ? layout.streak + 1 : 1;
+  layout.last_use = calls_;
+  ++layout.uses;
+  if (layout.lane || !(cuda_graphs_ || specializes_) ||
+      (layout.streak < kStreakForLane && layout.uses < kUsesForLane))
+    return;
+  size_t lanes = 0;
+  Layout* idlest = nullptr;
+  for (auto& [key, other] : layouts_) {
+    if (other.lane && (++lanes == 1 || other.last_use < idlest->last_use)) idlest = &other;
+  }
+  if (lanes == kMaxLanes) {
+    layout.uses = layout.streak = 0;
+    if (calls_ - idlest->last_use < kLaneIdleCalls) return;
+    order_.wait_on_host();
+    idlest->lane.reset();
+    idlest->uses = 0;
+  }
+  auto lane = std::make_unique<Lane>();
+  std::unique_ptr<Context>& general = general_[layout.profile];
+  lane->context = general && !specializes_ ? std::move(general) : make_context(layout.profile, true);
+  layout.lane = std::move(lane);
+}
+
+// Chooses each tensor's address, and says whether any tensor is on the host.
+bool tensoracle_runner::place(const Layout& layout, const tensoracle_binding* bindings, bool all_staged) {
+  bool on_host = false;
+  for (size_t index = 0; index < addresses_.size(); ++index) {
+    const tensoracle_binding& tensor = bindings[index];
+    const bool staged = all_staged || tensor.on_host || layout.sizes[index] == 0 ||
+                        cuda::address(tensor.data) % kAlignment != 0;
+    addresses_[index] = staged ? staging_.reserve(layout.staging_size) + layout.offsets[index] : tensor.data;
+    on_host = on_host || tensor.on_host;
+  }
+  return on_host;
+}
+
+// May move all tensors to the staging buffers, so that one graph serves a caller whose addresses never
+// repeat.
+CUgraphExec tensoracle_runner::choose_graph(Layout& layout, const tensoracle_binding* bindings) {
+  if (!cuda_graphs_ || !layout.lane || !layout.lane->graphs.usable()) return nullptr;
+  GraphCache& graphs = layout.lane->graphs;
+  if (const CUgraphExec graph = graphs.find(addresses_, calls_)) return graph;
+  const bool recurs = graphs.recurs(addresses_);
+  if (!layout.lane->warm) return nullptr;
+  if (!recurs || !graphs.has_room(calls_)) {
+    const size_t nodes = graphs.nodes();
+    if (layout.staging_size > kMaxStagedBytes ||
+        (nodes && (nodes < kNodesWorthStaging || layout.staging_size > nodes * kStagedBytesPerNode))) {
+      return nullptr;
+    }
+    place(layout, bindings, true);
+    if (const CUgraphExec graph = graphs.find(addresses_, calls_)) {
+      ++staged_replays_;
+      return graph;
+    }
+  }
+  ++captures_;
+  return graphs.capture(addresses_, calls_, stream(), [&] {
+    return callbacks_.enqueue(callbacks_.user, layout.lane->context->handle, addresses_.data(), stream(),
+                              1) == 0;
+  });
+}
+
+// Moves the inputs into, or the outputs out of, the staging buffers. Neighbouring host tensors travel in one
+// copy.
+void tensoracle_runner::copy(const Layout& layout, const tensoracle_binding* bindings, bool inputs,
+                             CUstream on) {
+  const size_t end = inputs ? signature.input_count : addresses_.size();
+  for (size_t index = inputs ? 0 : signature.input_count; index < end; ++index) {
+    if (addresses_[index] == bindings[index].data || layout.sizes[index] == 0) continue;
+    const size_t first = index;
+    void *staged = addresses_[index], *outside = bindings[index].data;
+    if (bindings[index].on_host) {
+      outside = pinned_.data() + layout.offsets[index];
+      while (index + 1 < end && bindings[index + 1].on_host) ++index;
+    }
+    const size_t size = layout.offsets[index] - layout.offsets[first] + layout.sizes[index];
+    TENSORACLE_CUDA(cuMemcpyAsync, cuda::address(inputs ? staged : outside),
+                    cuda::address(inputs ? outside : staged), size, on);
+  }
+}
+
+void tensoracle_runner::launch(const tensoracle_binding* bindings, CUstream requested) {
+  CUstreamCaptureStatus capture;
+  TENSORACLE_CUDA(cuStreamIsCapturing, requested, &capture);
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    fail(TENSORACLE_BAD_STATE,
+         "the stream is being captured, and run manages graphs of its own. Use enqueue in your own graph.");
+  }
+  Layout& layout = layout_for(bindings);
+  check_outputs(layout, bindings);
+  ++calls_;
+  promote_if_due(layout);
+  Context& context = layout.lane ? *layout.lane->context : general_context(layout.profile);
+  set_shapes(context, layout);
+  const bool on_host = place(layout, bindings, false);
+  const CUgraphExec graph = choose_graph(layout, bindings);
+
+  // On the default stream TensorRT would wait for the whole device.
+  const bool detour = !graph && StreamOrder::is_default(requested);
+  const CUstream on = detour ? stream() : requested;
+  order_.enter(requested);
+  if (detour) order_.enter(on);
+  const auto exchange_host_tensors = [&](bool inputs) {
+    for (size_t index = 0; index < addresses_.size(); ++index) {
+      if (!bindings[index].on_host || signature.tensors[index].input != inputs || layout.sizes[index] == 0)
+        continue;
+      void *pinned = pinned_.data() + layout.offsets[index], *own = bindings[index].data;
+      std::memcpy(inputs ? pinned : own, inputs ? own : pinned, layout.sizes[index]);
+    }
+  };
+  try {
+    if (on_host) {
+      pinned_.reserve(layout.staging_size);
+      exchange_host_tensors(true);
+    }
+    copy(layout, bindings, true, on);
+    if (graph) {
+      ++replays_;
+      TENSORACLE_CUDA(cuGraphLaunch, graph, on);
+    } else {
+      ++enqueues_;
+      check_callback(callbacks_.enqueue(callbacks_.user, context.handle, addresses_.data(), on, 0));
+      if (layout.lane) layout.lane->warm = true;
+    }
+    copy(layout, bindings, false, on);
+  } catch (...) {
+    // The caller is about to free what the copies above may still be reading.
+    TENSORACLE_CUDA_FUNCTION(cuStreamSynchronize)(on);
+    order_.settle();
+    throw;
+  }
+  if (on_host) {
+    order_.settle();
+    TENSORACLE_CUDA(cuStreamSynchronize, on);
+    exchange_host_tensors(false);
+  } else {
+    detour ? order_.enter(requested) : order_.leave();
+  }
+}
+
+Json tensoracle_runner::statistics() const {
+  size_t graphs = 0, contexts = 0;
+  for (const auto& [profile, context] : general_) contexts += context != nullptr;
+  for (const auto& [key, layout] : layouts_) {
+    if (layout.lane) ++contexts, graphs += layout.lane->graphs.size();
+  }
+  return {{"enqueues", enqueues_}, {"replays", replays_}, {"staged_replays", staged_replays_},
+          {"captures", captures_}, {"graphs", graphs},    {"contexts", contexts}};
+}

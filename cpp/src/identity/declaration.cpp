@@ -1,0 +1,142 @@
+#include "identity/declaration.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "execution/declared_io.hpp"
+#include "platform/process.hpp"
+
+namespace tensoracle::core {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  fail(TENSORACLE_INVALID_ARGUMENT, parts...);
+}
+
+int64_t integer_in(const Json& value, const char* name, int64_t low, int64_t high) {
+  if (!value.is_number_integer() || value.get<int64_t>() < low || value.get<int64_t>() > high) {
+    refuse(name, " is ", dump_json(value), "; it must be an integer ",
+           high == INT64_MAX ? text("of at least ", low) : text("from ", low, " to ", high));
+  }
+  return value;
+}
+
+Json parse_settings(const Json& root, const Backend& backend) {
+  Json settings = {{"optimization_level",
+                    integer_in(root.value("optimization_level", Json(3)), "optimization_level", 0, 5)},
+                   {"tf32", root.value("tf32", false)}};
+  if (root.contains("workspace_limit")) {
+    settings["workspace_limit"] = integer_in(root.at("workspace_limit"), "workspace_limit", 0, INT64_MAX);
+  }
+  if (root.value("version_compatible", false)) settings["version_compatible"] = true;
+  if (root.contains("hardware_compatibility")) {
+    const std::string level = root.at("hardware_compatibility");
+    if (level != "ampere_plus" && level != "same_compute_capability") {
+      refuse("hardware_compatibility is ", quote(level), "; use 'ampere_plus' or 'same_compute_capability'");
+    }
+    settings["hardware_compatibility"] = level;
+  }
+  if (backend.is_rtx()) {
+    for (const char* unsupported : {"version_compatible", "hardware_compatibility"}) {
+      if (!settings.contains(unsupported)) continue;
+      fail(TENSORACLE_BACKEND_ERROR, "TensorRT-RTX has no ", unsupported,
+           " setting: its plans are portable among GPUs and tied to one version. Leave it out, or use the "
+           "'tensorrt' backend.");
+    }
+  } else if (settings.at("tf32") && environment("NVIDIA_TF32_OVERRIDE") == "0") {
+    // TensorRT's builder obeys the variable, so the plan is the one without TF32.
+    settings["tf32"] = false;
+  }
+  return settings;
+}
+
+EngineDeclaration read_declaration(const Json& root) {
+  EngineDeclaration result;
+  result.name = root.value("name", "");
+  if (result.name.empty() || result.name.size() > 255 || result.name.find('\0') != std::string::npos) {
+    refuse("name must have 1 to 255 bytes and no NUL");
+  }
+  result.graph = Json::object();
+  if (root.contains("graph_version")) result.graph["version"] = root.at("graph_version").get<std::string>();
+  if (root.contains("graph_source")) result.graph["source"] = root.at("graph_source");
+  if (result.graph.empty() || result.graph.value("version", "given").empty()) {
+    refuse("graph_version is empty; give the graph a version, and change it whenever the graph changes");
+  }
+  if (!root.value("graph_arguments", Json()).empty()) result.graph["arguments"] = root.at("graph_arguments");
+  if (!root.value("params", Json()).empty()) result.graph["params"] = root.at("params");
+  for (const auto& [field, paths] : {std::pair{"weights", &result.weights},
+                                     {"plugins", &result.plugins},
+                                     {"graph_files", &result.graph_files}}) {
+    if (root.contains(field)) root.at(field).get_to(*paths);
+    for (const std::string& path : *paths) {
+      if (path.find('\0') != path.npos) refuse("the path ", quote(path), " has a NUL in it");
+    }
+  }
+  result.profiles = parse_profiles(root.value("profiles", Json::array()));
+  result.io = root.value("io", Json());
+  validate_declared_io(result.io);
+  result.backend = parse_backend(root.at("backend"));
+  result.settings = parse_settings(root, result.backend);
+
+  std::vector<int>& capabilities = result.compute_capabilities;
+  for (const Json& item : root.value("compute_capabilities", Json::array())) {
+    capabilities.push_back(static_cast<int>(integer_in(item, "a compute capability (such as 89)", 50, 999)));
+  }
+  std::sort(capabilities.begin(), capabilities.end());
+  capabilities.erase(std::unique(capabilities.begin(), capabilities.end()), capabilities.end());
+  if (!capabilities.empty() && !result.backend.is_rtx()) {
+    fail(TENSORACLE_BACKEND_ERROR,
+         "compute_capabilities is for TensorRT-RTX. TensorRT builds for the GPU at hand; see "
+         "hardware_compatibility.");
+  }
+
+  result.device = static_cast<int>(integer_in(root.value("device", Json(-1)), "device", -1, 1 << 16));
+  result.cache = locate_cache(root);
+  result.force_rebuild = root.value("force_rebuild", false);
+  result.will_load = root.value("will_load", false);
+  result.no_build = root.value("no_build", environment_flag("TENSORACLE_NO_BUILD"));
+  result.check_graph = root.value("check_graph", environment_flag("TENSORACLE_CHECK_GRAPH"));
+  result.lock_timeout = root.contains("lock_timeout") ? root.at("lock_timeout").get<double>()
+                                                      : environment_seconds("TENSORACLE_LOCK_TIMEOUT");
+  if (result.lock_timeout.value_or(0) < 0) refuse("lock_timeout is negative");
+  if (result.force_rebuild && result.no_build)
+    refuse("force_rebuild was asked for, but no_build or TENSORACLE_NO_BUILD forbids building");
+  return result;
+}
+
+}  // namespace
+
+Backend parse_backend(const Json& backend) {
+  Backend result{backend.at("name"), backend.at("version")};
+  if (result.name != "tensorrt" && result.name != "tensorrt_rtx" && result.name != "tensorrt_lean") {
+    refuse("there is no backend ", quote(result.name), "; use 'tensorrt', 'tensorrt_rtx' or 'tensorrt_lean'");
+  }
+  return result;
+}
+
+Json parse_options(const char* source, const char* what) {
+  Json root = parse_json(required(source, what), TENSORACLE_INVALID_ARGUMENT, what);
+  if (!root.is_object()) refuse(what, " is not a JSON object");
+  for (auto field = root.begin(); field != root.end();)
+    field = field->is_null() ? root.erase(field) : ++field;
+  return root;
+}
+
+EngineDeclaration parse_declaration(const char* source) {
+  const Json root = parse_options(source, "the declaration");
+  return read_json(TENSORACLE_INVALID_ARGUMENT, "the declaration", [&] { return read_declaration(root); });
+}
+
+std::optional<double> environment_seconds(const char* name) {
+  const std::string value = environment(name);
+  if (value.empty()) return {};
+  double seconds = -1;
+  const char* end = value.data() + value.size();
+  if (std::from_chars(value.data(), end, seconds).ptr != end || !(seconds >= 0)) {
+    refuse(name, " is ", quote(value), "; set it to a number of seconds");
+  }
+  return seconds;
+}
+
+}  // namespace tensoracle::core

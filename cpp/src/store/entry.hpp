@@ -1,0 +1,56 @@
+// A verified engine file, where it came from, and its side files.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "identity/declaration.hpp"
+#include "store/engine_file.hpp"
+#include "tensoracle/c/store.h"
+
+struct tensoracle_entry {
+  using Json = tensoracle::core::Json;
+
+  // Maps and verifies the file.
+  tensoracle_entry(const std::string& file_path, tensoracle::core::CacheLocation location);
+  // An engine that could not be saved.
+  tensoracle_entry(std::vector<char> content, tensoracle::core::CacheLocation location);
+
+  const Json& identity() const { return file.header().at("identity"); }
+  std::string name() const { return identity().at("name"); }
+  std::string key() const { return file.header().at("key"); }
+
+  void record_use() const;
+
+  // A side file for `device`: the one in the writable cache, else the one beside the engine.
+  std::optional<tensoracle::core::EngineFile> read_side(const char* kind, int device) const;
+  // Beside the engine, unless that is in a layer or cannot be written; then in the writable cache.
+  void write_side(const char* kind, int device, Json facts, std::string_view data) const;
+
+  tensoracle::core::CacheLocation cache;
+  std::string path;  // empty if it was not saved
+  tensoracle::core::File source;
+  tensoracle::core::EngineFile file;
+
+  bool built = false;
+  std::string reason = "loaded";
+  struct Seconds {
+    double hashing = 0, waiting = 0, building = 0, verifying = 0;
+  } seconds;
+  // The libraries that the caller declared. Otherwise they are looked for by digest.
+  std::optional<std::vector<std::string>> declared_plugins;
+
+ private:
+  bool in_layer() const;
+  std::pair<std::string, std::string> side_paths(const char* kind, int device) const;
+};
+
+namespace tensoracle::core {
+
+// Why `backend` cannot load an engine of this identity on `device`; empty if it can.
+std::string incompatibility(const Json& identity, const Backend& backend, int device);
+
+// Warns if the engine was asked to avoid TF32 and its backend will use it all the same.
+void warn_if_tf32_is_forced(const tensoracle_entry& entry);
+
+}  // namespace tensoracle::core

@@ -1,0 +1,299 @@
+#include "store/request.hpp"
+
+#include <thread>
+
+#include "abi/log.hpp"
+#include "execution/declared_io.hpp"
+#include "identity/identity.hpp"
+#include "platform/folder.hpp"
+#include "platform/process.hpp"
+#include "store/fingerprint.hpp"
+#include "store/heartbeat.hpp"
+#include "store/search.hpp"
+
+using namespace tensoracle::core;
+
+namespace {
+
+// Adds its own lifetime to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& total) : total_(total) {}
+  ~Stopwatch() { total_ += steady_clock() - start_; }
+
+ private:
+  double& total_;
+  const double start_ = steady_clock();
+};
+
+std::vector<File> open_files(const std::vector<std::string>& paths, const char* what) {
+  std::vector<File> files;
+  for (const std::string& path : paths) {
+    if (path_status(path).kind == PathKind::missing)
+      fail(TENSORACLE_FILE_NOT_FOUND, "the ", what, " ", quote(path), " does not exist");
+    files.emplace_back(absolute_path(path));
+  }
+  return files;
+}
+
+std::vector<std::string> digests_of(const std::vector<SourceDigest>& sources) {
+  std::vector<std::string> digests;
+  for (const SourceDigest& source : sources) digests.push_back(source.digest());
+  return digests;
+}
+
+Json records_of(const std::vector<SourceDigest>& sources) {
+  Json records = Json::array();
+  for (const SourceDigest& source : sources)
+    records.push_back({{"path", source.path()}, {"digest", source.digest()}});
+  return records;
+}
+
+void check_callback(int result, const char* name) {
+  if (result != 0) fail(TENSORACLE_CALLBACK_FAILED, "the ", name, " callback failed");
+}
+
+}  // namespace
+
+tensoracle_request::tensoracle_request(EngineDeclaration declared)
+    : declaration_(std::move(declared)),
+      weight_files_(open_weight_files(declaration_.weights)),
+      plugin_files_(open_files(declaration_.plugins, "plugin library")),
+      graph_files_(open_files(declaration_.graph_files, "graph file")) {}
+
+Samples& tensoracle_request::samples() {
+  if (phase_ != Phase::declaring)
+    fail(TENSORACLE_BAD_STATE, "samples are added before the request is resolved");
+  return samples_;
+}
+
+std::string tensoracle_request::path() const {
+  return entry_path(declaration_.cache.folder, declaration_.name, key_);
+}
+
+std::string tensoracle_request::label() const {
+  return text("engine ", quote(declaration_.name), " (", key_.substr(0, 12), ")");
+}
+
+void tensoracle_request::identify() {
+  {
+    const Stopwatch watch(seconds_.hashing);
+    for (const WeightFile& weights : weight_files_)
+      weight_digests_.emplace_back(weights.file, declaration_.cache);
+    for (const File& file : plugin_files_) plugin_digests_.emplace_back(file, declaration_.cache);
+    for (const File& file : graph_files_) graph_digests_.emplace_back(file, declaration_.cache);
+  }
+  identity_ = make_identity(declaration_,
+                            {digests_of(weight_digests_), digests_of(plugin_digests_),
+                             digests_of(graph_digests_), samples_.digest()},
+                            target_of(declaration_.backend, declaration_.settings,
+                                      declaration_.compute_capabilities, declaration_.device));
+  key_ = key_of(identity_);
+}
+
+tensoracle_request::Entry tensoracle_request::look_up() {
+  damage_.clear();
+  if (declaration_.force_rebuild) return nullptr;
+  const Stopwatch watch(seconds_.verifying);
+  for (const std::string& folder : declaration_.cache.search_order()) {
+    try {
+      auto entry =
+          std::make_unique<tensoracle_entry>(entry_path(folder, declaration_.name, key_), declaration_.cache);
+      if (entry->key() != key_) fail(TENSORACLE_CORRUPT_ENGINE, quote(entry->path), " holds another engine");
+      for (const std::string& problem : damage_) log_warning(problem, "; using ", quote(entry->path));
+      entry->reason = "hit";
+      return entry;
+    } catch (const Error& failure) {
+      if (failure.status != TENSORACLE_FILE_NOT_FOUND) damage_.emplace_back(failure.what());
+    }
+  }
+  return nullptr;
+}
+
+void tensoracle_request::take_lock(LockFile& lock, const tensoracle_request_callbacks& callbacks) {
+  guard(nullptr, [&] { make_cache_folder(declaration_.cache.folder, "locks"); });
+  const Stopwatch watch(seconds_.waiting);
+  const double start = steady_clock();
+  std::optional<Heartbeat> heartbeat;
+  LockResult result;
+  for (int pause = 1; (result = lock.try_acquire()) == LockResult::busy; pause = std::min(2 * pause, 50)) {
+    if (declaration_.lock_timeout && steady_clock() - start >= *declaration_.lock_timeout) {
+      fail(TENSORACLE_LOCK_TIMEOUT, "gave up after ", dump_json(*declaration_.lock_timeout),
+           " s: ", lock.holder(), " is still building ", label());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(pause));
+    if (callbacks.poll) check_callback(callbacks.poll(callbacks.user), "poll");
+    if (heartbeat) continue;
+    log_warning("waiting for ", lock.holder(), " to build ", label());
+    heartbeat.emplace("waiting for " + label());
+  }
+  if (result == LockResult::unsupported) log_info(lock.problem(), "; building without a lock");
+}
+
+std::string tensoracle_request::miss_reason() const {
+  if (declaration_.force_rebuild) return "force_rebuild";
+  return damage_.empty() ? explain_miss(declaration_.cache, identity_) : damage_.back();
+}
+
+void tensoracle_request::run_graph(const tensoracle_request_callbacks& callbacks, Phase phase) {
+  weights_ = std::make_unique<tensoracle_weights>(weight_files_);
+  phase_ = phase;
+  const int result = callbacks.build(callbacks.user, this, weights_.get(), phase == Phase::checking);
+  phase_ = Phase::resolving;
+  trim_heap();
+  check_callback(result, "build");
+  if (phase == Phase::building ? !built_ : network_.is_null())
+    fail(TENSORACLE_BAD_STATE, "the build callback delivered nothing");
+}
+
+// Everything after the first miss.
+tensoracle_request::Entry tensoracle_request::obtain(const tensoracle_request_callbacks& callbacks) {
+  const bool may_build = !declaration_.no_build && declaration_.backend.can_build();
+  LockFile lock(text(declaration_.cache.folder, "/locks/", key_, ".lock"));
+  if (may_build) {
+    take_lock(lock, callbacks);
+    // Waiters verify a finished entry together, not one after another under the lock.
+    bool saved = false;
+    guard(nullptr, [&] { saved = path_status(path()).kind == PathKind::file; });
+    if (saved && !declaration_.force_rebuild) {
+      lock.release();
+      if (Entry entry = look_up()) return entry;
+      take_lock(lock, callbacks);
+      if (Entry entry = look_up()) return entry;
+    }
+  }
+  if (callbacks.fetch && !declaration_.force_rebuild) {
+    check_callback(callbacks.fetch(callbacks.user, this), "fetch");
+    if (Entry entry = look_up()) {
+      entry->reason = "fetched";
+      return entry;
+    }
+  }
+  const std::string reason = miss_reason();
+  if (!may_build) {
+    fail(TENSORACLE_CACHE_MISS, label(), " is not in the cache, and ",
+         declaration_.no_build ? "building is forbidden" : "tensorrt_lean cannot build", ": ", reason);
+  }
+  damage_.empty() ? log_info("building ", label(), ": ", reason)
+                  : log_warning("rebuilding ", label(), ": ", reason);
+  build_start_ = steady_clock();
+  {
+    const Stopwatch watch(seconds_.building);
+    const Heartbeat heartbeat("building " + label());
+    run_graph(callbacks, Phase::building);
+  }
+  built_->built = true;
+  built_->reason = reason;
+  log_info("built ", label(), " in ", static_cast<int64_t>(seconds_.building * 1000), " ms");
+  return std::move(built_);
+}
+
+void tensoracle_request::check_graph(const tensoracle_entry& entry,
+                                     const tensoracle_request_callbacks& callbacks) {
+  run_graph(callbacks, Phase::checking);
+  const std::string what = "the network record of " + quote(entry.path);
+  const Json stored = parse_json(entry.file.section("network"), TENSORACLE_CORRUPT_ENGINE, what);
+  const std::string found =
+      read_json(TENSORACLE_CORRUPT_ENGINE, what, [&] { return first_network_difference(stored, network_); });
+  if (found.empty()) return;
+  fail(TENSORACLE_STALE_GRAPH, "the graph function no longer defines the network of ", label(), ": ", found,
+       ". Change graph_version, or put what changed in params.");
+}
+
+tensoracle_request::Entry tensoracle_request::resolve(const tensoracle_request_callbacks& callbacks) {
+  if (phase_ != Phase::declaring) fail(TENSORACLE_BAD_STATE, "a request is resolved once");
+  required(callbacks.build, "the build callback");
+  phase_ = Phase::resolving;
+  identify();
+  Entry entry = look_up();
+  if (!entry) entry = obtain(callbacks);
+  if (!entry->built) {
+    check_declared_io(declaration_.io, parse_tensors({{"tensors", entry->file.header().at("io")}}));
+    if (declaration_.check_graph && declaration_.backend.can_build()) check_graph(*entry, callbacks);
+    // A caller that goes on to load the plan records the use once that has worked.
+    if (!declaration_.will_load) entry->record_use();
+  }
+  entry->seconds = seconds_;
+  entry->declared_plugins.emplace();
+  for (const File& file : plugin_files_) entry->declared_plugins->push_back(file.path());
+  warn_if_tf32_is_forced(*entry);
+  return entry;
+}
+
+Json tensoracle_request::describe() const {
+  if (key_.empty()) fail(TENSORACLE_BAD_STATE, "a request has no key until it is resolved");
+  return {{"key", key_}, {"identity", identity_}, {"path", path()}, {"cache_dir", declaration_.cache.folder}};
+}
+
+void tensoracle_request::set_network(Json network) {
+  if (phase_ != Phase::building && phase_ != Phase::checking)
+    fail(TENSORACLE_BAD_STATE, "the network is set from the build callback");
+  const std::vector<TensorSpec> tensors = parse_tensors(network);
+  if (names_of(tensors, true).size() == tensors.size()) {
+    fail(TENSORACLE_BUILD_FAILED,
+         "the graph function marked no output; mark each result as an output of the network");
+  }
+  if (!network.contains("layers")) network["layers"] = Json::array();
+  if (phase_ == Phase::building) {
+    check_declared_inputs(declaration_.profiles, tensors);
+    check_declared_io(declaration_.io, tensors);
+    samples_.check_against(tensors, declaration_.profiles);
+  }
+  network_ = std::move(network);
+}
+
+Json tensoracle_request::make_header() const {
+  return {{"kind", "engine"},
+          {"key", key_},
+          {"identity", identity_},
+          {"io", network_.at("tensors")},
+          {"build",
+           {{"time", wall_clock() / 1'000'000'000},
+            {"seconds", steady_clock() - build_start_},
+            {"tensoracle", tensoracle_version()},
+            {"fp32_products", network_.value("fp32_products", false)},
+            {"weights", records_of(weight_digests_)},
+            {"plugins", records_of(plugin_digests_)},
+            {"graph_files", records_of(graph_digests_)}}}};
+}
+
+void tensoracle_request::set_plan(std::string_view plan) {
+  if (phase_ != Phase::building || network_.is_null())
+    fail(TENSORACLE_BAD_STATE, "the plan is set from the build callback, after the network");
+  if (plan.empty()) fail(TENSORACLE_BUILD_FAILED, "the plan is empty");
+  for (const auto* sources : {&weight_digests_, &plugin_digests_, &graph_digests_}) {
+    for (const SourceDigest& source : *sources) source.check_unchanged(declaration_.cache);
+  }
+  Json header = make_header();
+  const std::string network = dump_json(network_);
+  std::vector<Section> sections = {{"plan", plan}, {"network", network}};
+  samples_.add_to(header, sections);
+  try {
+    make_cache_folder(declaration_.cache.folder, "engines");
+    AtomicFile file(path());
+    encode_engine_file(header, sections, [&](std::string_view bytes) { file.write(bytes); });
+    // Read back before the rename, so that an older entry gives way only to a file that is known to be good.
+    auto entry = std::make_unique<tensoracle_entry>(file.file().path(), declaration_.cache);
+    file.commit();
+    entry->path = path();
+    built_ = std::move(entry);
+  } catch (const Error& failure) {
+    const std::string message =
+        text(label(), " was built, but could not be saved as ", quote(path()), ": ", failure.what());
+    if (!declaration_.will_load) throw Error(TENSORACLE_IO_ERROR, message, failure.kind);
+    log_warning(message);
+    std::vector<char> content;
+    content.reserve(plan.size() + network.size() + (1 << 20));
+    encode_engine_file(header, sections, [&](std::string_view bytes) {
+      content.insert(content.end(), bytes.begin(), bytes.end());
+    });
+    built_ = std::make_unique<tensoracle_entry>(std::move(content), declaration_.cache);
+  }
+}
+
+std::string tensoracle_request::timings_path(bool for_writing) const {
+  const Json identity = describe().at("identity");
+  if (for_writing) guard(nullptr, [&] { make_cache_folder(declaration_.cache.folder, "timings"); });
+  return text(declaration_.cache.folder, "/timings/",
+              tag_of({identity.at("backend"), identity.at("target"), identity.at("platform")}), ".timings");
+}

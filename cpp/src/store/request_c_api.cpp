@@ -1,0 +1,74 @@
+#include "store/request.hpp"
+#include "store/side_file.hpp"
+
+using namespace tensoracle::core;
+
+namespace {
+
+std::string_view bytes_of(const void* data, size_t size) {
+  return {static_cast<const char*>(required(data, "data")), size};
+}
+
+}  // namespace
+
+tensoracle_status tensoracle_request_create(const char* declaration, tensoracle_request** request,
+                                            tensoracle_error** error) {
+  return guard(error, [&] {
+    required(request, "request");
+    *request = new tensoracle_request(parse_declaration(declaration));
+  });
+}
+
+void tensoracle_request_destroy(tensoracle_request* request) { delete request; }
+
+tensoracle_status tensoracle_request_add_sample(tensoracle_request* request,
+                                                const tensoracle_binding* tensors, size_t count, double atol,
+                                                double rtol, tensoracle_error** error) {
+  return guard(error, [&] { required(request, "request")->samples().add(tensors, count, atol, rtol); });
+}
+
+tensoracle_status tensoracle_request_resolve(tensoracle_request* request,
+                                             const tensoracle_request_callbacks* callbacks,
+                                             tensoracle_entry** entry, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(entry, "entry");
+    *entry = required(request, "request")->resolve(sized(callbacks, "callbacks")).release();
+  });
+}
+
+tensoracle_status tensoracle_request_describe(const tensoracle_request* request,
+                                              tensoracle_document** description, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(description, "description");
+    *description = make_document(required(request, "request")->describe());
+  });
+}
+
+tensoracle_status tensoracle_request_set_network(tensoracle_request* request, const char* network,
+                                                 tensoracle_error** error) {
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
+              [&] { required(request, "request")->set_network(parse_options(network, "the network")); });
+  });
+}
+
+tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan, size_t size,
+                                              tensoracle_error** error) {
+  return guard(error, [&] { required(request, "request")->set_plan(bytes_of(plan, size)); });
+}
+
+tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,
+                                                  tensoracle_blob** timings, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(timings, "timings");
+    *timings = make_blob(read_side_file(required(request, "request")->timings_path(false), "timings", true));
+  });
+}
+
+tensoracle_status tensoracle_request_write_timings(const tensoracle_request* request, const void* data,
+                                                   size_t size, tensoracle_error** error) {
+  return guard(error, [&] {
+    write_side_file(required(request, "request")->timings_path(true), "timings", Json::object(),
+                    bytes_of(data, size));
+  });
+}

@@ -1,0 +1,124 @@
+// Runs an entry's samples. The verdict is a side file: {"passed", "engine_checksum", "gpu"}, the failure as
+// its data.
+#include <cstdio>
+
+#include "cuda/device.hpp"
+#include "execution/runner.hpp"
+#include "store/entry.hpp"
+#include "store/samples.hpp"
+#include "tensoracle/base.hpp"
+#include "tensoracle/c/compare.h"
+
+using namespace tensoracle::core;
+
+namespace {
+
+tensoracle_binding stored_tensor(const tensoracle_entry& entry, size_t sample, const Json& record,
+                                 const std::string& name) {
+  const Json& fields = record.at("tensors").at(name);
+  const TensorSpec tensor{name, false,
+                          tensoracle_dtype_from_name(fields.at("dtype").get<std::string>().c_str()),
+                          fields.at("shape")};
+  const std::string_view bytes = entry.file.section(sample_section(sample, name));
+  const std::optional<uint64_t> bits = bit_count(tensor.shape, tensor.dtype);
+  if (!bits || (*bits + 7) / 8 != bytes.size() || tensor.shape.size() > TENSORACLE_MAX_RANK) {
+    fail(TENSORACLE_CORRUPT_ENGINE, "sample ", sample, " of ", quote(entry.path), " is malformed");
+  }
+  tensoracle_binding binding{};
+  describe_binding(binding, tensor, tensor.shape);
+  binding.name = name.c_str();
+  binding.data = const_cast<char*>(bytes.data());
+  binding.on_host = 1;
+  return binding;
+}
+
+// Empty if they agree.
+std::string disagreement(const tensoracle_binding& found, const tensoracle_binding& expected,
+                         const Json& record) {
+  const Shape shape = shape_of(found);
+  if (shape != shape_of(expected))
+    return text("has shape ", format_shape(shape), " instead of ", format_shape(shape_of(expected)));
+  if (bit_count(shape, found.dtype) == 0u) return "";
+  const auto operand = [](const tensoracle_binding& binding) {
+    return tensoracle_compare_operand{
+        sizeof(tensoracle_compare_operand), binding.data, nullptr, binding.dtype, 0, 0, 0};
+  };
+  const tensoracle_compare_operand candidate = operand(found), reference = operand(expected);
+  const tensoracle_compare_options options{sizeof options, record.at("atol"), record.at("rtol"), 1, 1, 0, 0};
+  tensoracle_comparison result{};
+  result.struct_size = sizeof result;
+  try {
+    tensoracle::detail::call(tensoracle_compare, &candidate, &reference, shape.data(), shape.size(), &options,
+                             &result);
+  } catch (const tensoracle::error& failure) {
+    return text("cannot be compared: ", failure.what());
+  }
+  if (result.mismatch_count == 0) return "";
+  const tensoracle_compare_element& element =
+      result.mismatch_count < 0 ? result.first_nonfinite : result.worst;
+  char values[96];
+  std::snprintf(values, sizeof values, " is %.7g instead of %.7g", element.candidate, element.reference);
+  return text("is wrong",
+              result.mismatch_count < 0
+                  ? ""
+                  : text(" in ", result.mismatch_count, " of ", result.element_count, " elements"),
+              ": element ", element.index, values);
+}
+
+std::string run_sample(const tensoracle_entry& entry, tensoracle_runner& runner, size_t sample,
+                       const Json& record) {
+  const std::vector<TensorSpec>& tensors = runner.signature.tensors;
+  const size_t inputs = runner.signature.input_count;
+  std::vector<tensoracle_binding> bindings(tensors.size());
+  for (size_t index = 0; index < inputs; ++index)
+    bindings[index] = stored_tensor(entry, sample, record, tensors[index].name);
+  runner.prepare(bindings.data());
+  std::vector<std::vector<char>> results(tensors.size());
+  for (size_t index = inputs; index < tensors.size(); ++index) {
+    results[index].resize((*bit_count(shape_of(bindings[index]), bindings[index].dtype) + 7) / 8);
+    bindings[index].data = results[index].data();
+    bindings[index].on_host = 1;
+  }
+  runner.launch(bindings.data(), runner.stream());
+  for (size_t index = inputs; index < tensors.size(); ++index) {
+    const std::string& name = tensors[index].name;
+    if (!record.at("tensors").contains(name)) continue;
+    const std::string why = disagreement(bindings[index], stored_tensor(entry, sample, record, name), record);
+    if (!why.empty()) return text("in sample ", sample, ", output ", quote(name), " ", why);
+  }
+  return "";
+}
+
+}  // namespace
+
+tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device, int32_t* needed,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    *required(needed, "needed") = required(entry, "entry")->file.header().contains("samples");
+    if (!*needed) return;
+    const std::optional<EngineFile> verdict = entry->read_side("check", device);
+    *needed = !verdict || verdict->header().value("passed", Json()) != true ||
+              verdict->header().value("engine_checksum", Json()) != entry->file.head().checksum;
+  });
+}
+
+tensoracle_status tensoracle_entry_check_samples(const tensoracle_entry* entry, tensoracle_runner* runner,
+                                                 tensoracle_error** error) {
+  return guard(error, [&] {
+    const cuda::ContextScope scope(required(runner, "runner")->cuda_context);
+    const Json samples = required(entry, "entry")->file.header().value("samples", Json::array());
+    std::string failure;
+    read_json(TENSORACLE_CORRUPT_ENGINE, "the header of " + quote(entry->path), [&] {
+      for (size_t index = 0; failure.empty() && index < samples.size(); ++index)
+        failure = run_sample(*entry, *runner, index, samples.at(index));
+    });
+    const std::string gpu = cuda::gpu_kind(runner->device).at("name");
+    entry->write_side(
+        "check", runner->device,
+        {{"passed", failure.empty()}, {"engine_checksum", entry->file.head().checksum}, {"gpu", gpu}},
+        failure);
+    if (!failure.empty())
+      fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry->name()), " gives wrong answers on ", gpu,
+           ": ", failure);
+  });
+}

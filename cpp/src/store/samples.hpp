@@ -1,0 +1,31 @@
+// Inputs and expected outputs, stored with an entry and run before its first use on each kind of GPU.
+//
+//   header "samples" = [{"atol", "rtol", "tensors": {name: {"dtype", "shape"}}}...]
+//   section "sample/<index>/<name>" = the tensor's bytes
+#pragma once
+
+#include <map>
+
+#include "execution/signature.hpp"
+#include "store/engine_file.hpp"
+
+namespace tensoracle::core {
+
+class Samples {
+ public:
+  void add(const tensoracle_binding* tensors, size_t count, double atol, double rtol);
+  // Throws unless each sample has every input, at least one output, and nothing else.
+  void check_against(const std::vector<TensorSpec>& tensors, const std::vector<Profile>& profiles) const;
+
+  // Empty if there are no samples.
+  std::string digest() const;
+  void add_to(Json& header, std::vector<Section>& sections) const;
+
+ private:
+  Json records_ = Json::array();
+  std::map<std::string, std::string> contents_;
+};
+
+std::string sample_section(size_t index, const std::string& tensor);
+
+}  // namespace tensoracle::core

@@ -1,0 +1,112 @@
+#include "store/search.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "abi/log.hpp"
+#include "identity/identity.hpp"
+#include "platform/folder.hpp"
+
+namespace tensoracle::core {
+namespace {
+
+struct Candidate {
+  std::string path, key;
+  Json identity;
+  int64_t last_use;
+};
+
+struct Candidates {
+  std::vector<Candidate> readable;
+  std::vector<Error> failures;
+};
+
+Candidates candidates(const CacheLocation& cache, const std::string& name, const std::string& key_prefix) {
+  Candidates found;
+  const std::string slug = slug_of(name);
+  for (const std::string& folder : cache.search_order()) {
+    std::vector<std::string> names;
+    guard(nullptr, [&] { names = list_folder(folder + "/engines"); });
+    for (const std::string& file_name : names) {
+      const auto parts = starts_with(file_name, slug) ? parse_entry_file_name(file_name) : std::nullopt;
+      if (!parts || parts->kind != "engine" || (!name.empty() && parts->slug != slug) ||
+          !starts_with(parts->key, key_prefix))
+        continue;
+      try {
+        const File file(folder + "/engines/" + file_name);
+        const Json header = read_engine_head(file).header;
+        if (header.at("kind") != "engine" || header.at("key") != parts->key) continue;
+        if (!name.empty() && header.at("identity").at("name") != name) continue;
+        found.readable.push_back({file.path(), parts->key, header.at("identity"), file.stamp().modified});
+      } catch (const Error& failure) {
+        found.failures.push_back(failure);
+      }
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+std::string explain_miss(const CacheLocation& cache, const Json& identity) {
+  const std::string name = identity.at("name");
+  std::vector<Difference> nearest;
+  int64_t nearest_use = 0;
+  for (const Candidate& candidate : candidates(cache, name, "").readable) {
+    std::vector<Difference> found = differences(candidate.identity, identity);
+    if (found.empty()) continue;
+    if (nearest.empty() || found.size() < nearest.size() ||
+        (found.size() == nearest.size() && candidate.last_use > nearest_use)) {
+      nearest = std::move(found);
+      nearest_use = candidate.last_use;
+    }
+  }
+  return nearest.empty() ? "no entry named " + quote(name) : format_differences(nearest);
+}
+
+std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const std::string& name,
+                                             const std::string& key_prefix, const Backend& backend,
+                                             int device) {
+  if (name.empty() && key_prefix.empty()) fail(TENSORACLE_INVALID_ARGUMENT, "give a path, a name or a key");
+  const std::string wanted =
+      name.empty() ? "with key " + quote(key_prefix)
+                   : text("named ", quote(name), key_prefix.empty() ? "" : " with key " + quote(key_prefix));
+  Candidates found = candidates(cache, name, key_prefix);
+  std::vector<const Candidate*> loadable;
+  std::set<std::string> keys;
+  std::string refusals;
+  for (const Candidate& candidate : found.readable) {
+    const std::string why = incompatibility(candidate.identity, backend, device);
+    if (!why.empty()) refusals += text("\n  ", candidate.key.substr(0, 12), ": ", why);
+    if (!why.empty()) continue;
+    loadable.push_back(&candidate);
+    keys.insert(candidate.key.substr(0, 12));
+  }
+  // Choosing among several, or beside one that cannot be read, could serve an engine that its owner has
+  // replaced.
+  if (keys.size() > 1) {
+    throw Error(TENSORACLE_INVALID_ARGUMENT,
+                text(keys.size(), " entries ", wanted,
+                     " can be loaded here: ", format_names({keys.begin(), keys.end()}),
+                     ". Give the key of one, or remove the others."),
+                "ambiguous");
+  }
+  for (const Error& failure : found.failures) {
+    if (loadable.empty() ||
+        std::string_view(failure.what()).find(loadable.front()->key) == std::string_view::npos)
+      throw failure;
+  }
+  for (const Candidate* candidate : loadable) {
+    try {
+      return std::make_unique<tensoracle_entry>(candidate->path, cache);
+    } catch (const Error& failure) {
+      if (candidate == loadable.back()) throw;
+      log_warning(failure.what(), "; trying another copy");
+    }
+  }
+  if (!refusals.empty())
+    fail(TENSORACLE_INCOMPATIBLE_ENGINE, "no entry ", wanted, " can be loaded here:", refusals);
+  fail(TENSORACLE_CACHE_MISS, "there is no entry ", wanted, " in ", format_names(cache.search_order()));
+}
+
+}  // namespace tensoracle::core

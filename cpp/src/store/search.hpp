@@ -1,0 +1,19 @@
+// Looking through a cache for entries by name. A hit by key needs none of this.
+#pragma once
+
+#include <memory>
+
+#include "store/entry.hpp"
+
+namespace tensoracle::core {
+
+// Why there is no entry for `identity`: its differences from the nearest entry of the same name.
+std::string explain_miss(const CacheLocation& cache, const Json& identity);
+
+// The one entry with this name and this start of a key (either may be empty) that `backend` can load on
+// `device`.
+std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const std::string& name,
+                                             const std::string& key_prefix, const Backend& backend,
+                                             int device);
+
+}  // namespace tensoracle::core

@@ -1,0 +1,48 @@
+#include "store/side_file.hpp"
+
+#include "abi/log.hpp"
+#include "platform/folder.hpp"
+
+namespace tensoracle::core {
+
+std::optional<EngineFile> read_side_file(const std::string& path, const char* kind, bool removable) {
+  try {
+    EngineFile file(File(path), kind);
+    file.section("data");
+    return file;
+  } catch (const Error& failure) {
+    if (failure.status == TENSORACLE_CORRUPT_ENGINE) {
+      log_warning(failure.what(), "; going on without it");
+      if (removable) guard(nullptr, [&] { remove_file(path); });
+    } else if (failure.status != TENSORACLE_FILE_NOT_FOUND) {
+      log_info(failure.what());
+    }
+    return {};
+  }
+}
+
+bool write_side_file(const std::string& path, const char* kind, Json facts, std::string_view data) {
+  facts["kind"] = kind;
+  try {
+    AtomicFile file(path);
+    encode_engine_file(std::move(facts), {{"data", data}},
+                       [&](std::string_view bytes) { file.write(bytes); });
+    file.commit();
+    return true;
+  } catch (const Error& failure) {
+    log_info(failure.what());
+    return false;
+  }
+}
+
+tensoracle_blob* make_blob(std::optional<EngineFile> file) {
+  if (!file) return nullptr;
+  const std::string_view bytes = file->section("data");
+  return new tensoracle_blob{std::move(*file), bytes};
+}
+
+}  // namespace tensoracle::core
+
+const void* tensoracle_blob_data(const tensoracle_blob* blob) { return blob ? blob->bytes.data() : nullptr; }
+size_t tensoracle_blob_size(const tensoracle_blob* blob) { return blob ? blob->bytes.size() : 0; }
+void tensoracle_blob_destroy(tensoracle_blob* blob) { delete blob; }
