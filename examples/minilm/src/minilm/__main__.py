@@ -1,0 +1,5 @@
+import sys
+
+from minilm.command import main
+
+sys.exit(main())

@@ -1,0 +1,108 @@
+"""The model's files, its engine's declaration, and text in, embeddings out."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from minilm.encoder import Config, graph
+from tensoracle.core import TensoracleError
+from tensoracle.runtime import EngineOptions, Entry, Range, build_engine, open_engine
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_BATCH, MAX_LENGTH = 64, 512
+_FILES = ["config.json", "tokenizer.json", "model.safetensors"]
+
+
+class ModelError(TensoracleError, ValueError):
+    """The model cannot be found, or is not a BERT encoder."""
+
+
+def _download(name: str) -> Path:
+    # Imported late: it takes longer than opening the engine.
+    import huggingface_hub
+
+    paths = [huggingface_hub.try_to_load_from_cache(name, file) for file in _FILES]
+    if not all(isinstance(path, str) for path in paths):
+        paths = [huggingface_hub.hf_hub_download(name, file) for file in _FILES]
+    return Path(str(paths[0])).parent
+
+
+class Model:
+    """A folder, or a name on Hugging Face, with `config.json`, `tokenizer.json` and safetensors weights."""
+
+    def __init__(self, source: str | Path = DEFAULT_MODEL, dtype: str = "float16") -> None:
+        try:
+            self.folder = Path(source) if Path(source).is_dir() else _download(str(source))
+        except Exception as error:
+            raise ModelError(
+                f"{str(source)!r} is not a folder, and could not be downloaded: {error}"
+            ) from error
+        try:
+            settings = json.loads((self.folder / "config.json").read_bytes())
+            if (settings["model_type"], settings["hidden_act"]) != ("bert", "gelu"):
+                raise ModelError(
+                    f"{source} is a {settings['model_type']} model; this example is a BERT encoder with GELU"
+                )
+            config = Config(
+                settings["num_hidden_layers"],
+                settings["num_attention_heads"],
+                settings["layer_norm_eps"],
+                dtype,
+            )
+            self.max_length = min(MAX_LENGTH, settings["max_position_embeddings"])
+        except (KeyError, json.JSONDecodeError) as error:
+            raise ModelError(
+                f"{self.folder / 'config.json'} is not a BERT configuration: {error!r}"
+            ) from None
+        # With no graph_version, this package's source and `config` identify the graph.
+        self.graph = functools.partial(graph, config=config)
+        tokens = Range((1, 1), (8, min(64, self.max_length)), (MAX_BATCH, self.max_length))
+        self.options: EngineOptions = {
+            "name": "minilm",
+            "weights": self.folder,
+            "inputs": {"ids": tokens, "mask": tokens},
+        }
+
+    def build(self) -> Entry:
+        return build_engine(self.graph, **self.options)
+
+
+class Embedder:
+    def __init__(self, model: Model) -> None:
+        self._tokenizer = Tokenizer.from_str((model.folder / "tokenizer.json").read_text(encoding="utf-8"))
+        self._max_length = model.max_length
+        self.engine = open_engine(model.graph, **model.options)
+        self._execution = self.engine.create_execution()
+
+    def embed(self, sentences: Sequence[str]) -> NDArray[np.float32]:
+        """One unit vector for each sentence. Text past the model's length is cut off."""
+        batches = [sentences[start : start + MAX_BATCH] for start in range(0, len(sentences), MAX_BATCH)]
+        return np.concatenate(
+            [
+                self._execution.run(tokenize(self._tokenizer, batch, self._max_length))["embeddings"]
+                for batch in batches
+            ]
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._execution.close()
+
+
+def tokenize(tokenizer: Any, sentences: Sequence[str], max_length: int) -> dict[str, NDArray[np.int32]]:
+    """The engine's inputs, padded to the longest sentence."""
+    tokenizer.enable_truncation(max_length)
+    tokenizer.enable_padding()
+    encoded = tokenizer.encode_batch(list(sentences))
+    return {
+        "ids": np.array([item.ids for item in encoded], np.int32),
+        "mask": np.array([item.attention_mask for item in encoded], np.int32),
+    }

@@ -1,0 +1,32 @@
+"""Build, save, reopen and run TensorRT engines. TensorRT itself is imported at first use."""
+
+from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
+from tensoracle.runtime.backend.library import Backend, active_backend, trt
+from tensoracle.runtime.declaration import EngineOptions, Range, Sample, TensorSpec
+from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.entry import Entry, Timings
+from tensoracle.runtime.execution import Execution, ExecutionStatistics
+from tensoracle.runtime.opening import build_engine, load_engine, open_engine
+from tensoracle.runtime.plugins import register_plugins
+
+__all__ = [
+    "Backend",
+    "Engine",
+    "EngineOptions",
+    "Entry",
+    "Execution",
+    "ExecutionStatistics",
+    "Range",
+    "Sample",
+    "TensorSpec",
+    "Timings",
+    "active_backend",
+    "as_weights",
+    "build_engine",
+    "constant",
+    "load_engine",
+    "open_engine",
+    "register_plugins",
+    "tensorrt_dtype",
+    "trt",
+]

@@ -1,0 +1,123 @@
+"""Runs a graph function and TensorRT's builder for one request."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from tensoracle.core import ArgumentError, BuildError, Weights, _native
+from tensoracle.runtime.backend.constants import held_arrays
+from tensoracle.runtime.backend.library import Backend
+from tensoracle.runtime.backend.log import ERRORS, Errors
+from tensoracle.runtime.backend.network_record import record_network
+from tensoracle.runtime.backend.progress import BuildProgress
+
+GraphFunction = Callable[[Any, Weights], object]
+
+
+def _add_profiles(builder: Any, config: Any, network: Any, identity: dict[str, Any]) -> None:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    ranged = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
+    for ranges in [identity["inputs"], *identity.get("more_profiles", [])] if ranged else []:
+        profile = builder.create_optimization_profile()
+        for name in ranged:
+            profile.set_shape(name, ranges[name]["min"], ranges[name]["opt"], ranges[name]["max"])
+        config.add_optimization_profile(profile)
+
+
+def _set_capabilities(trt: Any, config: Any, capabilities: list[int]) -> None:
+    known = sorted(int(name[2:]) for name in trt.ComputeCapability.__members__ if name.startswith("SM"))
+    config.num_compute_capabilities = len(capabilities)
+    for index, capability in enumerate(capabilities):
+        if capability not in known:
+            raise ArgumentError(
+                f"TensorRT-RTX cannot build for compute capability {capability}; it knows {known}"
+            )
+        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
+
+
+def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any]) -> Any:
+    """Reads nothing but the identity, so no setting can shape the plan without being in its key."""
+    settings = identity["settings"]
+    config = builder.create_builder_config()
+    config.builder_optimization_level = settings["optimization_level"]
+    (config.set_flag if settings["tf32"] else config.clear_flag)(trt.BuilderFlag.TF32)
+    if "workspace_limit" in settings:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_limit"])
+    if settings.get("version_compatible"):
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        # The loader brings its own runtime, so the plan carries no host code.
+        config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
+    if level := settings.get("hardware_compatibility"):
+        config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level.upper())
+    if isinstance(capabilities := identity["target"].get("compute_capabilities"), list):
+        _set_capabilities(trt, config, capabilities)
+    _add_profiles(builder, config, network, identity)
+    return config
+
+
+def _timing_cache(config: Any, request: _native.Request) -> Any:
+    """The shared timing cache, or an empty one if TensorRT will not have it."""
+    with Errors(quiet=ERRORS):
+        for content in (request.read_timings() or b"", b""):
+            cache = config.create_timing_cache(content)
+            if cache is not None and config.set_timing_cache(cache, False):
+                return cache
+    return None
+
+
+def build_with_timings(builder: Any, network: Any, config: Any, request: _native.Request) -> Any:
+    """Builds with the timings of earlier builds, and adds this one's to them."""
+    cache = _timing_cache(config, request)
+    plan = builder.build_serialized_network(network, config)
+    if plan is not None and cache is not None:
+        # Other processes may have added to the file meanwhile.
+        with Errors(quiet=ERRORS):
+            if (latest := config.create_timing_cache(request.read_timings() or b"")) is not None:
+                cache.combine(latest, False)
+            if (content := cache.serialize()) is not None and content.nbytes:
+                request.write_timings(content)
+    return plan
+
+
+def _define(graph: GraphFunction, network: Any, weights: Weights, errors: Errors) -> None:
+    try:
+        graph(network, weights)
+    except Exception as error:
+        # A layer that TensorRT refuses comes back as None, which fails a line later for no visible reason.
+        for message in errors.messages:
+            error.add_note(f"TensorRT: {message}")
+        raise
+    if errors.messages:
+        raise BuildError(errors.explain("TensorRT refused part of the network"))
+
+
+def build(
+    backend: Backend, graph: GraphFunction, request: _native.Request, weights: Weights, define_only: bool
+) -> None:
+    """The request's build callback: delivers the network and, unless `define_only`, the plan."""
+    trt = backend.module
+    identity = json.loads(request.describe())["identity"]
+    with Errors() as errors:
+        try:
+            builder = trt.Builder(backend.logger)
+        except TypeError:
+            raise BuildError(errors.explain("TensorRT could not create a builder")) from None
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        errors.messages.clear()
+        try:
+            _define(graph, network, weights, errors)
+            request.set_network(json.dumps(record_network(network)))
+            if define_only:
+                return
+            config = _configure(trt, builder, network, identity)
+            with BuildProgress(identity["name"]) as progress:
+                config.progress_monitor = progress.monitor
+                if backend.is_rtx:
+                    plan = builder.build_serialized_network(network, config)
+                else:
+                    plan = build_with_timings(builder, network, config, request)
+        finally:
+            held_arrays(network).clear()
+    if plan is None:
+        raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
+    request.set_plan(plan)

@@ -1,0 +1,81 @@
+"""TensorRT-RTX's compiled kernels, kept beside the entry so that later processes need not compile them."""
+
+import atexit
+import logging
+import os
+import threading
+from typing import Any
+
+from tensoracle.core import _native
+from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.backend.log import ERRORS, Errors
+
+_log = logging.getLogger("tensoracle")
+# Long enough for a burst of new shapes to cost one write, and for background compilation to finish.
+_SAVE_DELAY_SECONDS = 2.0
+
+
+class KernelCache:
+    def __init__(self, runtime: Any, engine: Any, entry: _native.Entry, device: int) -> None:
+        config = engine.create_runtime_config()
+        self.runtime_cache = config.create_runtime_cache()
+        # A pending save can outlive the engine's other owners. Attributes are released in this order.
+        self._config, self._engine, self._runtime = config, engine, runtime
+        self._entry, self._device = entry, device
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._saved_size = 0
+        if saved := entry.read_kernels(device):
+            with Errors(quiet=ERRORS):
+                self._saved_size = len(saved) if self.runtime_cache.deserialize(saved) else 0
+            if not self._saved_size:
+                _log.info("TensorRT-RTX refused the saved kernels; they will be compiled again")
+
+    @property
+    def is_new(self) -> bool:
+        return self._saved_size == 0
+
+    def note_change(self) -> None:
+        """Has the kernels saved soon, off the caller's thread, or at exit if that comes first."""
+        if self._timer is None:
+            _unsaved.add(self)
+            self._timer = timer = threading.Timer(_SAVE_DELAY_SECONDS, self.save)
+            timer.daemon = True
+            timer.start()
+
+    def flush(self) -> None:
+        if self in _unsaved:
+            self.save()
+
+    def save(self) -> None:
+        with self._lock, DeviceScope(self._device), Errors(quiet=ERRORS):
+            timer, self._timer = self._timer, None
+            if timer is not None:
+                timer.cancel()
+            content = self.runtime_cache.serialize()
+            # Kernels are only ever added, so the same size means the same kernels.
+            if content is not None and content.nbytes != self._saved_size:
+                self._entry.write_kernels(self._device, self._merged_with_saved(content))
+                self._saved_size = content.nbytes
+            if self._timer is None:
+                _unsaved.discard(self)
+
+    def _merged_with_saved(self, content: Any) -> Any:
+        """Keeps what other processes have saved. Two that save at once can lose kernels, but damage nothing."""
+        saved = self._entry.read_kernels(self._device)
+        if saved is None or len(saved) == self._saved_size:
+            return content
+        merged = self._config.create_runtime_cache()
+        return merged.serialize() if merged.deserialize(saved) and merged.deserialize(content) else content
+
+
+_unsaved: set[KernelCache] = set()
+
+
+@atexit.register
+def _save_at_exit() -> None:
+    for cache in list(_unsaved):
+        cache.flush()
+
+
+os.register_at_fork(after_in_child=_unsaved.clear)

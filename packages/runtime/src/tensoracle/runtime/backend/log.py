@@ -1,0 +1,62 @@
+"""TensorRT's messages: into `logging`, and into the error that a failed call raises."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import Any, Self
+
+_log = logging.getLogger("tensoracle.tensorrt")
+# By ILogger.Severity. TensorRT's information is a builder's diary, so it counts as debugging.
+_LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG - 5)
+
+# For a call whose failure is raised or handled, and for one that only probes.
+ERRORS = (logging.ERROR,)
+COMPLAINTS = (logging.ERROR, logging.WARNING)
+
+
+class _Thread(threading.local):
+    collector: "Errors | None" = None
+
+
+_thread = _Thread()
+
+
+class Errors:
+    """Collects the errors that TensorRT reports on this thread. The levels in `quiet` are logged as debugging."""
+
+    __slots__ = ("_outer", "messages", "quiet")
+
+    def __init__(self, *, quiet: Sequence[int] = ()) -> None:
+        self.messages: list[str] = []
+        self.quiet = quiet
+
+    def __enter__(self) -> Self:
+        self._outer, _thread.collector = _thread.collector, self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.collector = self._outer
+
+    def explain(self, summary: str) -> str:
+        """`summary`, followed by TensorRT's own words."""
+        return (
+            "\n  ".join([f"{summary}:", *self.messages])
+            if self.messages
+            else f"{summary}, and gave no reason"
+        )
+
+
+def make_logger(module: Any) -> Any:
+    """The one ILogger of the process: TensorRT ignores any later one."""
+
+    class Logger(module.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            level = _LEVELS[int(severity)]
+            collector = _thread.collector
+            if collector is not None:
+                if level >= logging.ERROR:
+                    collector.messages.append(message)
+                level = logging.DEBUG if level in collector.quiet else level
+            _log.log(level, "%s", message)
+
+    return Logger()

@@ -1,0 +1,56 @@
+"""When and where TensorRT's objects are destroyed."""
+
+import ctypes
+import os
+import weakref
+from typing import Any
+
+from tensoracle.core import StateError
+from tensoracle.core.gpu import DeviceScope
+
+
+def _destroy(objects: list[Any], device: int) -> None:
+    with DeviceScope(device):
+        while objects:
+            objects.pop()
+
+
+class Owner:
+    """Holds TensorRT objects, and destroys them last to first with their device current.
+
+    A forked child never destroys them: their destructors would call CUDA, and wait for threads that it lacks.
+    """
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.forked = False
+        self._objects: list[Any] = []
+        self._finalizer = weakref.finalize(self, _destroy, self._objects, device)
+        self._finalizer.atexit = False
+        _owners.add(self)
+
+    def own(self, owned: Any) -> Any:
+        """Returns a weak proxy, so that only this object decides when `owned` goes."""
+        self._objects.append(owned)
+        return weakref.proxy(owned)
+
+    def check_not_forked(self) -> None:
+        if self.forked:
+            raise StateError(
+                "this engine was loaded before the process was forked, and CUDA cannot be used in the child. Open "
+                "engines after the fork, or start workers with the 'spawn' or 'forkserver' method.",
+                kind="forked",
+            )
+
+
+_owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+
+
+def _abandon_all() -> None:
+    for owner in _owners:
+        owner.forked = True
+        owner._finalizer.detach()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner._objects))
+
+
+os.register_at_fork(after_in_child=_abandon_all)

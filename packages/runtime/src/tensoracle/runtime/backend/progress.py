@@ -1,0 +1,81 @@
+"""The builder's progress on a terminal, and its cancellation by Ctrl-C."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+from tensoracle.core.terminal import printable
+from tensoracle.runtime.backend.library import trt
+
+_REDRAW_SECONDS = 0.25
+
+
+class BuildProgress:
+    """While it is entered, `monitor` is an IProgressMonitor for one build.
+
+    Python would raise KeyboardInterrupt inside one of TensorRT's callbacks, where the bindings swallow it. So the
+    signal is only noted here, the builder is told to stop, and the signal is delivered again on the way out.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = printable(name)
+        self._phases: dict[str, tuple[int, int]] = {}
+        self._interrupted = False
+        self._finished = threading.Event()
+        self._drawer = threading.Thread(target=self._draw, daemon=True)
+        self._previous_handler: Any = None
+
+    def __enter__(self) -> Self:
+        self.monitor = self._make_monitor()
+        if threading.current_thread() is threading.main_thread() and callable(
+            signal.getsignal(signal.SIGINT)
+        ):
+            self._previous_handler = signal.signal(signal.SIGINT, self._note_interrupt)
+        if sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+            self._drawer.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._finished.set()
+        if self._drawer.ident is not None:
+            self._drawer.join()
+        if self._previous_handler is not None:
+            signal.signal(signal.SIGINT, self._previous_handler)
+        if self._interrupted:
+            self._previous_handler(signal.SIGINT, None)
+
+    def _note_interrupt(self, number: int, frame: FrameType | None) -> None:
+        self._interrupted = True
+
+    def _make_monitor(self) -> Any:
+        progress = self
+
+        class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                progress._phases[phase] = (0, steps)
+
+            def step_complete(self, phase: str, step: int) -> bool:
+                if phase in progress._phases:
+                    progress._phases[phase] = (step + 1, progress._phases[phase][1])
+                return not progress._interrupted
+
+            def phase_finish(self, phase: str) -> None:
+                progress._phases.pop(phase, None)
+
+        return Monitor()
+
+    def _draw(self) -> None:
+        start, drawn = time.monotonic(), False
+        while not self._finished.wait(_REDRAW_SECONDS):
+            line = f"building {self._name}: {time.monotonic() - start:.0f} s"
+            for phase, (done, steps) in list(self._phases.items())[-1:]:
+                line += f", {printable(phase).lower()} {done}/{steps}"
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+            drawn = True
+        if drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

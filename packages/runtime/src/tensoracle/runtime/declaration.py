@@ -1,0 +1,236 @@
+"""What a caller declares about an engine, and its translation for the core, which validates it."""
+
+import json
+import numbers
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Required, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tensoracle.core import ArgumentError, _native
+from tensoracle.core.dtypes import dtype_code
+from tensoracle.core.weights import PathLike, path_list
+from tensoracle.runtime.backend.constants import dtype_name
+from tensoracle.runtime.graph_identity import encode_params, identify_graph
+
+Shape = tuple[int, ...]
+
+
+def as_shape(shape: Any, what: str) -> Shape:
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        raise ArgumentError(f"{what} is {shape!r}; a shape is a tuple of integers") from None
+    if any(abs(size) >> 63 for size in sizes):
+        raise ArgumentError(f"{what} is {sizes}, which is too large")
+    return sizes
+
+
+@dataclass(frozen=True)
+class Range:
+    """The shapes that an input may take: from `min` to `max` on each axis. TensorRT tunes for `opt`."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def __post_init__(self) -> None:
+        for bound in ("min", "opt", "max"):
+            object.__setattr__(self, bound, as_shape(getattr(self, bound), f"a Range's {bound}"))
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input's or output's type and shape. In `io=`, None leaves either open, and -1 or None one size."""
+
+    dtype: DTypeLike | None = None
+    shape: Sequence[int | None] | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Inputs, and the outputs that they must give: `abs(found - expected) <= atol + rtol * abs(expected)`."""
+
+    inputs: Mapping[str, ArrayLike]
+    outputs: Mapping[str, ArrayLike]
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+Inputs = Mapping[str, Range | Sequence[int]]
+DeclaredIo = Mapping[str, TensorSpec | tuple[DTypeLike, Sequence[int | None]] | DTypeLike]
+
+
+class EngineOptions(TypedDict, total=False):
+    """The keyword arguments of `open_engine` and `build_engine`. docs/python-api.md describes each."""
+
+    name: Required[str]
+    graph_version: str | None
+    params: Mapping[str, object] | None
+    weights: PathLike | Iterable[PathLike] | None
+    graph_files: PathLike | Iterable[PathLike] | None
+    plugins: PathLike | Iterable[PathLike] | None
+    inputs: Inputs | Sequence[Inputs] | None
+    io: DeclaredIo | None
+    samples: Sequence[Sample] | None
+    workspace_limit: int | None
+    optimization_level: int | None
+    tf32: bool
+    compute_capabilities: Sequence[int] | None
+    version_compatible: bool
+    hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None
+    device: int | None
+    cache_dir: PathLike | None
+    cache_layers: PathLike | Iterable[PathLike] | None
+    force_rebuild: bool
+    no_build: bool | None
+    check_graph: bool | None
+    lock_timeout: float | None
+
+
+# The options that reach the core as they are.
+_PLAIN: dict[str, tuple[type, str]] = {
+    **dict.fromkeys(("name", "graph_version", "hardware_compatibility"), (str, "a string")),
+    **dict.fromkeys(
+        ("tf32", "version_compatible", "force_rebuild", "no_build", "check_graph"), (bool, "True or False")
+    ),
+    **dict.fromkeys(("workspace_limit", "optimization_level", "device"), (numbers.Integral, "an integer")),
+    "lock_timeout": (numbers.Real, "a number of seconds"),
+    "compute_capabilities": (Sequence, "a list of integers such as [86, 89]"),
+}
+
+
+def plain_option(name: str, value: Any) -> Any:
+    kind, description = _PLAIN[name]
+    if value is not None and not isinstance(value, kind):
+        raise ArgumentError(f"{name} is {value!r}; it must be {description}")
+    return None if value == float("inf") else value
+
+
+def _named(mapping: object, what: str) -> Mapping[str, Any]:
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
+        raise ArgumentError(
+            f"{what} must be a mapping with tensor names as keys, not {type(mapping).__name__}"
+        )
+    return mapping
+
+
+def _profile(inputs: object) -> dict[str, dict[str, Shape]]:
+    profile = {}
+    for name, shapes in _named(inputs, "inputs").items():
+        if isinstance(shapes, Range):
+            profile[name] = {"min": shapes.min, "opt": shapes.opt, "max": shapes.max}
+        else:
+            profile[name] = dict.fromkeys(
+                ("min", "opt", "max"), as_shape(shapes, f"input {name!r}, which is not a Range,")
+            )
+    return profile
+
+
+def encode_io(io: DeclaredIo | None) -> dict[str, dict[str, object]] | None:
+    if io is None:
+        return None
+    encoded: dict[str, dict[str, object]] = {}
+    for name, given in _named(io, "io").items():
+        pair = isinstance(given, tuple | list) and len(given) == 2
+        spec = given if isinstance(given, TensorSpec) else TensorSpec(*given) if pair else TensorSpec(given)
+        encoded[name] = {} if spec.dtype is None else {"dtype": dtype_name(spec.dtype)}
+        if spec.shape is not None:
+            sizes = (
+                [-1 if size is None else size for size in spec.shape]
+                if isinstance(spec.shape, Iterable)
+                else spec.shape
+            )
+            encoded[name]["shape"] = as_shape(sizes, f"the shape that io gives {name!r}")
+    return encoded
+
+
+def encode_cache(
+    cache_dir: PathLike | None, cache_layers: PathLike | Iterable[PathLike] | None
+) -> dict[str, object]:
+    return {
+        "cache_dir": None if cache_dir is None else path_list([cache_dir], "cache_dir")[0],
+        "cache_layers": None if cache_layers is None else path_list(cache_layers, "cache_layers"),
+    }
+
+
+def to_json(document: Mapping[str, object]) -> str:
+    def convert(value: object) -> object:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise ArgumentError(f"{value!r} is not a valid setting")
+
+    text = json.dumps(document, default=convert, ensure_ascii=False)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"names and paths must be valid UTF-8: {text[max(0, error.start - 40) : error.end]!a}"
+        ) from None
+    return text
+
+
+def _add_sample(request: _native.Request, sample: Sample) -> None:
+    if not isinstance(sample, Sample):
+        raise ArgumentError(f"samples must hold Sample objects, not {type(sample).__name__}")
+    tensors = []
+    for name, values in [
+        *_named(sample.inputs, "a sample's inputs").items(),
+        *_named(sample.outputs, "a sample's outputs").items(),
+    ]:
+        array = np.asarray(values)
+        array = (
+            array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+            if not array.dtype.isnative
+            else array
+        )
+        tensors.append((name, dtype_code(array.dtype), list(array.shape), array.tobytes()))
+    request.add_sample(tensors, sample.atol, sample.rtol)
+
+
+def make_request(
+    graph: object, options: EngineOptions, backend: Mapping[str, str], *, will_load: bool
+) -> _native.Request:
+    """Raises TypeError for an unknown or missing keyword, as a function with these parameters would."""
+    given: Mapping[str, Any] = options
+    if unknown := given.keys() - EngineOptions.__annotations__.keys():
+        raise TypeError(
+            f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(EngineOptions.__annotations__)}"
+        )
+    if "name" not in given:
+        raise TypeError("missing the keyword argument 'name'")
+    if not callable(graph):
+        raise ArgumentError(f"graph must be a function of (network, weights), not {type(graph).__name__}")
+
+    paths = {
+        name: path_list(given[name], name) if given.get(name) is not None else []
+        for name in ("weights", "plugins", "graph_files")
+    }
+    # A graph such as from_onnx's brings its own files and version.
+    paths["graph_files"] += [os.fspath(path) for path in getattr(graph, "graph_files", ())]
+    inputs = given.get("inputs") or {}
+    declaration = {name: plain_option(name, given.get(name)) for name in _PLAIN} | paths
+    declaration |= encode_cache(given.get("cache_dir"), given.get("cache_layers"))
+    declaration |= {
+        "backend": backend,
+        "profiles": [
+            _profile(profile) for profile in (inputs if isinstance(inputs, list | tuple) else [inputs])
+        ],
+        "io": encode_io(given.get("io")),
+        "params": encode_params(given.get("params"), paths["graph_files"]),
+        "will_load": will_load,
+    }
+    if declaration["graph_version"] is None:
+        declaration["graph_version"] = getattr(graph, "graph_version", None)
+    if declaration["graph_version"] is None:
+        declaration["graph_source"], declaration["graph_arguments"] = identify_graph(
+            graph, paths["graph_files"]
+        )
+    request = _native.Request(to_json(declaration))
+    for sample in given.get("samples") or ():
+        _add_sample(request, sample)
+    return request

@@ -1,0 +1,126 @@
+"""The three ways to get an engine."""
+
+import contextlib
+import dataclasses
+import json
+import threading
+import time
+from collections.abc import Iterable
+from typing import Unpack
+
+from tensoracle.core import ArgumentError, NoGpuError, TensoracleError, Weights, _native
+from tensoracle.core.gpu import DeviceScope
+from tensoracle.core.weights import PathLike, path_list
+from tensoracle.runtime.backend.builder import GraphFunction, build
+from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.backend.loaded_engine import LoadedEngine
+from tensoracle.runtime.declaration import (
+    DeclaredIo,
+    EngineOptions,
+    encode_cache,
+    encode_io,
+    make_request,
+    plain_option,
+    to_json,
+)
+from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.entry import Entry, describe_entry
+from tensoracle.runtime.plugins import register_plugins
+
+_started_devices: set[int] = set()
+
+
+def _start_cuda(device: int | None) -> int:
+    """Initialises CUDA on another thread, while this one imports TensorRT and verifies the file."""
+    chosen: int = _native.gpu_current() if device is None else int(plain_option("device", device))
+
+    def initialize() -> None:
+        # A failure shows again when the device is needed.
+        with contextlib.suppress(TensoracleError), DeviceScope(chosen):
+            pass
+
+    if chosen not in _started_devices:
+        _started_devices.add(chosen)
+        threading.Thread(target=initialize, name="tensoracle-cuda-start").start()
+    return chosen
+
+
+def _resolve(graph: GraphFunction, options: EngineOptions, *, will_load: bool) -> _native.Entry:
+    backend = active_backend()
+    request = make_request(graph, options, backend.describe(), will_load=will_load)
+
+    def run_builder(weights: _native.Weights, define_only: bool) -> None:
+        register_plugins(options.get("plugins") or ())
+        device = options.get("device")
+        with contextlib.nullcontext() if backend.is_rtx else DeviceScope(-1 if device is None else device):
+            build(backend, graph, request, Weights._adopt(weights), define_only)
+
+    return request.resolve(run_builder, None)
+
+
+def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
+    start = time.perf_counter()
+    backend, entry = active_backend(), describe_entry(native)
+    try:
+        native.check_compatible(json.dumps(backend.describe()), device)
+    except NoGpuError as error:
+        saved = f" The engine is at {entry.path}." if entry.path else ""
+        raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
+    register_plugins(entry.plugins)
+    with DeviceScope(device):
+        loaded = LoadedEngine(backend, native, entry.name, device, encode_io(io))
+    timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
+    engine = Engine(loaded, dataclasses.replace(entry, timings=timings))
+    if native.needs_check(device):
+        with engine.create_execution(cuda_graphs=False, specialization="eager") as execution:
+            execution._check_samples(native)
+    return engine
+
+
+def open_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Engine:
+    """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
+
+    `graph(network, weights)` defines the network, and is called only to build. An exception from it reaches the
+    caller as it is, and leaves nothing behind. An engine that cannot be saved is returned all the same, with a
+    warning in the log. See EngineOptions for the keywords, and tensoracle.core for the errors.
+    """
+    device = _start_cuda(options.get("device"))
+    return _load(_resolve(graph, options | {"device": device}, will_load=True), device, options.get("io"))
+
+
+def build_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Entry:
+    """Makes sure that the cache has the engine, and loads nothing. With TensorRT-RTX it needs no GPU.
+
+    Takes what `open_engine` takes. An engine that cannot be saved raises FileError.
+    """
+    return describe_entry(_resolve(graph, options, will_load=False))
+
+
+def load_engine(
+    path: PathLike | None = None,
+    *,
+    name: str | None = None,
+    key: str | None = None,
+    io: DeclaredIo | None = None,
+    plugins: PathLike | Iterable[PathLike] = (),
+    device: int | None = None,
+    cache_dir: PathLike | None = None,
+    cache_layers: PathLike | Iterable[PathLike] | None = None,
+) -> Engine:
+    """Loads one engine file, with no graph, weights or builder: by `path`, or from the cache by `name` or `key`.
+
+    The start of a key is enough. A name or key must single out one entry that this GPU and backend can load.
+    `plugins` are registered first, for libraries that are neither in the cache nor where they were at build time.
+
+    Raises CorruptEngineError, IncompatibleEngineError, CacheMissError, or SignatureError if `io` does not match.
+    """
+    if (path is None) == (name is None and key is None):
+        raise ArgumentError("give either a path, or a name or key")
+    chosen = _start_cuda(device)
+    query = encode_cache(cache_dir, cache_layers) | {"name": name, "key": key, "device": chosen}
+    query |= (
+        {"backend": active_backend().describe()} if path is None else {"path": path_list([path], "path")[0]}
+    )
+    native = _native.open_entry(to_json(query))
+    register_plugins(plugins)
+    return _load(native, chosen, io)
