@@ -96,9 +96,9 @@ tensoracle_comparison measure(const tensoracle_compare_operand& given_candidate,
   const bool counted = kind != Kind::floating || (measured && options.has_tolerance);
   tensoracle_comparison result{};
   result.element_count = count;
-  result.candidate_nonfinite_count = tally.candidate_nonfinite;
-  result.reference_nonfinite_count = tally.reference_nonfinite;
-  result.matching_nonfinite_count = tally.matching_nonfinite;
+  result.candidate_nonfinite_count = tally.sums.candidate_nonfinite;
+  result.reference_nonfinite_count = tally.sums.reference_nonfinite;
+  result.matching_nonfinite_count = tally.sums.matching_nonfinite;
   result.mismatch_count = counted ? tally.sums.outside : -1;
   result.max_absolute_error = result.relative_l2_error = result.cosine_similarity = NAN;
   if (kind == Kind::floating && measured) set_metrics(tally.sums, result);

@@ -18,19 +18,20 @@ Wide absolute_error(double candidate, double reference) {
   return std::isfinite(error) ? error : std::abs(Wide{candidate} - reference);
 }
 
-Sums<Wide> widened(const Sums<double>& sums) {
-  return {sums.error_squares, sums.candidate_squares, sums.reference_squares,
-          sums.products,      sums.max_error,         sums.outside};
+bool has_tiny_double(const void* elements, size_t count) {
+  int64_t tiny = 0;
+  for (size_t at = 0; at < count; ++at) {
+    double element;
+    std::memcpy(&element, static_cast<const char*>(elements) + at * 8, 8);
+    tiny += (element != 0) & (element * element <= kSmallest);
+  }
+  return tiny != 0;
 }
 
-bool all_zero_doubles(const char* elements, size_t count) {
-  uint64_t bits = 0;
-  for (size_t at = 0; at < count; ++at) {
-    uint64_t element;
-    std::memcpy(&element, elements + at * 8, 8);
-    bits |= element;
-  }
-  return bits << 1 == 0;
+// Only float64 has squares that can underflow; in any other type a small sum means zeros.
+bool in_range(double squares, tensoracle_dtype dtype, const void* elements, size_t count) {
+  return squares < kLargest &&
+         (squares > kSmallest || dtype != TENSORACLE_FLOAT64 || !has_tiny_double(elements, count));
 }
 
 }  // namespace
@@ -41,9 +42,9 @@ void Tally::append(const Tally& later) {
   sums.reference_squares += later.sums.reference_squares;
   sums.products += later.sums.products;
   sums.outside += later.sums.outside;
-  candidate_nonfinite += later.candidate_nonfinite;
-  reference_nonfinite += later.reference_nonfinite;
-  matching_nonfinite += later.matching_nonfinite;
+  sums.candidate_nonfinite += later.sums.candidate_nonfinite;
+  sums.reference_nonfinite += later.sums.reference_nonfinite;
+  sums.matching_nonfinite += later.sums.matching_nonfinite;
   if (later.sums.max_error > sums.max_error) {
     sums.max_error = later.sums.max_error;
     worst_block = later.worst_block;
@@ -58,21 +59,21 @@ Scanner::Scanner(const Operand& candidate, const Operand& reference, int64_t cou
       count_(count),
       dtypes_{candidate.dtype(), reference.dtype()},
       floating_(kind_of(candidate.dtype()) == Kind::floating),
-      direct_kernel_(options.portable ? nullptr : vector_kernel(dtypes_[0], dtypes_[1])),
-      double_kernel_(options.portable ? nullptr : vector_kernel(TENSORACLE_FLOAT64, TENSORACLE_FLOAT64)),
+      direct_kernels_(options.portable ? nullptr : vector_kernels(dtypes_[0], dtypes_[1])),
+      double_kernels_(options.portable ? nullptr : vector_kernels(TENSORACLE_FLOAT64, TENSORACLE_FLOAT64)),
       candidate_(candidate),
       reference_(reference) {
-  if (!double_kernel_) double_kernel_ = portable_kernel;
+  if (!double_kernels_) double_kernels_ = portable_kernels();
 }
 
 Tally Scanner::scan(int64_t begin, int64_t end) {
   Tally total;
   for (int64_t first = begin; first < end; first += kBlock) {
     const size_t count = std::min(kBlock, static_cast<size_t>(end - first));
-    Tally block = floating_ ? floating_block(first, count) : integer_block(first, count);
+    Tally block{floating_ ? floating_block(first, count) : integer_block(first, count)};
     block.worst_block = first;
     if (block.sums.outside) block.mismatch_block = first;
-    if (block.candidate_nonfinite + block.reference_nonfinite > 2 * block.matching_nonfinite) {
+    if (block.sums.candidate_nonfinite + block.sums.reference_nonfinite > 2 * block.sums.matching_nonfinite) {
       block.nonfinite_block = first;
     }
     total.append(block);
@@ -80,75 +81,56 @@ Tally Scanner::scan(int64_t begin, int64_t end) {
   return total;
 }
 
-Tally Scanner::floating_block(int64_t first, size_t count) {
+Sums<Wide> Scanner::floating_block(int64_t first, size_t count) {
   const char* candidate = candidate_.read(first, count);
   const char* reference = reference_.read(first, count);
-  Tally tally;
-  if (direct_kernel_ && count % kLanes == 0 && !expect_nonfinite_) {
-    const Sums<double> sums = direct_kernel_(candidate, reference, count, options_.atol, options_.rtol);
-    if (in_range(sums, candidate, reference, count)) {
-      tally.sums = widened(sums);
-      return tally;
-    }
+  const bool direct = direct_kernels_ && count % kLanes == 0;
+  const size_t padded = (count + kLanes - 1) / kLanes * kLanes;
+  if (!direct) {
+    widen_reals(candidate, reference, count);
+    // A pair of zeros changes no sum, and is within any tolerance.
+    for (double* side : reals_) std::fill(side + count, side + padded, 0.0);
   }
+  const Kernels& kernels = direct ? *direct_kernels_ : *double_kernels_;
+  const void* c = direct ? static_cast<const void*>(candidate) : reals_[0];
+  const void* r = direct ? static_cast<const void*>(reference) : reals_[1];
+  Sums<double> fast;
+  if (!expect_nonfinite_) fast = kernels.plain(c, r, padded, options_.atol, options_.rtol);
+  if (expect_nonfinite_ || !std::isfinite(fast.error_squares)) {
+    fast = kernels.masking(c, r, padded, options_.atol, options_.rtol);
+  }
+  // A mask has non-finite values in block after block. Both kernels give the same sums where it has none.
+  expect_nonfinite_ = fast.candidate_nonfinite || fast.reference_nonfinite;
+  Sums<Wide> sums{fast.error_squares,
+                  fast.candidate_squares,
+                  fast.reference_squares,
+                  fast.products,
+                  fast.max_error,
+                  fast.outside,
+                  fast.candidate_nonfinite,
+                  fast.reference_nonfinite,
+                  options_.allow_matching_nonfinite ? fast.matching_nonfinite : 0};
+  if (!in_range(fast.candidate_squares, dtypes_[0], c, count) ||
+      !in_range(fast.reference_squares, dtypes_[1], r, count) ||
+      (fast.error_squares <= kSmallest && fast.max_error != 0)) {
+    if (direct) widen_reals(candidate, reference, count);
+    sum_widely(count, sums);
+  }
+  return sums;
+}
+
+void Scanner::widen_reals(const char* candidate, const char* reference, size_t count) {
   widen(dtypes_[0], candidate, count, reals_[0]);
   widen(dtypes_[1], reference, count, reals_[1]);
-  // A pair of zeros changes no sum and is within any tolerance, so it pads, and stands for what is left out.
-  const size_t padded = (count + kLanes - 1) / kLanes * kLanes;
-  for (double* side : reals_) std::fill(side + count, side + padded, 0.0);
-  Sums<double> sums;
-  if (!expect_nonfinite_) sums = double_kernel_(reals_[0], reals_[1], padded, options_.atol, options_.rtol);
-  if (expect_nonfinite_ || !std::isfinite(sums.error_squares)) {
-    blank_nonfinite(count, tally);
-    sums = double_kernel_(reals_[0], reals_[1], padded, options_.atol, options_.rtol);
-  }
-  // Masks have non-finite values in block after block. Both routes give the same sums.
-  expect_nonfinite_ = tally.candidate_nonfinite || tally.reference_nonfinite;
-  const bool trusted =
-      in_range(sums, reinterpret_cast<char*>(reals_[0]), reinterpret_cast<char*>(reals_[1]), count);
-  tally.sums = trusted ? widened(sums) : wide_sums(count);
-  return tally;
 }
 
-// A side's elements are looked at only if its type is float64: no other has squares that can underflow.
-bool Scanner::in_range(const Sums<double>& sums, const char* candidate, const char* reference,
-                       size_t count) const {
-  const auto side_in_range = [count](double squares, tensoracle_dtype dtype, const char* elements) {
-    return squares < kLargest &&
-           (squares > kSmallest || dtype != TENSORACLE_FLOAT64 || all_zero_doubles(elements, count));
-  };
-  return side_in_range(sums.candidate_squares, dtypes_[0], candidate) &&
-         side_in_range(sums.reference_squares, dtypes_[1], reference) &&
-         (sums.error_squares > kSmallest || sums.max_error == 0);
-}
-
-void Scanner::blank_nonfinite(size_t count, Tally& tally) {
-  // The block is padded, so an odd count is safe.
-  using Double2 = double __attribute__((vector_size(16)));
-  using Mask = decltype(Double2{} == Double2{});
-  Mask candidates{}, references{}, matches{};
-  for (size_t at = 0; at < count; at += 2) {
-    Double2 c, r;
-    std::memcpy(&c, reals_[0] + at, sizeof c);
-    std::memcpy(&r, reals_[1] + at, sizeof r);
-    const Mask bad_c = c * 0 != 0, bad_r = r * 0 != 0;
-    candidates -= bad_c;
-    references -= bad_r;
-    matches -= bad_c & ((c == r) | ((c != c) & (r != r)));
-    const Mask kept_c = reinterpret_cast<Mask>(c) & ~(bad_c | bad_r);
-    const Mask kept_r = reinterpret_cast<Mask>(r) & ~(bad_c | bad_r);
-    std::memcpy(reals_[0] + at, &kept_c, sizeof c);
-    std::memcpy(reals_[1] + at, &kept_r, sizeof r);
-  }
-  tally.candidate_nonfinite = candidates[0] + candidates[1];
-  tally.reference_nonfinite = references[0] + references[1];
-  if (options_.allow_matching_nonfinite) tally.matching_nonfinite = matches[0] + matches[1];
-}
-
-Sums<Wide> Scanner::wide_sums(size_t count) const {
-  Sums<Wide> sums;
+// Replaces all but the counts of non-finite elements.
+void Scanner::sum_widely(size_t count, Sums<Wide>& sums) const {
+  sums.error_squares = sums.candidate_squares = sums.reference_squares = sums.products = sums.max_error = 0;
+  sums.outside = 0;
   for (size_t at = 0; at < count; ++at) {
     const double c = reals_[0][at], r = reals_[1][at];
+    if (!std::isfinite(c) || !std::isfinite(r)) continue;
     const Wide error = absolute_error(c, r);
     sums.error_squares += error * error;
     sums.candidate_squares += Wide{c} * c;
@@ -157,7 +139,6 @@ Sums<Wide> Scanner::wide_sums(size_t count) const {
     sums.max_error = std::max(sums.max_error, error);
     sums.outside += outside(c, r);
   }
-  return sums;
 }
 
 bool Scanner::accepted(double candidate, double reference) const {
@@ -177,12 +158,12 @@ Wide Scanner::exact(size_t side, size_t at) const {
                                             : static_cast<Wide>(value);
 }
 
-Tally Scanner::integer_block(int64_t first, size_t count) {
+Sums<Wide> Scanner::integer_block(int64_t first, size_t count) {
   const char* candidate = candidate_.read(first, count);
   const char* reference = reference_.read(first, count);
-  Tally tally;
+  Sums<Wide> sums;
   const size_t size = count * tensoracle_dtype_bits(dtypes_[0]) / 8;
-  if (dtypes_[0] == dtypes_[1] && std::memcmp(candidate, reference, size) == 0) return tally;
+  if (dtypes_[0] == dtypes_[1] && std::memcmp(candidate, reference, size) == 0) return sums;
   widen(dtypes_[0], candidate, count, integers_[0]);
   widen(dtypes_[1], reference, count, integers_[1]);
   const int64_t *c = integers_[0], *r = integers_[1];
@@ -195,8 +176,8 @@ Tally Scanner::integer_block(int64_t first, size_t count) {
     // Here alone the bits do not order as int64 does.
     for (size_t at = 0; at < count; ++at) {
       const Wide error = std::abs(exact(0, at) - exact(1, at));
-      tally.sums.outside += error != 0;
-      tally.sums.max_error = std::max(tally.sums.max_error, error);
+      sums.outside += error != 0;
+      sums.max_error = std::max(sums.max_error, error);
     }
   } else if (differences) {
     uint64_t largest = 0;
@@ -206,10 +187,10 @@ Tally Scanner::integer_block(int64_t first, size_t count) {
       largest = std::max(largest, static_cast<uint64_t>(high) - static_cast<uint64_t>(low));
       unequal += low != high;
     }
-    tally.sums.max_error = largest;
-    tally.sums.outside = unequal;
+    sums.max_error = largest;
+    sums.outside = unequal;
   }
-  return tally;
+  return sums;
 }
 
 tensoracle_compare_element Scanner::find(Sought sought, int64_t block) {

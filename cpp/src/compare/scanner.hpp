@@ -17,7 +17,6 @@ static_assert(std::numeric_limits<Wide>::max_exponent >= 16384 && std::numeric_l
 // left to the end, when it takes one block instead of all.
 struct Tally {
   Sums<Wide> sums;
-  int64_t candidate_nonfinite = 0, reference_nonfinite = 0, matching_nonfinite = 0;
   int64_t worst_block = -1, mismatch_block = -1, nonfinite_block = -1;
 
   // `later` follows this run.
@@ -38,11 +37,10 @@ class Scanner {
   tensoracle_compare_element find(Sought sought, int64_t block);
 
  private:
-  Tally floating_block(int64_t first, size_t count);
-  Tally integer_block(int64_t first, size_t count);
-  bool in_range(const Sums<double>& sums, const char* candidate, const char* reference, size_t count) const;
-  void blank_nonfinite(size_t count, Tally& tally);
-  Sums<Wide> wide_sums(size_t count) const;
+  Sums<Wide> floating_block(int64_t first, size_t count);
+  Sums<Wide> integer_block(int64_t first, size_t count);
+  void widen_reals(const char* candidate, const char* reference, size_t count);
+  void sum_widely(size_t count, Sums<Wide>& sums) const;
   bool accepted(double candidate, double reference) const;
   bool outside(double candidate, double reference) const;
   Wide exact(size_t side, size_t at) const;
@@ -51,7 +49,7 @@ class Scanner {
   const int64_t count_;
   const tensoracle_dtype dtypes_[2];
   const bool floating_;
-  Kernel direct_kernel_, double_kernel_;
+  const Kernels *direct_kernels_, *double_kernels_;
   bool expect_nonfinite_ = false;
   BlockReader candidate_, reference_;
   alignas(32) double reals_[2][kBlock];
