@@ -1,0 +1,5 @@
+import sys
+
+from tensoracle.compare.command import main
+
+sys.exit(main())

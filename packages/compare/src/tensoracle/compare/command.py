@@ -1,0 +1,127 @@
+"""The `tensoracle-compare` command."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from tensoracle.compare.files import open_pair
+from tensoracle.compare.measure import checked_threads
+from tensoracle.compare.named import compare_named_outputs
+from tensoracle.compare.report import as_json, as_text
+from tensoracle.compare.tolerance import Tolerance
+from tensoracle.core import ArgumentError, __version__
+from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.core.terminal import DONE, FAILED, run_command
+
+_PROGRAM = "tensoracle-compare"
+_LIMITS = [field.name for field in fields(Tolerance)]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=_PROGRAM,
+        description="Compare saved outputs with a reference: .npy, .npz, .safetensors, or folders of them.",
+        epilog="Exits with 1 outside the limits, and for a NaN or infinity, unequal integers, different shapes, "
+        "a name on one side only or an unreadable file. With no limits, floating errors are only measured.",
+    )
+    add = parser.add_argument
+    add("candidate", help="the outputs under test")
+    add("reference", help="the outputs known to be right")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--plot", type=Path, metavar="FILE", help="draw the errors' sizes and places to a .png, .svg or .pdf")
+    add(
+        "--void-dtype",
+        metavar="TYPE",
+        help="the type of arrays that NumPy saved without one, such as bfloat16",
+    )
+    add("--threads", type=int, metavar="N", help="default: all cores")
+    add("--version", action="version", version=f"{_PROGRAM} {__version__}")
+    add = parser.add_argument_group("limits").add_argument
+    add("--atol", type=float, help="each element must have abs(c - r) <= atol + rtol * abs(r)")
+    add("--rtol", type=float, help="comes with --atol; either may be 0")
+    add(
+        "--max-outside-fraction",
+        type=float,
+        default=0.0,
+        metavar="F",
+        help="the share of elements that may miss",
+    )
+    add("--max-relative-l2", type=float, metavar="E", help="the largest norm(c - r) / norm(r)")
+    add("--min-cosine", type=float, metavar="C", help="the smallest cosine similarity")
+    add(
+        "--tolerance",
+        action="append",
+        default=[],
+        metavar="NAME:LIMITS",
+        help="other limits for a name or pattern, as in 'logits:atol=0.01,rtol=0'; repeatable",
+    )
+    add(
+        "--allow-matching-nonfinite",
+        action="store_true",
+        help="accept a NaN or infinity that both sides have",
+    )
+    add("--allow-missing", action="store_true", help="accept names that are on one side only")
+    return parser
+
+
+def _named_tolerance(text: str, default: Tolerance) -> tuple[str, Tolerance]:
+    name, _, settings = text.rpartition(":")
+    try:
+        pairs = (setting.split("=") for setting in settings.split(","))
+        limits: dict[str, Any] = {key.strip().replace("-", "_"): float(value) for key, value in pairs}
+    except ValueError:
+        limits = {}
+    if not name or not limits or limits.keys() - _LIMITS:
+        raise ArgumentError(
+            f"--tolerance is {text!r}; write it as 'logits:atol=0.01,rtol=0', with any of {', '.join(_LIMITS)}"
+        )
+    return name, replace(default, **limits)
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ArgumentError(f"--plot is {str(path)!r}; name a .png, .svg or .pdf file")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ArgumentError("--plot needs matplotlib; install 'tensoracle-compare[plot]'")
+
+
+def _compare(options: argparse.Namespace, default: Tolerance, tolerances: dict[str, Tolerance]) -> int:
+    with open_pair(options.candidate, options.reference, options.void_dtype) as (candidate, reference):
+        result = compare_named_outputs(
+            candidate,
+            reference,
+            tolerance=default,
+            tolerances=tolerances,
+            allow_matching_nonfinite=options.allow_matching_nonfinite,
+            allow_missing=options.allow_missing,
+            threads=options.threads,
+        )
+        print(json.dumps(as_json(result), indent=2, allow_nan=False) if options.json else as_text(result))
+        if options.plot:
+            from tensoracle.compare.plot import plot_errors
+
+            drawn = plot_errors(options.plot, candidate, reference, result)
+            done = f"drew {len(drawn)} of {len(result.outputs)} tensors, the worst first, in {options.plot}"
+            print(f"{_PROGRAM}: {done if drawn else 'there is nothing to draw'}", file=sys.stderr)
+    return DONE if result.passed else FAILED
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(argv)
+    try:
+        default = Tolerance(**{name: getattr(options, name) for name in _LIMITS})
+        tolerances = dict(_named_tolerance(text, default) for text in options.tolerance)
+        checked_threads(options.threads)
+        if options.void_dtype is not None:
+            numpy_dtype(options.void_dtype)
+        if options.plot:
+            _check_plot(options.plot)
+    except ArgumentError as error:
+        parser.error(str(error))
+    return run_command(_PROGRAM, lambda: _compare(options, default, tolerances))
