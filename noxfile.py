@@ -3,13 +3,14 @@
 import re
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "cpp", "sanitize", "tests", "dist"]
+nox.options.sessions = ["lint", "types", "cpp", "sanitize", "tests", "torch", "dist"]
 
 ROOT = Path(__file__).parent
 STUB = ROOT / "packages/core/src/tensoracle/core/_native.pyi"
@@ -65,6 +66,21 @@ def types(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the Python tests. Those that need a GPU skip without one."""
     session.run("pytest", "-q", "-n", "auto", "-m", "not dist", *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def torch(session: nox.Session) -> None:
+    """Run the tests that use torch as their oracle. torch stays out of the workspace's environment."""
+    pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]["constraint-dependencies"]
+    session.install(next(pin for pin in pins if pin.startswith("torch==")))
+    # Everything else comes from the workspace.
+    (packages,) = Path(session.virtualenv.location).glob("lib/python*/site-packages")
+    (packages / "workspace.pth").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+    )
+    oracles = ["packages/convert/tests/test_with_torch.py", "packages/compare/tests/test_frameworks.py"]
+    session.run("python", "-c", "import torch")
+    session.run("python", "-m", "pytest", "-q", *oracles, *session.posargs)
 
 
 @nox.session

@@ -1,0 +1,5 @@
+import sys
+
+from tensoracle.convert.command import main
+
+sys.exit(main())
