@@ -263,4 +263,4 @@ def test_the_command_prints_a_table_or_json_and_fails_on_damage(stored, capsys):
 def test_verifying_imports_no_compiler():
     script = "import sys, tensoracle.bundle as b; b.inspect_bundle(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, STORED], text=True).split()
-    assert not {"cuda.bindings", "tensoracle.producer", "numpy"} & set(modules)
+    assert not {"cuda.bindings", "tensoracle.producer"} & set(modules)

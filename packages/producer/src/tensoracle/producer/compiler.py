@@ -52,7 +52,7 @@ def _fetch(program: object, size_of: Callable[..., Any], copy: Callable[..., Any
 
 
 @functools.cache
-def _header_folders() -> list[Path]:
+def header_folders() -> list[Path]:
     wheels = importlib.util.find_spec("nvidia")
     roots = [Path(folder, "cu13") for folder in (wheels and wheels.submodule_search_locations) or ()]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
@@ -66,7 +66,7 @@ def _header_folders() -> list[Path]:
 
 
 def _header_version(header: str, macro: str) -> int:
-    for folder in _header_folders():
+    for folder in header_folders():
         if (folder / header).is_file():
             found = re.search(rf"#\s*define\s+{macro}\s+(\d+)".encode(), (folder / header).read_bytes())
             return int(found[1]) if found else 0
@@ -127,7 +127,7 @@ def _spilled_bytes(log: str, symbol: str) -> int:
 def compile_kernel(sources: SourceSet, name: str, options: Sequence[str], target: Target) -> Compiled:
     """Compiles for one target. `sources` gains the headers that macros turn out to name."""
     flags = [f"--gpu-architecture={target.spelled('_')}", *_FIXED_OPTIONS, *options]
-    flags += [f"--include-path={folder}" for folder in _header_folders()]
+    flags += [f"--include-path={folder}" for folder in header_folders()]
     while True:
         main, *names = map(os.fsencode, sources.texts())
         text, *headers = sources.texts().values()

@@ -7,7 +7,7 @@ from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import Entry, Timings
 from tensoracle.runtime.execution import Execution, ExecutionStatistics
 from tensoracle.runtime.opening import build_engine, load_engine, open_engine
-from tensoracle.runtime.plugins import register_plugins
+from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
 __all__ = [
     "Backend",
@@ -16,6 +16,8 @@ __all__ = [
     "Entry",
     "Execution",
     "ExecutionStatistics",
+    "PluginCreator",
+    "PluginLibrary",
     "Range",
     "Sample",
     "TensorSpec",
@@ -23,6 +25,7 @@ __all__ = [
     "active_backend",
     "as_weights",
     "build_engine",
+    "check_plugin",
     "constant",
     "load_engine",
     "open_engine",

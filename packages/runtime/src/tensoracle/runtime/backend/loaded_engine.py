@@ -63,6 +63,7 @@ class LoadedEngine(Owner):
             self.own(runtime)
             engine = runtime.deserialize_cuda_engine(entry.plan())
             if engine is None:
+                _native.diagnose_plugins("\n".join(errors.messages))
                 errors.messages += _diagnosis(backend, runtime, entry.plan())
                 raise LoadError(errors.explain(f"{backend.name} {backend.version} could not load {name!r}"))
         self.engine = self.own(engine)
