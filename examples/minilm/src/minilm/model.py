@@ -4,13 +4,13 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from minilm.encoder import Config, graph
+from minilm.tokenizer import BatchTokenizer
 from tensoracle.core import TensoracleError
 from tensoracle.runtime import EngineOptions, Entry, Range, build_engine, open_engine
 
@@ -75,19 +75,15 @@ class Model:
 
 class Embedder:
     def __init__(self, model: Model) -> None:
-        self._tokenizer = Tokenizer.from_str((model.folder / "tokenizer.json").read_text(encoding="utf-8"))
-        self._max_length = model.max_length
+        self._tokenizer = BatchTokenizer(model.folder / "tokenizer.json", model.max_length)
         self.engine = open_engine(model.graph, **model.options)
         self._execution = self.engine.create_execution()
 
     def embed(self, sentences: Sequence[str]) -> NDArray[np.float32]:
-        """One unit vector for each sentence. Text past the model's length is cut off."""
-        batches = [sentences[start : start + MAX_BATCH] for start in range(0, len(sentences), MAX_BATCH)]
+        """One unit vector for each of one or more sentences. Text past the model's length is cut off."""
+        batches = (sentences[start : start + MAX_BATCH] for start in range(0, len(sentences), MAX_BATCH))
         return np.concatenate(
-            [
-                self._execution.run(tokenize(self._tokenizer, batch, self._max_length))["embeddings"]
-                for batch in batches
-            ]
+            [self._execution.run(self._tokenizer(batch))["embeddings"] for batch in batches]
         )
 
     def __enter__(self) -> Self:
@@ -95,14 +91,3 @@ class Embedder:
 
     def __exit__(self, *exception: object) -> None:
         self._execution.close()
-
-
-def tokenize(tokenizer: Any, sentences: Sequence[str], max_length: int) -> dict[str, NDArray[np.int32]]:
-    """The engine's inputs, padded to the longest sentence."""
-    tokenizer.enable_truncation(max_length)
-    tokenizer.enable_padding()
-    encoded = tokenizer.encode_batch(list(sentences))
-    return {
-        "ids": np.array([item.ids for item in encoded], np.int32),
-        "mask": np.array([item.attention_mask for item in encoded], np.int32),
-    }
