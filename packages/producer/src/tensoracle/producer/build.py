@@ -14,7 +14,7 @@ from typing import Any
 from tensoracle.bundle.bundle import MANIFEST_NAME, StrPath
 from tensoracle.core import ArgumentError, _native
 from tensoracle.producer import folder
-from tensoracle.producer.compiler import check_target, compile_kernel, describe_compiler
+from tensoracle.producer.compiler import FIXED_OPTIONS, check_target, compile_kernel, describe_compiler
 from tensoracle.producer.embedding import embedding_source
 from tensoracle.producer.sources import SourceSet, read_file
 from tensoracle.producer.spec import KernelSpec
@@ -78,6 +78,7 @@ def _inputs_digest(spec: KernelSpec, sources: SourceSet, target: Target) -> str:
     declared = [spec.symbol or spec.name, [kind for _, kind in spec.declaration()["signature"]]]
     inputs = [
         describe_compiler(),
+        FIXED_OPTIONS,
         sources.main,
         sources.digests(),
         texts,

@@ -15,8 +15,13 @@ from tensoracle.core import ArgumentError, TensoracleError
 from tensoracle.producer.sources import SourceSet
 from tensoracle.producer.targets import Target
 
-# With a driver present NVRTC would otherwise start CUDA and use its cache, whose hits have no spill report.
-_FIXED_OPTIONS = ["--no-cache", "--ptxas-options=-v"]
+FIXED_OPTIONS = [
+    # With a driver present NVRTC would otherwise start CUDA and use its cache, whose hits have no spill report.
+    "--no-cache",
+    "--ptxas-options=-v",
+    # Without it, NVRTC 13.0 takes a generic lambda in a kernel for a host function.
+    "--device-as-default-execution-space",
+]
 _LOCATION = re.compile(r"^(\S.*?)\((\d+)\):", re.MULTILINE)
 _NOT_FOUND = re.compile(
     r'^(\S.*?)\(\d+\): catastrophic error.*(?:cannot|could not) open source file "(.+?)"', re.M
@@ -126,7 +131,7 @@ def _spilled_bytes(log: str, symbol: str) -> int:
 
 def compile_kernel(sources: SourceSet, name: str, options: Sequence[str], target: Target) -> Compiled:
     """Compiles for one target. `sources` gains the headers that macros turn out to name."""
-    flags = [f"--gpu-architecture={target.spelled('_')}", *_FIXED_OPTIONS, *options]
+    flags = [f"--gpu-architecture={target.spelled('_')}", *FIXED_OPTIONS, *options]
     flags += [f"--include-path={folder}" for folder in header_folders()]
     while True:
         main, *names = map(os.fsencode, sources.texts())
