@@ -1,6 +1,5 @@
 """Sentences to the engine's inputs."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,16 +10,14 @@ from tokenizers import Tokenizer
 
 class BatchTokenizer:
     def __init__(self, path: Path, max_length: int) -> None:
-        # Set in the file's own terms, which tokenizers 0.x and 1.x both read; their methods differ.
-        truncation = {"max_length": max_length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
-        settings = json.loads(path.read_bytes()) | {"truncation": truncation, "padding": None}
-        self._tokenizer = Tokenizer.from_str(json.dumps(settings))
+        self._tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8"))
+        self._tokenizer.enable_truncation(max_length)
+        self._tokenizer.enable_padding()
 
     def __call__(self, sentences: Sequence[str]) -> dict[str, NDArray[np.int32]]:
         """`ids` and `mask`, padded to the longest sentence."""
-        rows = [self._tokenizer.encode(sentence).ids for sentence in sentences]
-        lengths = np.array([len(row) for row in rows])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.zeros(mask.shape, np.int32)
-        ids[mask] = np.concatenate(rows)
-        return {"ids": ids, "mask": mask.astype(np.int32)}
+        encoded = self._tokenizer.encode_batch(list(sentences))
+        return {
+            "ids": np.array([item.ids for item in encoded], np.int32),
+            "mask": np.array([item.attention_mask for item in encoded], np.int32),
+        }
