@@ -37,7 +37,7 @@ def polygraphy_job(candidate: Array, reference: Array) -> Job:
     comparator = importlib.import_module("polygraphy.comparator")
     logger = importlib.import_module("polygraphy.logger").G_LOGGER
     logger.module_severity = logger.ERROR
-    compare = comparator.CompareFunc.simple(atol=ATOL, rtol=RTOL)
+    compare = comparator.SimpleCompareFunc(atol=ATOL, rtol=RTOL)
     results = [comparator.IterationResult({"output": side}) for side in (candidate, reference)]
     return lambda: compare(*results)
 
@@ -58,7 +58,7 @@ def rivals(candidate: Array, reference: Array, gpu: bool) -> dict[str, Job]:
             jobs["`compare_outputs`, on the GPU"] = lambda: compare_outputs(*moved, atol=ATOL, rtol=RTOL)
             jobs["`.cpu()` of both"] = lambda: [tensor.cpu() for tensor in moved]
     if importlib.util.find_spec("polygraphy"):
-        jobs["Polygraphy `CompareFunc.simple`"] = polygraphy_job(candidate, reference)
+        jobs["Polygraphy `SimpleCompareFunc`"] = polygraphy_job(candidate, reference)
     return jobs
 
 

@@ -62,7 +62,8 @@ def test_lone_arrays_meet_whatever_their_names():
 
 def test_two_folders_keep_their_files_apart():
     for side, tensors in (("a", CANDIDATE), ("b", REFERENCE)):
-        os.mkdir(f"{side}/step1")
+        os.mkdir(f"{side}-elsewhere")
+        os.symlink(f"../{side}-elsewhere", f"{side}/step1")
         np.savez(f"{side}/step1/out.npz", **tensors)
         Path(side, "notes.txt").write_text("hello")
         Path(side, "._ids.npy").write_bytes(b"\0\5\x16\7")

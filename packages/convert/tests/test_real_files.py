@@ -114,6 +114,11 @@ def test_other_files_are_recognised(forge, content, fragment):
     assert fragment in str(forge.refusal(forge.path))
 
 
+def test_an_index_with_a_comment_is_called_invalid_json(forge, tmp_path):
+    (tmp_path / "a.index.json").write_text('// exported\n{"weight_map": {}}')
+    assert "not a valid JSON" in str(forge.refusal(tmp_path / "a.index.json"))
+
+
 def test_paths_that_are_not_files(forge, tmp_path):
     assert "sharded_index.bin.index.json" in str(forge.refusal(DATA))
     os.mkfifo(forge.path)

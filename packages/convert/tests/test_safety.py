@@ -124,6 +124,14 @@ def test_pickles_that_hurt_other_unpicklers(forge, program, kind):
     assert forge.refusal(forge.save(b"\x80\x02" + program)).kind == kind
 
 
+def test_reusing_a_large_value_counts_against_the_limit(forge, monkeypatch):
+    monkeypatch.setattr(limits, "PICKLE_INSTRUCTIONS", 10_000)
+    copies = b"ccollections\nOrderedDict\nq\0}(" + b"NN" * 500 + b"u\x85q\1" + b"h\0h\1R" * 500
+    names = b"U\xff" + b"n" * 255 + b"q\0" + b"h\0h\0\x93" * 500
+    for program in (copies, names):
+        assert forge.refusal(forge.save(program + b".")).kind == "limit"
+
+
 def test_mutated_pickles_give_a_result_or_a_refusal(forge):
     content = {"a": {"w": forge.tensor([1.0], {"neg": True})}, "b": [{1}, forge.call("torch.Size", (1,))]}
     generator, outcomes = random.Random(5), set()

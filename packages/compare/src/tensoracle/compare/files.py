@@ -22,7 +22,7 @@ _SUFFIXES = (".npy", ".npz", ".safetensors")
 # What NumPy and zipfile raise for a damaged file. A header can claim any size, hence MemoryError.
 _DAMAGE = (
     *(ValueError, TypeError, EOFError, OverflowError, MemoryError, SyntaxError, TokenError),
-    *(RuntimeError, zipfile.BadZipFile, zlib.error),
+    *(OSError, RuntimeError, zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -123,7 +123,7 @@ def _raise(error: OSError) -> None:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder, onerror=_raise):
+    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
             if name.lower().endswith(_SUFFIXES) and not name.startswith("."):

@@ -70,6 +70,8 @@ def identify(path: Path) -> Format:
     for starts, kind, description in _OTHERS:
         if head.startswith(starts) or text.startswith(starts):
             raise CheckpointError(f"{quote(path)} is {description}", kind=kind)
+    if path.suffix.lower() == ".json":
+        return "index"
     if head[257:262] == b"ustar":
         found = "a tar archive; unpack it or, if torch 0.1 wrote it, load and save it with torch"
     else:

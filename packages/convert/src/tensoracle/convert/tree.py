@@ -1,5 +1,6 @@
 """A checkpoint's content as inert data. Lists, tuples, strings and numbers stand for themselves."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ _OTHER_SIZES = {
 }
 
 
+@functools.lru_cache(maxsize=64)
 def element_size(dtype: str) -> int:
     """For torch's name of a type. 0 if it is unknown."""
     return _OTHER_SIZES.get(dtype) or _native.dtype_bits(_native.dtype_from_name(dtype)) // 8

@@ -19,7 +19,10 @@ _LITERALS = {
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-_LONGEST_NAME = 1000
+# Steps that allocate count for more, so that the limit bounds memory and time alike.
+_COSTS = dict.fromkeys(["EMPTY_DICT", "EMPTY_SET", "DICT", "FROZENSET", "REDUCE", "NEWOBJ", "OBJ"], 6)
+_COSTS |= dict.fromkeys(["EMPTY_LIST", "MARK"], 2)
+_LONGEST_NAME = 200
 
 
 class _Budget:
@@ -48,7 +51,7 @@ class _Machine:
         self.stack: list[Any] = []
         self._outer_stacks: list[list[Any]] = []
         self._memo: dict[int, object] = {}
-        # A stand-in that copies a container is charged for each item, as if the pickle had spelled them out.
+        # Steps, and a charge for what a step copies: a memo lets a few bytes reuse a large value many times.
         self.work = 0
 
     def _since_mark(self) -> list[Any]:
@@ -62,6 +65,8 @@ class _Machine:
         result = stand_ins.call(function, arguments)
         if isinstance(result, Object) and result.pairs:
             self.work += len(result.pairs)
+        elif isinstance(result, Tensor | Unconvertible):
+            self.work += 2 * (len(result.shape) if isinstance(result, Tensor) else limits.RANK)
         self.stack.append(result)
 
     def _append(self, items: list[Any]) -> None:
@@ -125,6 +130,7 @@ class _Machine:
                 self.stack.append(_name(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
                 self.stack.append(_name(*self._take(2)))
+                self.work += len(self.stack[-1].dotted) // 8
             case "BUILD":
                 self._build(self.stack.pop())
             case "NEWOBJ_EX":
@@ -165,7 +171,7 @@ def unpickle(stream: IO[bytes], size: int, path: Path, load_persistent: Callable
     try:
         for opcode, argument, _ in pickletools.genops(cast(IO[bytes], _Budget(stream, path, size))):
             machine.step(opcode.name, argument)
-            machine.work += 1
+            machine.work += _COSTS.get(opcode.name, 1)
             if machine.work > limits.PICKLE_INSTRUCTIONS:
                 raise limits.exceeded(
                     f"{quote(path)} has a pickle of over {limits.PICKLE_INSTRUCTIONS:,} steps"
