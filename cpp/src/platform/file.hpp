@@ -37,6 +37,11 @@ class File {
   const std::string& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   FileStamp stamp() const;
+  // The same open file, under another name in messages.
+  File shown_as(std::string name) && {
+    path_ = std::move(name);
+    return std::move(*this);
+  }
 
   // Reads exactly `size` bytes. Safe from several threads.
   void read(uint64_t offset, void* destination, size_t size) const;

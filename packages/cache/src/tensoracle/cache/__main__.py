@@ -1,0 +1,5 @@
+import sys
+
+from tensoracle.cache.command import main
+
+sys.exit(main())

@@ -1,0 +1,244 @@
+"""Entries, plans and reports as lines for people, and as JSON."""
+
+import dataclasses
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import PurePath
+from typing import Any
+
+from tensoracle.cache.entries import SHORT_KEY, CachedEntry, EntryDetails, as_time, is_digest
+from tensoracle.cache.prune import PruneItem, PrunePlan, PruneReport
+from tensoracle.core.terminal import format_size, printable
+
+_TARGET_WIDTH = 16
+_KINDS = {
+    "side_file": "side file",
+    "timings": "timing cache",
+    "plugin": "plugin library",
+    "digest": "digest record",
+    "lock": "lock file",
+    "temporary": "temporary file",
+}
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, PurePath):
+        return os.fspath(value)
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if dataclasses.is_dataclass(value):
+        return {name: item for name, item in vars(value).items() if not name.startswith("_")}
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+def print_json(value: object) -> None:
+    # Indenting takes Python's slow encoder, so only people get it.
+    print(json.dumps(value, default=_plain, indent=2 if sys.stdout.isatty() else None))
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    text = "".join(printable(line) + "\n" for line in lines)
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def counted(count: int, one: str = "entry", many: str = "entries") -> str:
+    return f"{count} {one if count == 1 else many}"
+
+
+def format_age(then: datetime, now: datetime) -> str:
+    seconds = (now - then).total_seconds()
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return "just now"
+
+
+def format_target(target: Mapping[str, Any] | None) -> str:
+    if target is None:
+        return "-"
+    listed = target.get("compute_capabilities")
+    if "name" in target:
+        text = str(target["name"]).removeprefix("NVIDIA ").removeprefix("GeForce ")
+    elif isinstance(listed, list):
+        text = "sm" + ",".join(map(str, listed))
+    elif "compute_capability" in target:
+        text = f"sm{target['compute_capability']}"
+    else:
+        text = f"sm{target.get('min_compute_capability', 80)}+"
+    return text if len(text) <= _TARGET_WIDTH else text[: _TARGET_WIDTH - 3] + "..."
+
+
+def format_backend(backend: Mapping[str, str] | None) -> str:
+    if backend is None:
+        return "(unreadable)"
+    short = {"tensorrt": "trt", "tensorrt_rtx": "rtx"}.get(backend["name"], backend["name"])
+    return f"{short} {backend['version']}"
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def table(header: Sequence[str], body: Iterable[Sequence[str]]) -> Iterator[str]:
+    """Aligned columns. On a terminal, a first cell that is too wide gets a line of its own, so none is cut."""
+    rows = [list(header), *([printable(cell) for cell in row] for row in body)]
+    widths = [max(map(len, column)) for column in list(zip(*rows, strict=True))[1:]]
+    room = shutil.get_terminal_size().columns - sum(width + 2 for width in widths)
+    first_width = max(min(max(_width(row[0]) for row in rows), room), len(header[0]))
+    folds = sys.stdout.isatty() or "COLUMNS" in os.environ
+    for first, *rest in rows:
+        if folds and _width(first) > first_width:
+            yield first
+            first = ""
+        cells = (
+            cell.rjust(width) if title == "SIZE" else cell.ljust(width)
+            for title, cell, width in zip(header[1:], rest, widths, strict=True)
+        )
+        yield "  ".join([first + " " * (first_width - _width(first)), *cells]).rstrip()
+
+
+def list_lines(entries: Sequence[CachedEntry], folder: PurePath) -> Iterator[str]:
+    now = datetime.now(UTC)
+    if entries:
+        yield from table(
+            ("NAME", "KEY", "TARGET", "BACKEND", "SIZE", "LAST USE"),
+            (
+                (
+                    entry.name,
+                    entry.key[:SHORT_KEY],
+                    format_target(entry.target),
+                    format_backend(entry.backend),
+                    format_size(entry.size),
+                    "(layer)" if entry.read_only else format_age(entry.last_use, now),
+                )
+                for entry in entries
+            ),
+        )
+    own = [entry.size for entry in entries if not entry.read_only]
+    yield f"{counted(len(own))}, {format_size(sum(own))}, in {folder}"
+    if layered := len(entries) - len(own):
+        yield f"{counted(layered)} in read-only layers"
+    if unreadable := sum(entry.problem is not None for entry in entries):
+        yield f"{counted(unreadable)} cannot be read; `tensoracle-cache verify` says why"
+
+
+def _fields(value: object, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """A document's leaves, under the names that a diff gives them."""
+    if isinstance(value, list) and value and all(isinstance(size, int) for size in value):
+        yield prefix, str(tuple(value))
+    elif isinstance(value, dict | list) and value:
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _fields(item, f"{prefix}.{name}" if prefix else str(name))
+    else:
+        yield (
+            prefix,
+            "(none)" if value in ([], {}) else value if isinstance(value, str) else json.dumps(value),
+        )
+
+
+def _section(title: str, fields: Iterable[tuple[str, str]]) -> Iterator[str]:
+    pairs = list(fields)
+    width = min(max((len(name) for name, _ in pairs), default=0), 30)
+    if pairs and title:
+        yield from ("", title)
+    for name, value in pairs:
+        # A long value, such as a digest, gives up its alignment to fit in 80 columns.
+        shown = name if title and 4 + width + len(value) > 80 else name.ljust(width)
+        yield f"{'  ' if title else ''}{shown}  {value}"
+
+
+def _moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def show_lines(details: EntryDetails) -> Iterator[str]:
+    limit, build = details.workspace_limit, details.build
+    built = f"{_moment(as_time(build.get('time', 0)))}, in {build.get('seconds', 0):.2f} s"
+    summary = [
+        ("name", details.name),
+        ("key", details.key),
+        ("path", os.fspath(details.path)),
+        ("size", format_size(details.size)),
+        ("last use", _moment(details.last_use)),
+        ("built", f"{built}, by tensoracle {build.get('tensoracle')}"),
+        ("workspace", "TensorRT's default limit" if limit is None else f"at most {format_size(limit)}"),
+    ]
+    if details.samples:
+        verdicts = [f"{'passed' if one.passed else 'FAILED'} on {one.gpu}" for one in details.verdicts]
+        summary.append(("samples", f"{details.samples}, {', '.join(verdicts) or 'not yet run here'}"))
+    yield from _section("", summary)
+    for title, is_input in (("inputs", True), ("outputs", False)):
+        tensors = (tensor for tensor in details.io if tensor["input"] == is_input)
+        yield from _section(
+            title, ((one["name"], f"{one['dtype']} {tuple(one['shape'])}") for one in tensors)
+        )
+    yield from _section("identity", _fields(details.identity))
+    for part in ("weights", "plugins", "graph_files"):
+        title = f"{part.replace('_', ' ')}, as they were at build time"
+        yield from _section(title, ((one["digest"][:SHORT_KEY], one["path"]) for one in build.get(part, ())))
+    yield from _section(
+        "side files", ((path.suffix[1:], path.suffixes[-2][1:]) for path in details.side_files)
+    )
+
+
+def _label(item: PruneItem, folder: PurePath) -> str:
+    if item.key:
+        return f"{item.name} {item.key[:SHORT_KEY]}"
+    parts = os.fspath(item.path.relative_to(folder)).split(".")
+    return ".".join(part[:-52] + "~" if is_digest(part[-64:]) else part for part in parts)
+
+
+def _others(items: Sequence[PruneItem]) -> Iterator[str]:
+    """What is not an entry is only counted: there can be thousands of digest records."""
+    for kind, noun in _KINDS.items():
+        if sizes := [item.size for item in items if item.kind == kind]:
+            plural = "plugin libraries" if kind == "plugin" else noun + "s"
+            yield f"{counted(len(sizes), noun, plural)}, {format_size(sum(sizes))}"
+
+
+def plan_lines(plan: PrunePlan, *, dry_run: bool) -> Iterator[str]:
+    now = datetime.now(UTC)
+    entries = [item for item in plan.remove if item.key]
+    if not plan.remove:
+        yield f"Nothing to remove from {plan.path} ({format_size(plan.size)})."
+        return
+    yield f"{'Would remove' if dry_run else 'Removing'} from {plan.path}:"
+    if entries:
+        rows = (
+            (
+                str(item.name),
+                str(item.key)[:SHORT_KEY],
+                format_size(item.size),
+                format_age(item.last_use, now),
+            )
+            for item in entries
+        )
+        yield from table(("NAME", "KEY", "SIZE", "LAST USE"), rows)
+    yield from _others(plan.remove)
+    yield f"The cache goes from {format_size(plan.size)} to {format_size(plan.size_after)}."
+    if entries:
+        yield "These engines will be rebuilt when they are next opened."
+
+
+def outcome_lines(outcome: str, items: Iterable[PruneItem], folder: PurePath) -> Iterator[str]:
+    return (f"{outcome} {_label(item, folder)}: {item.reason}" for item in items)
+
+
+def report_lines(report: PruneReport, folder: PurePath) -> Iterator[str]:
+    yield from (f"removed {_label(item, folder)}" for item in report.removed if item.key)
+    yield from (f"removed {line}" for line in _others(report.removed))
+    others = {"excluded": report.excluded, "missing": report.missing, "failed": report.failed}
+    for outcome, items in others.items():
+        yield from outcome_lines(outcome, items, folder)
+    counts = ", ".join(f"{len(items)} {outcome}" for outcome, items in others.items())
+    yield f"{len(report.removed)} removed ({format_size(report.freed)}), {counts}"
