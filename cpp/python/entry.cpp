@@ -26,6 +26,8 @@ const part entries([](nb::module_& m) {
             return std::string(document::from(tensoracle_entry_describe, self.handle.get()).json());
           },
           without_gil())
+      .def("check_runnable",
+           [](const held_entry& self) { detail::call(tensoracle_entry_check_runnable, self.handle.get()); })
       .def("plan", &plan, "The plan, as a read-only NumPy array over the mapped file.")
       .def(
           "check_compatible",

@@ -66,7 +66,8 @@ class runner {
       call.borrow(arrays[index], slots_[index], call_arrays::access::read, bindings_[index]);
     {
       const nb::gil_scoped_release release;
-      barrier_.call(tensoracle_runner_prepare, handle_.get(), bindings_.data(), bindings_.size());
+      barrier_.call(tensoracle_runner_prepare, handle_.get(), bindings_.data(), bindings_.size(),
+                    reinterpret_cast<void*>(on));
     }
     nb::dict results;
     for (size_t index = input_count_; index < slots_.size(); ++index) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cuda/device.hpp"
+#include "platform/threads.hpp"
 
 using namespace tensoracle::core;
 
@@ -29,6 +30,28 @@ void check_dtype(const TensorSpec& tensor, const tensoracle_binding& binding) {
   fail(TENSORACLE_INVALID_ARGUMENT, tensor.input ? "input " : "output ", quote(tensor.name), " is ",
        found ? found : "of an unknown type", "; this engine ", tensor.input ? "takes " : "gives ",
        tensoracle_dtype_name(tensor.dtype), ". Convert it first.");
+}
+
+void refuse_capture(CUstream stream) {
+  CUstreamCaptureStatus capture;
+  TENSORACLE_CUDA(cuStreamIsCapturing, stream, &capture);
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    fail(TENSORACLE_BAD_STATE,
+         "the stream is being captured, and run manages graphs of its own. Use enqueue in your own graph.");
+  }
+}
+
+// One core cannot fill the memory bus, and a large batch of images would spend more time here than on the
+// GPU.
+void copy_on_host(void* destination, const void* source, size_t size) {
+  constexpr size_t kPiece = 1 << 20, kThreads = 4;
+  if (size < 3 * kPiece) return void(std::memcpy(destination, source, size));
+  parallel_for((size + kPiece - 1) / kPiece, std::min<unsigned>(kThreads, available_cores()),
+               [&](size_t piece) {
+                 const size_t offset = piece * kPiece;
+                 std::memcpy(static_cast<char*>(destination) + offset,
+                             static_cast<const char*>(source) + offset, std::min(kPiece, size - offset));
+               });
 }
 
 }  // namespace
@@ -119,7 +142,8 @@ tensoracle_runner::Layout& tensoracle_runner::layout_for(const tensoracle_bindin
   return layouts_.emplace(key_, make_layout(bindings)).first->second;
 }
 
-void tensoracle_runner::prepare(tensoracle_binding* bindings) {
+void tensoracle_runner::prepare(tensoracle_binding* bindings, CUstream requested) {
+  refuse_capture(requested);
   const Layout& layout = layout_for(bindings);
   std::copy(layout.tensors.begin() + static_cast<ptrdiff_t>(signature.input_count), layout.tensors.end(),
             bindings + signature.input_count);
@@ -232,12 +256,7 @@ void tensoracle_runner::copy(const Layout& layout, const tensoracle_binding* bin
 }
 
 void tensoracle_runner::launch(const tensoracle_binding* bindings, CUstream requested) {
-  CUstreamCaptureStatus capture;
-  TENSORACLE_CUDA(cuStreamIsCapturing, requested, &capture);
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-    fail(TENSORACLE_BAD_STATE,
-         "the stream is being captured, and run manages graphs of its own. Use enqueue in your own graph.");
-  }
+  refuse_capture(requested);
   Layout& layout = layout_for(bindings);
   check_outputs(layout, bindings);
   ++calls_;
@@ -257,7 +276,7 @@ void tensoracle_runner::launch(const tensoracle_binding* bindings, CUstream requ
       if (!bindings[index].on_host || signature.tensors[index].input != inputs || layout.sizes[index] == 0)
         continue;
       void *pinned = pinned_.data() + layout.offsets[index], *own = bindings[index].data;
-      std::memcpy(inputs ? pinned : own, inputs ? own : pinned, layout.sizes[index]);
+      copy_on_host(inputs ? pinned : own, inputs ? own : pinned, layout.sizes[index]);
     }
   };
   try {

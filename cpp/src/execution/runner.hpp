@@ -17,7 +17,7 @@ struct tensoracle_runner {
                     const tensoracle_context_callbacks& callbacks);
   ~tensoracle_runner();
 
-  void prepare(tensoracle_binding* bindings);
+  void prepare(tensoracle_binding* bindings, CUstream stream);
   void launch(const tensoracle_binding* bindings, CUstream stream);
   tensoracle::core::Json statistics() const;
 

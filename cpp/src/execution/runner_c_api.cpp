@@ -47,11 +47,11 @@ void* tensoracle_runner_stream(const tensoracle_runner* runner) {
 }
 
 tensoracle_status tensoracle_runner_prepare(tensoracle_runner* runner, tensoracle_binding* bindings,
-                                            size_t count, tensoracle_error** error) {
+                                            size_t count, void* stream, tensoracle_error** error) {
   return guard(error, [&] {
     check_count(runner, bindings, count);
     const cuda::ContextScope scope(runner->cuda_context);
-    runner->prepare(bindings);
+    runner->prepare(bindings, static_cast<CUstream>(stream));
   });
 }
 

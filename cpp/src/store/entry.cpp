@@ -188,6 +188,10 @@ tensoracle_status tensoracle_entry_loaded(tensoracle_entry* entry, const char* d
   });
 }
 
+tensoracle_status tensoracle_entry_check_runnable(const tensoracle_entry* entry, tensoracle_error** error) {
+  return with_entry(entry, error, [&] { check_runnable({{"tensors", entry->file.header().at("io")}}); });
+}
+
 tensoracle_status tensoracle_entry_read_kernels(const tensoracle_entry* entry, int32_t device,
                                                 tensoracle_blob** kernels, tensoracle_error** error) {
   return with_entry(entry, error, [&] {

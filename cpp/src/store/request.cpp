@@ -235,6 +235,11 @@ void tensoracle_request::set_network(Json network) {
   }
   if (!network.contains("layers")) network["layers"] = Json::array();
   if (phase_ == Phase::building) {
+    // A declaration cannot give the range of a shape tensor's values, so one with such an input cannot be
+    // built.
+    for (const Json& tensor : network.at("tensors")) {
+      if (tensor.at("input")) check_runnable({{"tensors", Json::array({tensor})}});
+    }
     check_declared_inputs(declaration_.profiles, tensors);
     check_declared_io(declaration_.io, tensors);
     samples_.check_against(tensors, declaration_.profiles);

@@ -72,7 +72,7 @@ std::string run_sample(const tensoracle_entry& entry, tensoracle_runner& runner,
   std::vector<tensoracle_binding> bindings(tensors.size());
   for (size_t index = 0; index < inputs; ++index)
     bindings[index] = stored_tensor(entry, sample, record, tensors[index].name);
-  runner.prepare(bindings.data());
+  runner.prepare(bindings.data(), runner.stream());
   std::vector<std::vector<char>> results(tensors.size());
   for (size_t index = inputs; index < tensors.size(); ++index) {
     results[index].resize((*bit_count(shape_of(bindings[index]), bindings[index].dtype) + 7) / 8);

@@ -138,7 +138,7 @@ def test_an_execution_keeps_its_engine_alive(options):
     assert execution.run({"x": np.ones((1, WIDTH), np.float32)})["y"][0, 0] == 3
 
 
-def shape_input(network, weights):
+def shape_output(network, weights):
     layer = network.add_shuffle(network.add_input("x", trt.float32, (4, 4)))
     network.mark_output_for_shapes(size := network.add_shape(layer.get_output(0)).get_output(0))
     size.name = "size"
@@ -146,7 +146,7 @@ def shape_input(network, weights):
 
 
 def test_a_shape_tensor_is_refused_by_name():
-    engine = open_engine(shape_input, name="shapes", graph_version="1")
+    engine = open_engine(shape_output, name="shapes", graph_version="1")
     with pytest.raises(SignatureError, match="output 'size' is a shape tensor"):
         engine.create_execution()
 

@@ -98,10 +98,10 @@ TENSORACLE_API void* tensoracle_runner_workspace(const tensoracle_runner* runner
 TENSORACLE_API void* tensoracle_runner_stream(const tensoracle_runner* runner);
 
 /* Checks the inputs' types and shapes, and fills in name, dtype, rank and shape of the outputs. `bindings`
- * holds every tensor, in the signature's order. */
+ * holds every tensor, in the signature's order. `stream` is the one to launch on; nothing is issued to it. */
 TENSORACLE_API tensoracle_status tensoracle_runner_prepare(tensoracle_runner* runner,
                                                            tensoracle_binding* bindings, size_t count,
-                                                           tensoracle_error** error);
+                                                           void* stream, tensoracle_error** error);
 
 /* Checks all of `bindings` and runs the engine on `stream`, after the runner's earlier calls. It waits for
  * the result if any tensor is on the host, and otherwise does not wait. The stream must not be capturing. */

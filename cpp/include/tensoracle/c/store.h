@@ -47,6 +47,11 @@ TENSORACLE_API tensoracle_status tensoracle_entry_check_compatible(const tensora
 TENSORACLE_API tensoracle_status tensoracle_entry_loaded(tensoracle_entry* entry, const char* description,
                                                          const char* io, tensoracle_error** error);
 
+/* Call before creating a context. As tensoracle_signature_create, but from the record of the network, which
+ * knows of shape tensors that TensorRT-RTX's loaded engine does not report and then crashes on. */
+TENSORACLE_API tensoracle_status tensoracle_entry_check_runnable(const tensoracle_entry* entry,
+                                                                 tensoracle_error** error);
+
 /* Whether the entry has samples that have not yet passed on this kind of GPU. */
 TENSORACLE_API tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device,
                                                               int32_t* needed, tensoracle_error** error);

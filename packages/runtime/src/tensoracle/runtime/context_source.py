@@ -30,6 +30,7 @@ class ContextSource:
             _STRATEGIES[specialization] if matters else ("LAZY", "LAZY", "LAZY")
         )
         self.specializes = self._general != self._recurring
+        loaded.entry.check_runnable()
         self.signature = _native.Signature(json.dumps(loaded.description))
         # The first context is made now, so that compiling kernels, and any failure, happen here and not in a call.
         self._spare: Context | None = Context(loaded, self._general)

@@ -10,6 +10,7 @@ from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import ERRORS, Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.progress import BuildProgress
+from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 
 GraphFunction = Callable[[Any, Weights], object]
 
@@ -103,10 +104,11 @@ def build(
         except TypeError:
             raise BuildError(errors.explain("TensorRT could not create a builder")) from None
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        retaining = RetainingNetwork(network)
         errors.messages.clear()
         try:
-            _define(graph, network, weights, errors)
-            request.set_network(json.dumps(record_network(network)))
+            _define(graph, retaining, weights, errors)
+            request.set_network(json.dumps(record_network(retaining)))
             if define_only:
                 return
             config = _configure(trt, builder, network, identity)
@@ -117,7 +119,7 @@ def build(
                 else:
                     plan = build_with_timings(builder, network, config, request)
         finally:
-            held_arrays(network).clear()
+            held_arrays(retaining).clear()
     if plan is None:
         raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
     request.set_plan(plan)

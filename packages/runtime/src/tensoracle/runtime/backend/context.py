@@ -1,12 +1,12 @@
 """One of TensorRT's execution contexts, fixed to one profile."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.backend.log import ERRORS, Errors
-from tensoracle.runtime.backend.network_record import shape_of
 from tensoracle.runtime.backend.ownership import Owner
 
 # When TensorRT-RTX compiles kernels for a particular shape: in the background, at once, or never.
@@ -57,21 +57,15 @@ class Context(Owner):
     def set_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
         """Sets the inputs' shapes, and returns those of the outputs, with -1 for a size that depends on the data."""
         self._new_shapes = True
-        with Errors(quiet=ERRORS) as errors:
-            accepted = all(self._context.set_input_shape(name, shape) for name, shape in shapes.items())
-            try:
-                accepted = accepted and not self._context.infer_shapes()
-            except RuntimeError:
-                accepted = False
-            found = [
-                shape_of(self._context.get_tensor_shape(name)) for name in self._loaded.outputs if accepted
-            ]
-        if not accepted or None in found:
-            listed = ", ".join(f"{name!r} {tuple(shape)}" for name, shape in shapes.items())
-            raise ArgumentError(
-                errors.explain(f"the network does not accept the input shapes {listed} together")
-            )
-        return {name: tuple(shape or ()) for name, shape in zip(self._loaded.outputs, found, strict=True)}
+        context = self._context
+        with Errors(quiet=ERRORS) as errors, contextlib.suppress(RuntimeError, ValueError):
+            if (
+                all(context.set_input_shape(name, shape) for name, shape in shapes.items())
+                and not context.infer_shapes()
+            ):
+                return {name: tuple(context.get_tensor_shape(name)) for name in self._loaded.outputs}
+        listed = ", ".join(f"{name!r} {tuple(shape)}" for name, shape in shapes.items())
+        raise ArgumentError(errors.explain(f"the network does not accept the input shapes {listed} together"))
 
     def _try_enqueue(self, addresses: Mapping[str, int], stream: int) -> bool:
         context = self._context

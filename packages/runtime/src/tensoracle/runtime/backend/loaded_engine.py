@@ -57,7 +57,7 @@ class LoadedEngine(Owner):
 
     def __init__(self, backend: Backend, entry: _native.Entry, name: str, device: int, io: object) -> None:
         super().__init__(device)
-        self.backend = backend
+        self.backend, self.entry = backend, entry
         with Errors() as errors:
             runtime = backend.module.Runtime(backend.logger)
             self.own(runtime)

@@ -15,14 +15,6 @@ _PRODUCTS = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "EINSUM", "ATTEN
 _UNRECORDED = {"name", "type", "metadata", "num_inputs", "num_outputs"}
 
 
-def shape_of(dimensions: Any) -> list[int] | None:
-    """None for the shape that TensorRT gives a tensor when it cannot work one out."""
-    try:
-        return list(dimensions)
-    except ValueError:
-        return None
-
-
 def _digest(array: NDArray[Any]) -> str:
     return _native.digest_bytes(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
@@ -83,10 +75,14 @@ def _layer_record(layer: Any) -> dict[str, str]:
 
 def _tensor_record(tensor: Any, is_input: bool) -> dict[str, Any]:
     with Errors() as errors:
-        shape = shape_of(tensor.shape)
-    if shape is None:
-        raise BuildError(errors.explain(f"TensorRT cannot work out the shape of {tensor.name!r}"))
-    return {"name": tensor.name, "input": is_input, "dtype": dtype_name(tensor.dtype), "shape": shape}
+        try:
+            shape = list(tensor.shape)
+        except (RuntimeError, ValueError):
+            raise BuildError(
+                errors.explain(f"TensorRT cannot work out the shape of {tensor.name!r}")
+            ) from None
+    record = {"name": tensor.name, "input": is_input, "dtype": dtype_name(tensor.dtype), "shape": shape}
+    return record | {"shape_tensor": tensor.is_shape_tensor and (is_input or not tensor.is_execution_tensor)}
 
 
 def record_network(network: Any) -> dict[str, Any]:
