@@ -36,6 +36,24 @@ def build_and_report(name):
     print(json.dumps({"key": entry.key, "built": entry.built, "reason": entry.reason}))
 
 
+def serve(name):
+    """What production does: it has only the name."""
+    from tensoracle.runtime import load_engine
+    from tensoracle.runtime.backend.kernel_cache import KernelCache
+
+    # Whether TensorRT-RTX accepted saved kernels must be read before the sample check compiles any.
+    accepted, initialize = [], KernelCache.__init__
+
+    def observed(self, *arguments):
+        initialize(self, *arguments)
+        accepted.append(not self.is_new)
+
+    KernelCache.__init__ = observed
+    with load_engine(name=name) as engine, engine.create_execution() as execution:
+        y = execution.run({"x": np.arange(8, dtype=np.float32).reshape(2, 4)})["y"]
+    print(json.dumps({"y": y.tolist(), "had_kernels": accepted == [True]}))
+
+
 def hold(name):
     """Stays in the middle of a build until a line arrives."""
 

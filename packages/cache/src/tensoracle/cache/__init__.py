@@ -3,6 +3,8 @@
 from tensoracle.cache.cache import Cache
 from tensoracle.cache.entries import CachedEntry, Difference, EntryDetails, SampleVerdict, Verification
 from tensoracle.cache.prune import PruneItem, PrunePlan, PruneReport, parse_size
+from tensoracle.cache.remote import Remote, RemoteEntry, Transfer
+from tensoracle.cache.remote_files import RemoteError
 
 __all__ = [
     "Cache",
@@ -12,7 +14,11 @@ __all__ = [
     "PruneItem",
     "PrunePlan",
     "PruneReport",
+    "Remote",
+    "RemoteEntry",
+    "RemoteError",
     "SampleVerdict",
+    "Transfer",
     "Verification",
     "parse_size",
 ]

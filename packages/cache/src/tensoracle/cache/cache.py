@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from tensoracle.cache.archive import read_archive, write_archive
 from tensoracle.cache.entries import (
     SHORT_KEY,
     CachedEntry,
@@ -21,8 +22,16 @@ from tensoracle.cache.entries import (
     sample_verdicts,
     select,
 )
+from tensoracle.cache.parcel import Parcel, gather
 from tensoracle.cache.prune import PrunePlan, PruneReport, encode_rule, make_plan
-from tensoracle.core import ArgumentError, CorruptEngineError, MissingFileError, TensoracleError, _native
+from tensoracle.core import (
+    ArgumentError,
+    CacheMissError,
+    CorruptEngineError,
+    MissingFileError,
+    TensoracleError,
+    _native,
+)
 from tensoracle.core.weights import PathLike, path_list
 
 
@@ -179,3 +188,33 @@ class Cache:
     def prune(self, *, unused_for: timedelta | None = None, max_size: int | str | None = None) -> PruneReport:
         """Removes leftovers, and entries by exactly one rule, least recently used first. Layers are not touched."""
         return self.plan_prune(unused_for=unused_for, max_size=max_size).apply()
+
+    def _parcels(self, selectors: Sequence[str], plugins: PathLike | Iterable[PathLike]) -> list[Parcel]:
+        libraries = [Path(path) for path in path_list(plugins, "plugins")]
+        # Of several copies of an entry, the one that an open would find.
+        chosen: dict[str, CachedEntry] = {}
+        for entry in sorted(self.entries(*selectors), key=lambda entry: entry.problem is not None):
+            chosen.setdefault(entry.key, entry)
+        caches = (*self.layers, self.path)
+        return [gather(entry.path, self.side_files(entry), caches, libraries) for entry in chosen.values()]
+
+    def export_archive(
+        self, path: PathLike, *selectors: str, plugins: PathLike | Iterable[PathLike] = ()
+    ) -> list[str]:
+        """Writes the chosen entries, or all, with their kernel caches and plugin libraries. Returns their keys.
+
+        `plugins` are more places to look for a library that has moved since the build. Raises CorruptEngineError,
+        SampleCheckError for an engine that has given wrong answers here, and MissingFileError.
+        """
+        parcels = self._parcels(selectors, plugins)
+        if not parcels:
+            raise CacheMissError(f"{os.fspath(self.path)!r} has no entries to export")
+        write_archive(Path(path_list([path], "path")[0]), parcels)
+        return [parcel.key for parcel in parcels]
+
+    def import_archive(self, path: PathLike) -> list[str]:
+        """Verifies all of an archive, and then adds its entries, in place of any of the same key. Returns their keys.
+
+        Raises CorruptEngineError, or IncompatibleEngineError for a later format, and then has added nothing.
+        """
+        return read_archive(Path(path_list([path], "path")[0]), self.path)

@@ -8,7 +8,9 @@ from datetime import timedelta
 from tensoracle.cache import display
 from tensoracle.cache.cache import Cache
 from tensoracle.cache.display import counted, print_json, print_lines
+from tensoracle.cache.entries import SHORT_KEY
 from tensoracle.cache.prune import PrunePlan, PruneReport, parse_size
+from tensoracle.cache.remote import Remote
 from tensoracle.core import ArgumentError, __version__
 from tensoracle.core.terminal import DONE, FAILED, run_command
 
@@ -23,7 +25,18 @@ def _dir(cache: Cache, options: Namespace) -> int:
     return DONE
 
 
+def _list_remote(remote: Remote, options: Namespace) -> int:
+    entries = remote.entries(*options.entries)
+    if options.json:
+        print_json({"url": remote.url, "entries": entries})
+    else:
+        print_lines(display.remote_lines(entries, remote.url))
+    return DONE
+
+
 def _list(cache: Cache, options: Namespace) -> int:
+    if options.remote is not None:
+        return _list_remote(Remote(options.remote or None, timeout=options.timeout), options)
     entries = cache.entries(*options.entries)
     if options.json:
         print_json({"path": cache.path, "layers": cache.layers, "entries": entries})
@@ -82,6 +95,39 @@ def _prune(cache: Cache, options: Namespace) -> int:
     return FAILED if report and report.failed else DONE
 
 
+def _report_archive(cache: Cache, keys: list[str], verb: str, options: Namespace) -> int:
+    names = {entry.key: entry.name for entry in cache.entries()}
+    listed = [{"name": names.get(key, ""), "key": key} for key in keys]
+    if options.json:
+        print_json({"archive": options.archive, "entries": listed})
+    else:
+        lines = [f"{verb} {entry['name']} {entry['key'][:SHORT_KEY]}" for entry in listed]
+        print_lines([*lines, f"{counted(len(keys))} {verb}"])
+    return DONE
+
+
+def _export(cache: Cache, options: Namespace) -> int:
+    keys = cache.export_archive(options.archive, *options.entries, plugins=options.plugin)
+    return _report_archive(cache, keys, "exported", options)
+
+
+def _import(cache: Cache, options: Namespace) -> int:
+    return _report_archive(cache, cache.import_archive(options.archive), "imported", options)
+
+
+def _transfer(cache: Cache, options: Namespace) -> int:
+    remote = Remote(options.remote, timeout=options.timeout)
+    if options.command == "push":
+        transfers = remote.push(cache, *options.entries, force=options.force, plugins=options.plugin)
+    else:
+        transfers = remote.pull(cache, *options.entries, force=options.force)
+    if options.json:
+        print_json({"url": remote.url, "entries": transfers})
+    else:
+        print_lines(display.transfer_lines(transfers, f"{options.command}ed"))
+    return DONE
+
+
 def _days(text: str) -> timedelta:
     try:
         if float(text) >= 0:
@@ -136,6 +182,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     for command in (remove, prune):
         command.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
+
+    export = add("export", _export, "write entries to one checksummed archive")
+    export.add_argument("-o", "--output", dest="archive", required=True, metavar="FILE", help="the archive")
+    importing = add("import", _import, "verify an archive, and add its entries")
+    importing.add_argument("archive", metavar="FILE", help="an archive from export")
+    push = add("push", _transfer, "upload entries to the remote")
+    pull = add("pull", _transfer, "download entries from the remote")
+    for command in (export, push, pull):
+        choice = command.add_mutually_exclusive_group(required=True)
+        choice.add_argument("entries", nargs="*", default=[], metavar="ENTRY", help=_ENTRY)
+        choice.add_argument("--all", action="store_true", help="every entry")
+    for command in (export, push):
+        command.add_argument(
+            "--plugin", action="append", default=[], metavar="PATH", help="a plugin library that has moved"
+        )
+    listing.add_argument(
+        "--remote", nargs="?", const="", metavar="URL", help="list the remote; by default TENSORACLE_REMOTE"
+    )
+    for command in (push, pull):
+        command.add_argument("--remote", metavar="URL", help="by default TENSORACLE_REMOTE")
+        command.add_argument("--force", action="store_true", help="replace what is already there")
+    for command in (listing, push, pull):
+        command.add_argument("--timeout", type=float, metavar="SECONDS", help="for one request to the remote")
     return parser
 
 

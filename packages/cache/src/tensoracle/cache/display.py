@@ -12,6 +12,7 @@ from typing import Any
 
 from tensoracle.cache.entries import SHORT_KEY, CachedEntry, EntryDetails, as_time, is_digest
 from tensoracle.cache.prune import PruneItem, PrunePlan, PruneReport
+from tensoracle.cache.remote import RemoteEntry, Transfer
 from tensoracle.core.terminal import format_size, printable
 
 _TARGET_WIDTH = 16
@@ -107,23 +108,42 @@ def table(header: Sequence[str], body: Iterable[Sequence[str]]) -> Iterator[str]
         yield "  ".join([first + " " * (first_width - _width(first)), *cells]).rstrip()
 
 
+def _entry_table(
+    entries: Sequence[CachedEntry | RemoteEntry], title: str, times: Iterable[str]
+) -> Iterator[str]:
+    rows = (
+        (
+            entry.name,
+            entry.key[:SHORT_KEY],
+            format_target(entry.target),
+            format_backend(entry.backend),
+            format_size(entry.size),
+            time,
+        )
+        for entry, time in zip(entries, times, strict=True)
+    )
+    if entries:
+        yield from table(("NAME", "KEY", "TARGET", "BACKEND", "SIZE", title), rows)
+
+
+def remote_lines(entries: Sequence[RemoteEntry], url: str) -> Iterator[str]:
+    now = datetime.now(UTC)
+    yield from _entry_table(entries, "PUSHED", (format_age(entry.pushed, now) for entry in entries))
+    yield f"{counted(len(entries))}, {format_size(sum(entry.size for entry in entries))}, in {url}"
+    yield from (entry.problem for entry in entries if entry.problem)
+
+
+def transfer_lines(transfers: Sequence[Transfer], verb: str) -> Iterator[str]:
+    for one in transfers:
+        label = f"{one.name} {one.key[:SHORT_KEY]}"
+        yield f"{verb} {label} ({format_size(one.size)})" if one.size else f"{label} is already there"
+    yield f"{counted(sum(one.size > 0 for one in transfers))} {verb}"
+
+
 def list_lines(entries: Sequence[CachedEntry], folder: PurePath) -> Iterator[str]:
     now = datetime.now(UTC)
-    if entries:
-        yield from table(
-            ("NAME", "KEY", "TARGET", "BACKEND", "SIZE", "LAST USE"),
-            (
-                (
-                    entry.name,
-                    entry.key[:SHORT_KEY],
-                    format_target(entry.target),
-                    format_backend(entry.backend),
-                    format_size(entry.size),
-                    "(layer)" if entry.read_only else format_age(entry.last_use, now),
-                )
-                for entry in entries
-            ),
-        )
+    times = ("(layer)" if entry.read_only else format_age(entry.last_use, now) for entry in entries)
+    yield from _entry_table(entries, "LAST USE", times)
     own = [entry.size for entry in entries if not entry.read_only]
     yield f"{counted(len(own))}, {format_size(sum(own))}, in {folder}"
     if layered := len(entries) - len(own):

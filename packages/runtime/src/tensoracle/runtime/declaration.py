@@ -90,6 +90,8 @@ class EngineOptions(TypedDict, total=False):
     no_build: bool | None
     check_graph: bool | None
     lock_timeout: float | None
+    remote: PathLike | Literal[False] | None
+    push: bool | None
 
 
 # The options that reach the core as they are.

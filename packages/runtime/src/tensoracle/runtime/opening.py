@@ -3,12 +3,22 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import threading
 import time
 from collections.abc import Iterable
 from typing import Unpack
 
-from tensoracle.core import ArgumentError, NoGpuError, TensoracleError, Weights, _native
+from tensoracle.core import (
+    ArgumentError,
+    CudaError,
+    IncompatibleEngineError,
+    LoadError,
+    NoGpuError,
+    TensoracleError,
+    Weights,
+    _native,
+)
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.core.weights import PathLike, path_list
 from tensoracle.runtime.backend.builder import GraphFunction, build
@@ -26,7 +36,9 @@ from tensoracle.runtime.declaration import (
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import Entry, describe_entry
 from tensoracle.runtime.plugins import register_plugins
+from tensoracle.runtime.remote import RemoteTier, remote_tier
 
+_log = logging.getLogger("tensoracle")
 _started_devices: set[int] = set()
 
 
@@ -45,7 +57,9 @@ def _start_cuda(device: int | None) -> int:
     return chosen
 
 
-def _resolve(graph: GraphFunction, options: EngineOptions, *, will_load: bool) -> _native.Entry:
+def _resolve(
+    graph: GraphFunction, options: EngineOptions, remote: RemoteTier | None, *, will_load: bool
+) -> _native.Entry:
     backend = active_backend()
     request = make_request(graph, options, backend.describe(), will_load=will_load)
 
@@ -55,7 +69,7 @@ def _resolve(graph: GraphFunction, options: EngineOptions, *, will_load: bool) -
         with contextlib.nullcontext() if backend.is_rtx else DeviceScope(-1 if device is None else device):
             build(backend, graph, request, Weights._adopt(weights), define_only)
 
-    return request.resolve(run_builder, None)
+    return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
 
 
 def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
@@ -85,15 +99,41 @@ def open_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Engin
     warning in the log. See EngineOptions for the keywords, and tensoracle.core for the errors.
     """
     device = _start_cuda(options.get("device"))
-    return _load(_resolve(graph, options | {"device": device}, will_load=True), device, options.get("io"))
+    remote = remote_tier(options)
+    native = _resolve(graph, options | {"device": device}, remote, will_load=True)
+    engine = _load(native, device, options.get("io"))
+    if remote is not None and remote.will_push(engine.entry):
+        remote.push(engine.entry)
+    return engine
+
+
+def _fit_to_push(native: _native.Entry, options: EngineOptions) -> bool:
+    """Runs the entry's samples, if it has any and this machine can. Raises SampleCheckError."""
+    if not options.get("samples"):
+        return True
+    try:
+        _load(native, _start_cuda(options.get("device")), None).close()
+    except (NoGpuError, IncompatibleEngineError):
+        # Each machine that pulls the entry runs them before it uses it.
+        pass
+    except (LoadError, CudaError) as error:
+        _log.warning("%s; its samples could not be run, so %r was not pushed", error, options["name"])
+        return False
+    return True
 
 
 def build_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Entry:
     """Makes sure that the cache has the engine, and loads nothing. With TensorRT-RTX it needs no GPU.
 
-    Takes what `open_engine` takes. An engine that cannot be saved raises FileError.
+    Takes what `open_engine` takes. An engine that cannot be saved raises FileError. One that has samples and is
+    about to be pushed is loaded after all, where there is a GPU for it, and may raise SampleCheckError.
     """
-    return describe_entry(_resolve(graph, options, will_load=False))
+    remote = remote_tier(options)
+    native = _resolve(graph, options, remote, will_load=False)
+    entry = describe_entry(native)
+    if remote is not None and remote.will_push(entry) and _fit_to_push(native, options):
+        remote.push(entry)
+    return entry
 
 
 def load_engine(
