@@ -19,7 +19,7 @@ class runner {
   // `enqueue`. `make_allocator(example, dtype name)` returns a function from a shape to a new array of the
   // example's kind.
   runner(const held_signature& signature, int device, uint64_t workspace_size, bool cuda_graphs,
-         bool specializes, nb::object make_context, nb::object make_allocator)
+         bool specializes, uint32_t max_shape_changes, nb::object make_context, nb::object make_allocator)
       : signature_(signature),
         device_(device),
         make_context_(std::move(make_context)),
@@ -34,7 +34,8 @@ class runner {
                         (index < input_count_ ? "input '" : "output '") + std::string(binding.name) + "'",
                         numpy_dtype(tensoracle_dtype_name(binding.dtype)), binding.dtype});
     }
-    const tensoracle_runner_options options{sizeof options, workspace_size, device, cuda_graphs, specializes};
+    const tensoracle_runner_options options{sizeof options, workspace_size, device,
+                                            cuda_graphs,    specializes,    max_shape_changes};
     const tensoracle_context_callbacks callbacks{sizeof callbacks, this,       create,
                                                  destroy,          set_shapes, enqueue};
     handle_.reset(
@@ -216,9 +217,9 @@ class runner {
 
 const part runners([](nb::module_& m) {
   nb::class_<runner>(m, "Runner")
-      .def(nb::init<const held_signature&, int, uint64_t, bool, bool, nb::object, nb::object>(),
-           "signature"_a, "device"_a, "workspace_size"_a, "cuda_graphs"_a, "specializes"_a, "make_context"_a,
-           "make_allocator"_a)
+      .def(nb::init<const held_signature&, int, uint64_t, bool, bool, uint32_t, nb::object, nb::object>(),
+           "signature"_a, "device"_a, "workspace_size"_a, "cuda_graphs"_a, "specializes"_a,
+           "max_shape_changes"_a, "make_context"_a, "make_allocator"_a)
       .def("run", &runner::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none())
       .def("check_samples", &runner::check_samples, "entry"_a)
       .def("statistics", &runner::statistics)

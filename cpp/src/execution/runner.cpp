@@ -65,6 +65,7 @@ tensoracle_runner::tensoracle_runner(const tensoracle_signature& engine,
       callbacks_(callbacks),
       cuda_graphs_(options.cuda_graphs),
       specializes_(options.specializes),
+      max_shape_changes_(options.max_shape_changes),
       workspace_(cuda::Buffer::Place::device),
       staging_(cuda::Buffer::Place::device),
       pinned_(cuda::Buffer::Place::pinned),
@@ -88,13 +89,16 @@ std::unique_ptr<tensoracle_runner::Context> tensoracle_runner::make_context(int 
 
 tensoracle_runner::Context& tensoracle_runner::general_context(int profile) {
   std::unique_ptr<Context>& context = general_[profile];
-  if (!context) context = make_context(profile, false);
+  // The new context is made first: that waits for the work of the old one.
+  if (!context || (max_shape_changes_ && context->shape_changes >= max_shape_changes_))
+    context = make_context(profile, false);
   return *context;
 }
 
 void tensoracle_runner::set_shapes(Context& context, Layout& layout) {
   if (context.layout == layout.id) return;
   context.layout = 0;
+  ++context.shape_changes;
   check_callback(callbacks_.set_shapes(callbacks_.user, context.handle, layout.tensors.data()));
   context.layout = layout.id;
 }

@@ -40,6 +40,7 @@ struct tensoracle_runner {
     const tensoracle_context_callbacks& callbacks;
     void* handle = nullptr;
     uint64_t layout = 0;  // the one that its shapes are set to
+    uint64_t shape_changes = 0;
   };
 
   struct Lane {
@@ -72,6 +73,7 @@ struct tensoracle_runner {
 
   const tensoracle_context_callbacks callbacks_;
   const bool cuda_graphs_, specializes_;
+  const uint32_t max_shape_changes_;
   tensoracle::core::StreamOrder order_;
   tensoracle::core::cuda::Buffer workspace_, staging_, pinned_;
   std::map<int, std::unique_ptr<Context>> general_;

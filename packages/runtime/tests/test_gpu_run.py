@@ -1,5 +1,5 @@
+import ctypes
 import functools
-import gc
 import os
 import threading
 import time
@@ -9,7 +9,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from small_graphs import PAIR_OPTIONS, WIDTH, mlp_answer, random_rows, sum_and_difference
+from small_graphs import PAIR_OPTIONS, WIDTH, affine, mlp_answer, random_rows, sum_and_difference
 
 from tensoracle.core import ArgumentError, StateError
 from tensoracle.runtime import open_engine
@@ -35,6 +35,12 @@ def test_numpy_results_are_never_overwritten(execution):
     for x, y in zip(inputs, results, strict=True):
         assert isinstance(y, np.ndarray)
         np.testing.assert_array_equal(y, 2 * x + 1)
+
+
+def test_large_host_arrays_are_copied_whole(options):
+    x = random_rows(20_001)
+    engine = open_engine(affine, **options | {"inputs": {"x": x.shape}})
+    np.testing.assert_array_equal(engine.create_execution().run({"x": x})["y"], 2 * x + 1)
 
 
 def test_strided_numpy_inputs_are_read_right(execution):
@@ -253,7 +259,7 @@ def test_threads_run_at_once_with_their_own_execution_or_a_shared_one(mlp_engine
 
 def test_changing_shapes_leak_neither_host_nor_gpu_memory(mlp_engine, torch):
     def used():
-        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
         torch.cuda.synchronize()
         free, total = torch.cuda.mem_get_info()
         return np.array(
@@ -263,21 +269,24 @@ def test_changing_shapes_leak_neither_host_nor_gpu_memory(mlp_engine, torch):
     x = torch.rand(256, WIDTH, device="cuda")
     host = x.cpu().numpy()
 
-    def calls(count):
+    def peak_over(count):
+        samples = []
         for call in range(count):
             # The busy shapes move on, so that contexts and graphs are evicted too.
             rows = 1 + (call * 37 % 256 if call % 4 == 0 else call // 1000 * 3 + call % 3)
             execution.run({"x": x[:rows] if call % 2 else host[:rows]})
+            if call % 250 == 0:
+                samples.append(used())
+        return np.max(samples, axis=0)
 
+    # Memory rises and falls as contexts are replaced, so peaks are compared.
     with mlp_engine.create_execution(specialization="never") as execution:
-        calls(5000)
-        before = used()
-        calls(10_000)
-        grown = used() - before
+        before = peak_over(10_000)
+        grown = peak_over(10_000) - before
         print(f"host and GPU growth over 10,000 calls: {grown} bytes; {execution.statistics}")
         assert execution.statistics.contexts <= 9
         assert execution.statistics.graphs <= 64
-    assert (grown < 4 << 20).all()
+    assert (grown < 8 << 20).all()
 
 
 def test_closed_executions_give_their_gpu_memory_back(mlp_engine, torch):

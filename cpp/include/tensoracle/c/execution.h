@@ -79,6 +79,9 @@ typedef struct tensoracle_runner_options {
   int32_t device;
   int32_t cuda_graphs; /* nonzero: replay recurring calls as CUDA graphs */
   int32_t specializes; /* nonzero: a specialised context differs from a general one */
+  /* Nonzero: a context is replaced after this many changes of shape. TensorRT-RTX keeps 20 KB or more of host
+   * memory for each until the context is destroyed. */
+  uint32_t max_shape_changes;
 } tensoracle_runner_options;
 
 /* Runs one engine, one call at a time: it is not safe from several threads at once. */

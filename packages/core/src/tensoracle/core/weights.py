@@ -1,5 +1,7 @@
 """Safetensors files as a mapping of names to NumPy arrays."""
 
+from __future__ import annotations
+
 import json
 import math
 import os

@@ -30,6 +30,8 @@ class ContextSource:
             _STRATEGIES[specialization] if matters else ("LAZY", "LAZY", "LAZY")
         )
         self.specializes = self._general != self._recurring
+        # TensorRT-RTX keeps about 20 KB for each change of shape, so this bounds a context at about 20 MB.
+        self.max_shape_changes = 1024 if loaded.backend.is_rtx else 0
         loaded.entry.check_runnable()
         self.signature = _native.Signature(json.dumps(loaded.description))
         # The first context is made now, so that compiling kernels, and any failure, happen here and not in a call.

@@ -52,6 +52,7 @@ class Execution:
             loaded.workspace_size,
             cuda_graphs,
             source.specializes,
+            source.max_shape_changes,
             source.for_runner,
             make_allocator,
         )
@@ -155,9 +156,8 @@ class Execution:
         if loaded is None or loaded.forked:
             return
         self._raw = None
-        # A lazy context may have compiled kernels in the background since the last save.
         while self._raw_contexts:
-            self._raw_contexts.popitem()[1].note_kernels()
+            self._raw_contexts.popitem()[1].note_background_kernels()
         self._runner.close()
         self._source.close()
         if loaded.kernels is not None:

@@ -17,14 +17,14 @@ class Context(Owner):
     """Create and use it with its device current."""
 
     def __init__(self, loaded: LoadedEngine, strategy: Strategy) -> None:
-        super().__init__(loaded.device)
+        super().__init__(loaded.device, loaded.lock)
         self.own(loaded)
         self._loaded = loaded
         self.strategy = strategy
         self._addresses: Mapping[str, int] = {}
-        self._compiles_for_shapes = loaded.kernels is not None and loaded.ranged and strategy != "NONE"
-        self._new_shapes = False
-        with Errors() as errors:
+        self._kernels = loaded.kernels if loaded.ranged else None
+        self._new_shapes: object = None
+        with self.lock, Errors() as errors:
             context = self._create(loaded.backend.module)
         if context is None:
             raise ExecutionError(errors.explain("TensorRT could not create an execution context"))
@@ -48,7 +48,7 @@ class Context(Owner):
 
     def attach(self, profile: int, workspace: int, stream: int) -> None:
         """Finishes the set-up. The caller waits for `stream` before it uses the context."""
-        with Errors() as errors:
+        with self.lock, Errors() as errors:
             if profile and not self._context.set_optimization_profile_async(profile, stream):
                 raise ExecutionError(errors.explain(f"TensorRT could not select profile {profile}"))
             if workspace:
@@ -56,9 +56,9 @@ class Context(Owner):
 
     def set_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
         """Sets the inputs' shapes, and returns those of the outputs, with -1 for a size that depends on the data."""
-        self._new_shapes = True
+        self._new_shapes = (self.strategy, *map(tuple, shapes.values()))
         context = self._context
-        with Errors(quiet=ERRORS) as errors, contextlib.suppress(RuntimeError, ValueError):
+        with self.lock, Errors(quiet=ERRORS) as errors, contextlib.suppress(RuntimeError, ValueError):
             if (
                 all(context.set_input_shape(name, shape) for name, shape in shapes.items())
                 and not context.infer_shapes()
@@ -79,19 +79,19 @@ class Context(Owner):
 
     def enqueue(self, addresses: Mapping[str, int], stream: int) -> None:
         """`addresses` is kept, and must not be changed afterwards."""
-        with Errors(quiet=ERRORS) as errors:
+        with self.lock, Errors(quiet=ERRORS) as errors:
             if not self._try_enqueue(addresses, stream):
                 raise ExecutionError(errors.explain("TensorRT could not run the engine"))
-        if self._new_shapes:
-            self._new_shapes = False
-            self.note_kernels()
+        if self._new_shapes and self._kernels is not None:
+            self._kernels.note_shapes(self._new_shapes)
+            self._new_shapes = None
 
     def capture(self, addresses: Mapping[str, int], stream: int) -> bool:
         """Enqueues on a stream that is being captured. False if the engine does not allow that."""
-        with Errors(quiet=ERRORS):
+        with self.lock, Errors(quiet=ERRORS):
             return self._try_enqueue(addresses, stream)
 
-    def note_kernels(self) -> None:
-        """Says that this context may have compiled kernels."""
-        if self._compiles_for_shapes and self._loaded.kernels is not None:
-            self._loaded.kernels.note_change()
+    def note_background_kernels(self) -> None:
+        """Has the kernels saved again if this context may have compiled some in the background."""
+        if self.strategy == "LAZY" and self._kernels is not None:
+            self._kernels.note_change()

@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tensoracle.core import _native
@@ -13,16 +14,25 @@ from tensoracle.runtime.backend.log import ERRORS, Errors
 _log = logging.getLogger("tensoracle")
 # Long enough for a burst of new shapes to cost one write, and for background compilation to finish.
 _SAVE_DELAY_SECONDS = 2.0
+_REMEMBERED_SHAPES = 4096
 
 
 class KernelCache:
-    def __init__(self, runtime: Any, engine: Any, entry: _native.Entry, device: int) -> None:
+    def __init__(
+        self,
+        runtime: Any,
+        engine: Any,
+        entry: _native.Entry,
+        device: int,
+        lock: AbstractContextManager[object],
+    ) -> None:
         config = engine.create_runtime_config()
         self.runtime_cache = config.create_runtime_cache()
         # A pending save can outlive the engine's other owners. Attributes are released in this order.
         self._config, self._engine, self._runtime = config, engine, runtime
         self._entry, self._device = entry, device
-        self._lock = threading.Lock()
+        self._lock, self._saving = lock, threading.Lock()
+        self._shapes_seen: set[object] = set()
         self._timer: threading.Timer | None = None
         self._saved_size = 0
         if saved := entry.read_kernels(device):
@@ -34,6 +44,14 @@ class KernelCache:
     @property
     def is_new(self) -> bool:
         return self._saved_size == 0
+
+    def note_shapes(self, shapes: object) -> None:
+        """A context ran at these shapes. If they are new, it may have compiled kernels."""
+        if shapes not in self._shapes_seen:
+            if len(self._shapes_seen) >= _REMEMBERED_SHAPES:
+                self._shapes_seen.clear()
+            self._shapes_seen.add(shapes)
+            self.note_change()
 
     def note_change(self) -> None:
         """Has the kernels saved soon, off the caller's thread, or at exit if that comes first."""
@@ -48,11 +66,12 @@ class KernelCache:
             self.save()
 
     def save(self) -> None:
-        with self._lock, DeviceScope(self._device), Errors(quiet=ERRORS):
+        with self._saving, DeviceScope(self._device), Errors(quiet=ERRORS):
             timer, self._timer = self._timer, None
             if timer is not None:
                 timer.cancel()
-            content = self.runtime_cache.serialize()
+            with self._lock:
+                content = self.runtime_cache.serialize()
             # Kernels are only ever added, so the same size means the same kernels.
             if content is not None and content.nbytes != self._saved_size:
                 self._entry.write_kernels(self._device, self._merged_with_saved(content))

@@ -1,6 +1,8 @@
 """A plan loaded onto a GPU."""
 
+import contextlib
 import json
+import threading
 from typing import Any
 
 from tensoracle.core import LoadError, _native
@@ -56,7 +58,9 @@ class LoadedEngine(Owner):
     """Create it with its device current."""
 
     def __init__(self, backend: Backend, entry: _native.Entry, name: str, device: int, io: object) -> None:
-        super().__init__(device)
+        # TensorRT-RTX's contexts crash if several that share a kernel cache are called at once, so calls into them
+        # take turns. Their work on the GPU still overlaps, and replaying a graph does not call them.
+        super().__init__(device, threading.RLock() if backend.is_rtx else contextlib.nullcontext())
         self.backend, self.entry = backend, entry
         with Errors() as errors:
             runtime = backend.module.Runtime(backend.logger)
@@ -73,5 +77,5 @@ class LoadedEngine(Owner):
         self.ranged = bool(self.description["profiles"][0])
         self.workspace_size: int = engine.device_memory_size_v2
         self.kernels: KernelCache | None = (
-            self.own(KernelCache(runtime, engine, entry, device)) if backend.is_rtx else None
+            self.own(KernelCache(runtime, engine, entry, device, self.lock)) if backend.is_rtx else None
         )

@@ -3,29 +3,30 @@
 import ctypes
 import os
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tensoracle.core import StateError
 from tensoracle.core.gpu import DeviceScope
 
 
-def _destroy(objects: list[Any], device: int) -> None:
-    with DeviceScope(device):
+def _destroy(objects: list[Any], device: int, lock: AbstractContextManager[object]) -> None:
+    with lock, DeviceScope(device):
         while objects:
             objects.pop()
 
 
 class Owner:
-    """Holds TensorRT objects, and destroys them last to first with their device current.
+    """Holds TensorRT objects, and destroys them last to first with their device current and `lock` held.
 
     A forked child never destroys them: their destructors would call CUDA, and wait for threads that it lacks.
     """
 
-    def __init__(self, device: int) -> None:
-        self.device = device
+    def __init__(self, device: int, lock: AbstractContextManager[object]) -> None:
+        self.device, self.lock = device, lock
         self.forked = False
         self._objects: list[Any] = []
-        self._finalizer = weakref.finalize(self, _destroy, self._objects, device)
+        self._finalizer = weakref.finalize(self, _destroy, self._objects, device, lock)
         self._finalizer.atexit = False
         _owners.add(self)
 
