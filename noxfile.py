@@ -1,5 +1,6 @@
 """The project's checks. Run them with `uv run nox`; they use the workspace's own environment."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,10 +11,12 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "cpp", "sanitize", "tests", "torch", "dist"]
+nox.options.sessions = ["lint", "types", "docs", "cpp", "sanitize", "tests", "dist"]
 
 ROOT = Path(__file__).parent
 STUB = ROOT / "packages/core/src/tensoracle/core/_native.pyi"
+UV = os.environ.get("UV", "uv")
+_FIND_GPU = "import tensoracle.core; tensoracle.core.describe_gpu()"
 
 
 def _native_sources() -> list[str]:
@@ -106,8 +109,36 @@ def dist(session: nox.Session) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """Run the tests that need a GPU, and fail if there is none."""
-    session.run("python", "-c", "import tensoracle.core; tensoracle.core.describe_gpu()")
+    session.run("python", "-c", _FIND_GPU)
     session.run("pytest", "-m", "gpu", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, strictly. Its Python runs with the tests."""
+    session.run("mkdocs", "build", "--strict", "--quiet")
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure the runtime. On a GPU it brings in torch and Polygraphy; without one it measures hashing."""
+    on_gpu = session.run("python", "-c", _FIND_GPU, silent=True, success_codes=[0, 1]) == ""
+    contenders = ["--with", "torch", "--with", "polygraphy"] if on_gpu else []
+    session.run(UV, "run", *contenders, "packages/runtime/benchmarks/bench_runtime.py", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Run each libFuzzer target for a minute, or with the flags given. Needs clang."""
+    folder = _build_cpp(
+        session, "fuzz", "-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++", "-DTENSORACLE_FUZZ=ON"
+    )
+    seeds = ["packages/core/tests/data", "packages/bundle/tests/data"]
+    for source in sorted(Path("cpp/fuzz").glob("*.cpp")):
+        corpus = folder / "corpus" / source.stem
+        corpus.mkdir(parents=True, exist_ok=True)
+        flags = [f"-artifact_prefix={corpus}-", *(session.posargs or ["-max_total_time=60"])]
+        session.run(folder / "fuzz" / f"fuzz_{source.stem}", corpus, *seeds, *flags)
 
 
 @nox.session
@@ -119,7 +150,7 @@ def pins(session: nox.Session) -> None:
     held = [line for line in block.findall(original)[0].splitlines(keepends=True) if "# held" in line]
     try:
         path.write_text(block.sub(lambda _: "".join(held), original))
-        session.run("uv", "lock", *(session.posargs or ["--upgrade"]))
+        session.run(UV, "lock", *(session.posargs or ["--upgrade"]))
     finally:
         path.write_text(original)
     packages = tomllib.loads((ROOT / "uv.lock").read_text())["package"]

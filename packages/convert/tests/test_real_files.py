@@ -173,7 +173,7 @@ def test_a_terminal_gets_a_progress_bar_and_torch_is_not_imported(forge):
     shown = os.read(controller, 1 << 16)
     os.close(terminal)
     os.close(controller)
-    assert (done.returncode, b"280/280 bytes" in shown) == (0, True), shown
+    assert (done.returncode, b"#] 280 B of 280 B" in shown) == (0, True), shown
     assert done.stdout.startswith(b"wrote ")
 
 

@@ -81,4 +81,5 @@ def write_bare_plan(engine_file: Path | None, destination: Path) -> None:
 
     from tensoracle.core import _native
 
-    destination.write_bytes(_native.open_entry(json.dumps({"path": str(engine_file)})).plan().data)
+    plan: Any = _native.open_entry(json.dumps({"path": str(engine_file)})).plan()
+    plan.tofile(destination)

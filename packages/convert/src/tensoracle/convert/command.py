@@ -12,7 +12,7 @@ from tensoracle.convert.conversion import Contents, inspect_checkpoint, pth_to_s
 from tensoracle.convert.copier import Progress
 from tensoracle.convert.elements import CAST_TARGETS
 from tensoracle.core import __version__
-from tensoracle.core.terminal import DONE, format_size, printable, run_command
+from tensoracle.core.terminal import DONE, format_size, printable, run_command, show_status
 
 _PROGRAM = "tensoracle-convert"
 _JSON_VERSION = 1
@@ -54,13 +54,19 @@ def _progress_bar(wanted: bool) -> Iterator[Progress | None]:
     if not wanted:
         yield None
         return
-    from rich import console, progress
+    shown = -1
 
-    columns = progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TimeRemainingColumn()
-    terminal = console.Console(stderr=True, soft_wrap=True)
-    with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda written, total: bar.update(task, completed=written, total=total)
+    def show(written: int, total: int) -> None:
+        nonlocal shown
+        percent = 100 * written // total if total else 100
+        if percent > shown:
+            shown = percent
+            show_status(f"[{'#' * (percent // 4):25}] {format_size(written)} of {format_size(total)}")
+
+    try:
+        yield show
+    finally:
+        show_status("")
 
 
 def _tensors(count: int, size: int) -> str:

@@ -25,6 +25,12 @@ def format_size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
+def show_status(line: str) -> None:
+    """Replaces the current line of stderr, which must be a terminal. An empty `line` clears it."""
+    width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
 def run_command(program: str, action: Callable[[], int]) -> int:
     """Runs a command's body. An expected failure becomes a message on stderr and an exit code."""
     try:

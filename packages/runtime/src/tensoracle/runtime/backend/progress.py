@@ -8,7 +8,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from tensoracle.core.terminal import printable
+from tensoracle.core.terminal import printable, show_status
 from tensoracle.runtime.backend.library import trt
 
 _REDRAW_SECONDS = 0.25
@@ -74,8 +74,7 @@ class BuildProgress:
             line = f"building {self._name}: {time.monotonic() - start:.0f} s"
             for phase, (done, steps) in list(self._phases.items())[-1:]:
                 line += f", {printable(phase).lower()} {done}/{steps}"
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            print(f"\r{line[: width - 1]}\x1b[K", end="", file=sys.stderr, flush=True)
+            show_status(line)
             drawn = True
         if drawn:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+            show_status("")
