@@ -82,7 +82,7 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
         raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
     register_plugins(entry.plugins)
     with DeviceScope(device):
-        loaded = LoadedEngine(backend, native, entry.name, device, encode_io(io))
+        loaded = LoadedEngine(backend, native, entry, device, encode_io(io))
     timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
     engine = Engine(loaded, dataclasses.replace(entry, timings=timings))
     if native.needs_check(device):

@@ -46,8 +46,6 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any]) -
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_limit"])
     if settings.get("version_compatible"):
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-        # The loader brings its own runtime, so the plan carries no host code.
-        config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
     if level := settings.get("hardware_compatibility"):
         config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level.upper())
     if isinstance(capabilities := identity["target"].get("compute_capabilities"), list):

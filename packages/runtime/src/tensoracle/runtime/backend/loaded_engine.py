@@ -11,6 +11,7 @@ from tensoracle.runtime.backend.kernel_cache import KernelCache
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.ownership import Owner
+from tensoracle.runtime.entry import Entry
 
 
 def _diagnosis(backend: Backend, runtime: Any, plan: Any) -> list[str]:
@@ -57,7 +58,7 @@ def _describe(trt: Any, engine: Any) -> dict[str, Any]:
 class LoadedEngine(Owner):
     """Create it with its device current."""
 
-    def __init__(self, backend: Backend, entry: _native.Entry, name: str, device: int, io: object) -> None:
+    def __init__(self, backend: Backend, entry: _native.Entry, facts: Entry, device: int, io: object) -> None:
         # TensorRT-RTX's contexts crash if several that share a kernel cache are called at once, so calls into them
         # take turns. Their work on the GPU still overlaps, and replaying a graph does not call them.
         super().__init__(device, threading.RLock() if backend.is_rtx else contextlib.nullcontext())
@@ -65,11 +66,14 @@ class LoadedEngine(Owner):
         with Errors() as errors:
             runtime = backend.module.Runtime(backend.logger)
             self.own(runtime)
+            if facts.identity["settings"].get("version_compatible"):
+                # Such a plan carries the lean runtime of the version that built it.
+                runtime.engine_host_code_allowed = True
             engine = runtime.deserialize_cuda_engine(entry.plan())
             if engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
                 errors.messages += _diagnosis(backend, runtime, entry.plan())
-                raise LoadError(errors.explain(f"{backend.name} {backend.version} could not load {name!r}"))
+                raise LoadError(errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}"))
         self.engine = self.own(engine)
         self.description = _describe(backend.module, engine)
         entry.loaded(json.dumps(self.description), json.dumps(io))
