@@ -13,24 +13,8 @@ function(tensoracle_add_cubin_plugin)
     message(FATAL_ERROR "${root} has no bundle.cpp. Run `tensoracle-producer build` first, or pass KERNELS.")
   endif()
 
-  find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h HINTS ENV TENSORRT_INCLUDE_DIR)
-  if(NOT EXISTS "${TENSORRT_INCLUDE_DIR}/NvInferRuntime.h")
-    message(FATAL_ERROR "TensorRT's headers were not found. Set TENSORRT_INCLUDE_DIR to the folder of NvInfer.h.")
-  endif()
-  # TensorRT's headers include the CUDA runtime's, which two wheels beside this one can supply.
-  set(cuda_hints "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../../../nvidia/cu13/include" "$ENV{CUDA_HOME}/include")
-  find_path(TENSORACLE_CUDA_INCLUDE_DIR cuda_runtime_api.h HINTS ${cuda_hints} PATHS /usr/local/cuda/include
-    PATH_SUFFIXES nvidia/cu13/include)
-  find_path(TENSORACLE_CUDA_CRT_INCLUDE_DIR crt/host_defines.h HINTS ${cuda_hints} PATHS /usr/local/cuda/include
-    PATH_SUFFIXES nvidia/cu13/include)
-  if(NOT TENSORACLE_CUDA_INCLUDE_DIR OR NOT TENSORACLE_CUDA_CRT_INCLUDE_DIR)
-    message(FATAL_ERROR "CUDA's headers were not found. Install nvidia-cuda-runtime and nvidia-cuda-crt, or set CUDA_HOME.")
-  endif()
-
   add_library(${ARG_TARGET} SHARED ${ARG_SOURCES} "${root}/bundle.cpp")
-  target_compile_features(${ARG_TARGET} PRIVATE cxx_std_17)
-  target_include_directories(${ARG_TARGET} SYSTEM PRIVATE
-    "${TENSORRT_INCLUDE_DIR}" "${TENSORACLE_CUDA_INCLUDE_DIR}" "${TENSORACLE_CUDA_CRT_INCLUDE_DIR}")
+  _tensoracle_add_tensorrt_headers(${ARG_TARGET})
   target_link_libraries(${ARG_TARGET} PRIVATE tensoracle::tensoracle)
   target_link_options(${ARG_TARGET} PRIVATE "LINKER:--no-undefined")
   # The run path suits a library that is installed in a top-level Python package.

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <chrono>
-#include <cstdio>
 
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/cache.h"
+#include "tensoracle/detail/json.hpp"
 
 namespace tensoracle {
 
@@ -34,16 +34,7 @@ class cache {
   }
 
  private:
-  static std::string literal(const std::string& text) {
-    std::string quoted = "\"";
-    for (const unsigned char character : text) {
-      char escape[8];
-      std::snprintf(escape, sizeof escape,
-                    character < 0x20 || character == '"' || character == '\\' ? "\\u%04x" : "%c", character);
-      quoted += escape;
-    }
-    return quoted + '"';
-  }
+  static std::string literal(const std::string& text) { return detail::json(text).c_str(); }
   std::string options(const std::string& field) const {
     if (folder_.empty()) return "{" + field + "}";
     return "{\"cache_dir\":" + literal(folder_) + (field.empty() ? "" : ",") + field + "}";

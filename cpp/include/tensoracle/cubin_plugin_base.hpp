@@ -5,6 +5,7 @@
 
 #include "tensoracle/bundle.hpp"
 #include "tensoracle/c/plugin.h"
+#include "tensoracle/detail/data_type.hpp"
 #include "tensoracle/plugin_fields.hpp"
 
 namespace tensoracle {
@@ -38,8 +39,12 @@ using device_constants =
 // One enqueue.
 struct plugin_call {
   // A tensor's address, which a launch checks against the kernel's declared element type.
-  kernel_argument input(int index) const { return {input_data[index], element_type(inputs[index].type)}; }
-  kernel_argument output(int index) const { return {output_data[index], element_type(outputs[index].type)}; }
+  kernel_argument input(int index) const {
+    return {input_data[index], detail::element_type(inputs[index].type)};
+  }
+  kernel_argument output(int index) const {
+    return {output_data[index], detail::element_type(outputs[index].type)};
+  }
 
   // This execution context's device copy of what add_constant was given.
   const void* constant(std::string_view name) const {
@@ -63,23 +68,6 @@ struct plugin_call {
   cudaStream_t stream;
   const bundle& kernels;
   const detail::device_constants& constants;
-
- private:
-  static tensoracle_dtype element_type(nvinfer1::DataType type) {
-    using t = nvinfer1::DataType;
-    for (const auto& [from, to] : {std::pair{t::kFLOAT, TENSORACLE_FLOAT32},
-                                   {t::kHALF, TENSORACLE_FLOAT16},
-                                   {t::kBF16, TENSORACLE_BFLOAT16},
-                                   {t::kFP8, TENSORACLE_FLOAT8_E4M3FN},
-                                   {t::kINT8, TENSORACLE_INT8},
-                                   {t::kUINT8, TENSORACLE_UINT8},
-                                   {t::kINT32, TENSORACLE_INT32},
-                                   {t::kINT64, TENSORACLE_INT64},
-                                   {t::kBOOL, TENSORACLE_BOOL}}) {
-      if (from == type) return to;
-    }
-    return TENSORACLE_DTYPE_UNKNOWN;
-  }
 };
 
 // A derived class also has

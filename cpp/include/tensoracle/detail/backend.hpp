@@ -1,0 +1,101 @@
+// The TensorRT that this code is linked with: its name, its version and its messages.
+#pragma once
+
+#include <NvInferRuntime.h>
+
+#include "tensoracle/c/log.h"
+#include "tensoracle/detail/json.hpp"
+
+#if !defined(TRT_MAJOR_RTX) && NV_TENSORRT_MAJOR < 11
+#error "tensoracle needs TensorRT 11 or later, or TensorRT-RTX"
+#endif
+
+namespace tensoracle::detail {
+
+#if defined(TRT_MAJOR_RTX)
+inline constexpr bool is_rtx = true;
+inline constexpr char backend_name[] = "tensorrt_rtx";
+#elif defined(TENSORACLE_TENSORRT_LEAN)
+inline constexpr bool is_rtx = false;
+inline constexpr char backend_name[] = "tensorrt_lean";
+#else
+inline constexpr bool is_rtx = false;
+inline constexpr char backend_name[] = "tensorrt";
+#endif
+
+// That of the loaded library, which need not be that of the headers.
+inline std::string backend_version() {
+  return std::to_string(getInferLibMajorVersion()) + '.' + std::to_string(getInferLibMinorVersion()) + '.' +
+         std::to_string(getInferLibPatchVersion()) + '.' + std::to_string(getInferLibBuildVersion());
+}
+
+inline json describe_backend() {
+  return json::object{{"name", backend_name}, {"version", backend_version()}};
+}
+
+// Collects the errors that TensorRT reports on this thread while it lives.
+class complaints {
+ public:
+  // What else reaches the log: everything, only warnings, or nothing.
+  enum manner { logged, quiet, silent };
+
+  explicit complaints(manner how = quiet) : outer_(std::exchange(current_, this)), how_(how) {}
+  ~complaints() { current_ = outer_; }
+  complaints(const complaints&) = delete;
+  complaints& operator=(const complaints&) = delete;
+
+  // `summary`, followed by TensorRT's own words.
+  error explain(tensoracle_status status, const std::string& summary) const {
+    return error(status, summary + (text.empty() ? ", and gave no reason" : ':' + text));
+  }
+
+  static void report(tensoracle_log_level level, const char* message) noexcept {
+    if (current_ && message && level >= TENSORACLE_LOG_ERROR) {
+      try {
+        current_->text.append("\n  ").append(message);
+        if (current_->how_ == quiet) level = TENSORACLE_LOG_DEBUG;
+      } catch (...) {  // It is logged instead.
+      }
+    }
+    tensoracle_log(current_ && current_->how_ == silent ? TENSORACLE_LOG_DEBUG : level, message);
+  }
+
+  std::string text;
+
+ private:
+  static inline thread_local complaints* current_ = nullptr;
+  complaints* outer_;
+  manner how_;
+};
+
+// TensorRT keeps to the first logger of a process, which may be Python's or the application's. Errors are
+// therefore taken from an error recorder, which belongs to each builder and runtime.
+class listener final : public nvinfer1::ILogger, public nvinfer1::IErrorRecorder {
+ public:
+  // Never destroyed: an engine in a static variable may outlive any other static.
+  static listener& instance() {
+    static listener* const one = new listener;
+    return *one;
+  }
+
+  void log(Severity severity, const char* message) noexcept override {
+    if (severity == Severity::kVERBOSE) return;
+    complaints::report(severity <= Severity::kERROR     ? TENSORACLE_LOG_ERROR
+                       : severity == Severity::kWARNING ? TENSORACLE_LOG_WARNING
+                                                        : TENSORACLE_LOG_DEBUG,
+                       message);
+  }
+  bool reportError(nvinfer1::ErrorCode, ErrorDesc description) noexcept override {
+    complaints::report(TENSORACLE_LOG_ERROR, description);
+    return false;
+  }
+  int32_t getNbErrors() const noexcept override { return 0; }
+  nvinfer1::ErrorCode getErrorCode(int32_t) const noexcept override { return nvinfer1::ErrorCode::kSUCCESS; }
+  ErrorDesc getErrorDesc(int32_t) const noexcept override { return ""; }
+  bool hasOverflowed() const noexcept override { return false; }
+  void clear() noexcept override {}
+  RefCount incRefCount() noexcept override { return 1; }
+  RefCount decRefCount() noexcept override { return 1; }
+};
+
+}  // namespace tensoracle::detail

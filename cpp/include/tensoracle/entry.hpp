@@ -1,0 +1,32 @@
+// An engine's place in the cache, and how it got there.
+#pragma once
+
+#include <filesystem>
+
+#include "tensoracle/base.hpp"
+#include "tensoracle/c/store.h"
+
+namespace tensoracle {
+
+struct entry {
+  explicit entry(const tensoracle_entry* handle)
+      : facts(document::from(tensoracle_entry_describe, handle)),
+        path(facts.string("/path")),
+        name(facts.string("/identity/name")),
+        key(facts.string("/key")),
+        reason(facts.string("/reason")),
+        built(facts.integer("/built") != 0) {}
+
+  document facts;              // see tensoracle_entry_describe
+  std::filesystem::path path;  // empty if the engine could not be saved
+  std::string name, key;
+  std::string reason;  // "hit", or why it was built
+  bool built;
+};
+
+namespace detail {
+using entry_handle = owned<tensoracle_entry, tensoracle_entry_destroy>;
+using blob = owned<tensoracle_blob, tensoracle_blob_destroy>;
+}  // namespace detail
+
+}  // namespace tensoracle
