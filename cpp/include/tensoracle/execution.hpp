@@ -84,7 +84,7 @@ class execution {
   // A tensor's shape under the last set_input_shapes. Throws if it varies and none has succeeded.
   dims get_tensor_shape(const std::string& name) const {
     const dims shape = detail::shape_of(shapes_[source().index_of(name)]);
-    if (!detail::loaded_engine::varies(shape)) return shape;
+    if (!detail::varies(shape)) return shape;
     throw error(TENSORACLE_BAD_STATE, "the shape of '" + name + "' varies; call set_input_shapes first",
                 "no_shapes");
   }

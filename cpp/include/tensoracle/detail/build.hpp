@@ -59,7 +59,7 @@ inline void add_profiles(nvinfer1::IBuilder& builder, const nvinfer1::INetworkDe
     for (int32_t index = 0; index < network.getNbInputs(); ++index) {
       const nvinfer1::ITensor& input = *network.getInput(index);
       dims shape = shape_of(input.getDimensions());
-      if (!std::count(shape.begin(), shape.end(), -1)) continue;
+      if (!varies(shape)) continue;
       if (!made) made = builder.createOptimizationProfile();
       using which = nvinfer1::OptProfileSelector;
       for (const auto& [selector, bound] :

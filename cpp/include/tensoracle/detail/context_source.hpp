@@ -86,7 +86,7 @@ class context_source {
     for (const auto& [name, bounds] : loaded->profiles.front())
       shapes[index_of(name)] = make_binding(name, bounds.opt);
     spare_->set_shapes(shapes.data());
-    const auto unknown = [](const tensoracle_binding& each) { return loaded_engine::varies(shape_of(each)); };
+    const auto unknown = [](const tensoracle_binding& each) { return varies(each); };
     if (std::any_of(shapes.begin(), shapes.end(), unknown)) make_signature(loaded->describe(shapes));
   }
 

@@ -51,7 +51,6 @@ struct loaded_engine {
     std::vector<json::object> tensors;
     for (const std::string& name : names) {
       const char* id = name.c_str();
-      const dims found = shapes.empty() ? dims() : shape_of(shapes[tensors.size()]);
       tensors.push_back({{"name", name},
                          {"input", inputs.count(name) != 0},
                          {"dtype", dtype_text(element_type(engine->getTensorDataType(id)))},
@@ -59,14 +58,13 @@ struct loaded_engine {
                          {"host", engine->getTensorLocation(id) == nvinfer1::TensorLocation::kHOST},
                          {"shape_tensor", engine->isShapeInferenceIO(id)},
                          {"linear", engine->getTensorFormat(id) == nvinfer1::TensorFormat::kLINEAR},
-                         {"data_dependent", varies(found)}});
+                         {"data_dependent", !shapes.empty() && varies(shapes[tensors.size()])}});
     }
     std::vector<json> ranges;
     for (const profile& each : profiles) ranges.push_back(encode_profile(each));
     return json::object{{"tensors", tensors}, {"profiles", ranges}};
   }
 
-  static bool varies(const dims& shape) { return std::count(shape.begin(), shape.end(), -1) != 0; }
   bool ranged() const { return !profiles.front().empty(); }
 
   // Destroyed last to first.

@@ -1,0 +1,63 @@
+"""The C++ SDK on a GPU. The scenarios' engine computes y = x * (1, 2, 3, 4) + (10, 20, 30, 40)."""
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+
+def answer(x):
+    return [x * scale + 10 * scale for scale in (1, 2, 3, 4)]
+
+
+def test_run_follows_shapes_and_profiles_and_replays_graphs(scenario, weights, private_cache):
+    found = scenario("run_on_the_host", weights)
+    assert (found["built"], found["shape"], found["largest"]) == (True, [-1, 4], [32, 4])
+    assert found["results"] == [answer(x) for x in range(10)]
+    assert found["replays"] > 0
+    assert (found["returned"], found["filled"]) == (0, answer(1))
+    assert "has shape (33, 4); this engine accepts" in found["too large"]
+    assert "is int32; this engine takes float32" in found["wrong type"]
+    assert "input 'x' is missing" in found["missing"]
+    assert "these inputs give (3, 4)" in found["small output"]
+    assert list(private_cache.rglob("*.kernels"))
+
+    again = scenario("run_on_the_host", weights, TENSORACLE_LOG="info")
+    assert (again["built"], again["results"]) == (False, found["results"])
+    assert "refused the saved kernels" not in again["log"]
+
+
+def test_enqueue_uses_the_callers_buffers_once_shapes_are_set(scenario, weights):
+    found = scenario("enqueue_own_buffers", weights)
+    assert (found["shape 2"], found["last 2"]) == ([2, 4], [0, 0, 0, 0])
+    assert (found["shape 16"], found["last 16"]) == ([16, 4], answer(2))
+    assert (found["dtype"], found["run"]) == ("float32", answer(2))
+    assert "call set_input_shapes first" in found["early shape"]
+    assert "'y' has no address" in found["no address"]
+    assert "has shape (12, 4)" in found["between profiles"]
+    assert "set_input_shapes must succeed" in found["early enqueue"]
+    assert "set_input_shapes must succeed" in found["late enqueue"]
+
+
+def test_an_engine_loads_by_path_name_and_key(scenario, weights):
+    found = scenario("load_three_ways", weights)
+    assert found["results"] == [answer(1)] * 3
+    assert "'y' as float16, but in the engine it is float32" in found["wrong io"]
+
+
+def test_samples_are_checked(scenario, weights):
+    found = scenario("check_samples", weights)
+    assert found["right"] == "no error"
+    assert "element 3 is 44 instead of 400" in found["wrong"]
+
+
+def test_threads_share_an_engine(scenario, weights):
+    assert scenario("run_on_threads", weights)["right"] == [200] * 4
+
+
+def test_a_shape_tensor_output_is_refused(scenario, weights):
+    assert "output 'size' is a shape tensor" in scenario("refuse_a_shape_tensor", weights)["execution"]
+
+
+def test_a_forked_child_gets_an_error_and_spares_the_parent(scenario, weights):
+    found = scenario("use_after_a_fork", weights)
+    assert (found["child"], found["parent"]) == (17, answer(1))
