@@ -21,7 +21,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     """The folder that TENSORACLE_CACHE_DIR names during the test. It does not exist yet."""
-    for name in ("NO_BUILD", "CHECK_GRAPH", "REMOTE", "REMOTE_PUSH", "REMOTE_TIMEOUT", "CACHE_LAYERS", "LOCK_TIMEOUT"):
+    for name in (
+        "NO_BUILD",
+        "CHECK_GRAPH",
+        "REMOTE",
+        "REMOTE_PUSH",
+        "REMOTE_TIMEOUT",
+        "CACHE_LAYERS",
+        "LOCK_TIMEOUT",
+    ):
         monkeypatch.delenv(f"TENSORACLE_{name}", raising=False)
     folder = tmp_path_factory.mktemp("home") / "cache"
     monkeypatch.setenv("TENSORACLE_CACHE_DIR", os.fspath(folder))

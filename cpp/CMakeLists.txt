@@ -47,6 +47,7 @@ add_library(tensoracle::tensoracle ALIAS tensoracle)
 target_link_libraries(tensoracle PRIVATE tensoracle_objects)
 target_include_directories(tensoracle INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(tensoracle INTERFACE cxx_std_17)
 target_link_options(tensoracle PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map")
 set_target_properties(tensoracle PROPERTIES SOVERSION 1)
 include(cmake/install.cmake)

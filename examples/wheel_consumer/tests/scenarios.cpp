@@ -151,6 +151,7 @@ void make_mistakes() {
   declare("bad io", [](auto& options) { options.io["y"] = {TENSORACLE_FLOAT16}; });
   declare("bad param", [](auto& options) { options.params["p"] = HUGE_VAL; });
   declare("bad target", [](auto& options) { options.compute_capabilities = {61}; });
+  declare("plugin", [](auto& options) { options.plugins = {std::getenv("PLUGIN")}; });
   declare("short tensor", [](auto&) { tensor({2, 4}, std::vector<float>(7)); });
   const auto define = [](const char* label, const tensoracle::detail::graph_function& graph) {
     attempt(label, [&] { build_engine(affine_options(), graph); });

@@ -8,7 +8,8 @@ import pytest
 from tensoracle.core import _native
 from tensoracle.runtime import Range, Sample, as_weights, build_engine, constant, trt
 
-BENCHMARK = Path(__file__).parents[3] / "packages/runtime/benchmarks/cpp/startup.cpp"
+ROOT = Path(__file__).parents[3]
+BENCHMARK = ROOT / "packages/runtime/benchmarks/cpp/startup.cpp"
 HEADERS = Path(_native.__file__).parent / "include/tensoracle"
 
 
@@ -111,8 +112,9 @@ def test_an_exception_reaches_the_caller_and_leaves_neither_file_nor_lock(scenar
     assert (found["caught"], found["left"], found["built"]) == (42, [], True)
 
 
-def test_each_mistake_has_its_own_message(scenario, weights, private_cache):
-    found = scenario("make_mistakes", weights)
+def test_each_mistake_has_its_own_message(scenario, weights, private_cache, compile_cpp):
+    creator = ROOT / "examples/cubin_plugin/tests/named_creator.cpp"
+    found = scenario("make_mistakes", weights, PLUGIN=compile_cpp("-shared", '-DNAME="p"', creator, rtx=True))
     for label, (status, words) in {
         "no version": (1, "graph_version is empty"),
         "no name": (1, "name must have"),
@@ -122,6 +124,7 @@ def test_each_mistake_has_its_own_message(scenario, weights, private_cache):
         "bad io": (27, "'y' as float16"),
         "bad param": (1, "inf is not a finite number"),
         "bad target": (1, "cannot build for compute capability 61"),
+        "plugin": (26, "plugin"),
         "short tensor": (1, "7 values do not fill the shape (2, 4)"),
         "no tensor": (8, "'scale'"),
         "bad reshape": (1, "4 elements, which do not fill (3,)"),

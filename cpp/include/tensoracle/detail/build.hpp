@@ -92,11 +92,7 @@ inline void apply_settings(nvinfer1::IBuilderConfig& config, const document& req
                          "TensorRT-RTX cannot build for compute capability " + std::to_string(capability));
   }
 #else
-  if (request.integer(settings + "version_compatible")) {
-    config.setFlag(flag::kVERSION_COMPATIBLE);
-    // The loader brings its own runtime, so the plan carries no host code.
-    config.setFlag(flag::kEXCLUDE_LEAN_RUNTIME);
-  }
+  if (request.integer(settings + "version_compatible")) config.setFlag(flag::kVERSION_COMPATIBLE);
   using level = nvinfer1::HardwareCompatibilityLevel;
   if (const std::string wanted = request.string(settings + "hardware_compatibility"); !wanted.empty())
     config.setHardwareCompatibilityLevel(wanted == "ampere_plus" ? level::kAMPERE_PLUS

@@ -85,6 +85,8 @@ struct loaded_engine {
     runtime.reset(nvinfer1::createInferRuntime(listener::instance()));
     if (!runtime) throw errors.explain(TENSORACLE_LOAD_FAILED, "TensorRT could not create a runtime");
     runtime->setErrorRecorder(&listener::instance());
+    // Such a plan carries the lean runtime of the version that built it.
+    if (facts.facts.integer("/identity/settings/version_compatible")) runtime->setEngineHostCodeAllowed(true);
     size_t size = 0;
     const void* plan = tensoracle_entry_plan(stored.get(), &size);
     engine.reset(runtime->deserializeCudaEngine(plan, size));

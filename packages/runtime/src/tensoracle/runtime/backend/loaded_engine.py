@@ -73,7 +73,9 @@ class LoadedEngine(Owner):
             if engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
                 errors.messages += _diagnosis(backend, runtime, entry.plan())
-                raise LoadError(errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}"))
+                raise LoadError(
+                    errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}")
+                )
         self.engine = self.own(engine)
         self.description = _describe(backend.module, engine)
         entry.loaded(json.dumps(self.description), json.dumps(io))
