@@ -6,6 +6,8 @@ from tensoracle.runtime.declaration import EngineOptions, Range, Sample, TensorS
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import Entry, Timings
 from tensoracle.runtime.execution import Execution, ExecutionStatistics
+from tensoracle.runtime.onnx_files import OnnxError
+from tensoracle.runtime.onnx_graph import OnnxGraph, from_onnx
 from tensoracle.runtime.opening import build_engine, load_engine, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
@@ -16,6 +18,8 @@ __all__ = [
     "Entry",
     "Execution",
     "ExecutionStatistics",
+    "OnnxError",
+    "OnnxGraph",
     "PluginCreator",
     "PluginLibrary",
     "Range",
@@ -27,6 +31,7 @@ __all__ = [
     "build_engine",
     "check_plugin",
     "constant",
+    "from_onnx",
     "load_engine",
     "open_engine",
     "register_plugins",

@@ -38,7 +38,7 @@ def installed_backends() -> list[str]:
     return [name for name in EXTRAS if importlib.util.find_spec(name) is not None]
 
 
-def _choose() -> str:
+def choose_backend() -> str:
     installed = installed_backends()
     wanted = os.environ.get("TENSORACLE_BACKEND", "")
     if not wanted:
@@ -64,7 +64,7 @@ def _loaded_version(module: Any) -> str:
 
 
 def _load() -> Backend:
-    name = _choose()
+    name = choose_backend()
     try:
         module = importlib.import_module(name)
         version = _loaded_version(module)

@@ -1,0 +1,5 @@
+import sys
+
+from tensoracle.runtime.commands.program import main
+
+sys.exit(main())

@@ -1,0 +1,172 @@
+"""Build an engine from an ONNX file or a graph function, unless the cache has it."""
+
+import argparse
+import dataclasses
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tensoracle.core import SignatureError
+from tensoracle.core.terminal import format_size
+from tensoracle.runtime.commands.graph_argument import load_graph, user_code
+from tensoracle.runtime.commands.outcome import Outcome, UsageError, entry_document
+from tensoracle.runtime.commands.shapes import merge_bounds, parse_profile, parse_shapes
+from tensoracle.runtime.commands.whole_file import check_destination, whole_file
+from tensoracle.runtime.declaration import EngineOptions
+from tensoracle.runtime.onnx_graph import OnnxGraph
+from tensoracle.runtime.opening import build_engine
+
+_BOUNDS = {"min": "the smallest shapes", "opt": "the shapes to tune for", "max": "the largest shapes"}
+_PRECISION_FLAGS = ("--fp16", "--bf16", "--fp8", "--int8", "--int4", "--best")
+
+
+def _size(text: str) -> int:
+    # trtexec takes a bare number as MiB and the API as bytes, so neither is guessed.
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(ib?|b)?|b)|0", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size with a unit, such as 2GiB, 500MB or 4096B")
+    base: int = 1000 if match[3] == "b" else 1024
+    return int(float(match[1] or 0) * base ** " kmgt".index(match[2] or " "))
+
+
+def _capabilities(text: str) -> list[int]:
+    matches = [
+        re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", part.strip().lower()) for part in text.split(",")
+    ]
+    if not all(matches):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of compute capabilities, such as 86,89")
+    return [int(match[1] + match[2]) for match in matches if match]
+
+
+def _param(text: str) -> tuple[str, object]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.isidentifier():
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        # As a string, Python's "False" would be true.
+        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name, value
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    # None leaves the choice to the API, and so to the environment.
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add = parser.add_argument
+    add("graph", metavar="GRAPH", help="model.onnx, module:function or file.py:function")
+    add("--name", help="the engine's name; by default the file's or the function's")
+    add("-o", "--output", "--saveEngine", type=Path, metavar="FILE", help="also copy the engine file here")
+    add(*_PRECISION_FLAGS, dest="precision", action="store_true", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("graph functions").add_argument
+    add("--weights", **repeated, metavar="PATH", help="a safetensors file, folder or index; repeatable")
+    add("--param", **repeated, type=_param, metavar="NAME=VALUE", help="a keyword argument; repeatable")
+    add("--graph-version", metavar="TEXT", help="stands for the function's source in the identity")
+    add(
+        "--graph-file",
+        **repeated,
+        dest="graph_files",
+        metavar="FILE",
+        help="a file that it reads; repeatable",
+    )
+
+    add = parser.add_argument_group("shapes").add_argument
+    add("--shapes", **repeated, help="ids:8x64,mask:8x64, or min/opt/max as in ids:1x1/8x64/64x512")
+    for bound, summary in _BOUNDS.items():
+        add(f"--{bound}-shapes", f"--{bound}Shapes", **repeated, metavar="SHAPES", help=summary)
+    add(
+        "--add-profile",
+        **repeated,
+        metavar="SHAPES",
+        help="a further profile, spelled as --shapes; repeatable",
+    )
+
+    add = parser.add_argument_group("settings").add_argument
+    add("--plugin", **repeated, dest="plugins", metavar="FILE", help="a plugin library; repeatable")
+    add("--workspace-limit", type=_size, metavar="SIZE", help="such as 2GiB")
+    add("--optimization-level", "--builderOptimizationLevel", type=int, choices=range(6), help="default: 3")
+    add("--tf32", **switch, help="allow TF32 in fp32 products")
+    add(
+        "--compute-capabilities",
+        type=_capabilities,
+        metavar="LIST",
+        help="TensorRT-RTX's targets, as in 86,89",
+    )
+    add("--version-compatible", "--versionCompatible", **switch, help="let later TensorRT versions load it")
+    add("--hardware-compatibility", choices=("ampere_plus", "same_compute_capability"), help="other GPUs too")
+    add("--device", type=int, metavar="N", help="the GPU to build for")
+
+    add = parser.add_argument_group("cache").add_argument
+    exclusive = parser.add_mutually_exclusive_group().add_argument
+    exclusive("--force-rebuild", **switch, help="build even on a hit")
+    exclusive("--no-build", **switch, help="fail on a miss, with the fields that differ")
+    add("--check-graph", **switch, help="on a hit, check that the graph still defines the same network")
+    add(
+        "--cache-layer",
+        action="append",
+        dest="cache_layers",
+        metavar="DIR",
+        help="a read-only cache; repeatable",
+    )
+    add("--lock-timeout", type=float, metavar="SECONDS", help="the longest wait for another process's build")
+    add("--remote", metavar="URL", help="a shared cache to try before building")
+    add("--push", **switch, help="send what is built to the remote")
+
+
+def _profiles(options: argparse.Namespace) -> list[Any]:
+    bounds = (parse_shapes(getattr(options, f"{bound}_shapes"), f"--{bound}-shapes") for bound in _BOUNDS)
+    first = merge_bounds(parse_profile(options.shapes, "--shapes"), *bounds)
+    further = [parse_profile([text], "--add-profile") for text in options.add_profile]
+    return [first, *further] if first or not further else further
+
+
+def execute(options: argparse.Namespace) -> Outcome:
+    if options.precision:
+        raise UsageError(
+            "there are no precision flags: networks are strongly typed, so export the model in the types to run in"
+        )
+    profiles, params = _profiles(options), dict(options.param)
+    graph, name = load_graph(options.graph, params)
+    if isinstance(graph, OnnxGraph) and options.weights:
+        raise UsageError("--weights is for a graph function; an ONNX model brings its own")
+    if options.output:
+        sources = [
+            *options.weights,
+            *options.graph_files,
+            *options.plugins,
+            *getattr(graph, "graph_files", ()),
+        ]
+        check_destination(options.output, map(Path, [*sources, options.graph.rpartition(":")[0]]))
+    given: Any = {
+        key: value
+        for key, value in vars(options).items()
+        if key in EngineOptions.__annotations__ and value is not None
+    }
+    try:
+        with user_code(options.graph):
+            entry = build_engine(graph, **{"name": name, "inputs": profiles, "params": params} | given)
+    except SignatureError as error:
+        if "Range" not in str(error) and not str(error).startswith("inputs "):
+            raise
+        raise SignatureError(
+            f"{error}\nHere, inputs is --shapes NAME:8x64, or NAME:1x1/8x64/64x512 for a Range (min/opt/max)."
+        ) from None
+    assert entry.path is not None
+    if options.output and not (options.output.exists() and options.output.samefile(entry.path)):
+        with entry.path.open("rb") as source, whole_file(options.output) as copy:
+            shutil.copyfileobj(source, copy)
+
+    document = entry_document(entry) | {
+        "built": entry.built,
+        "reason": entry.reason,
+        "size": entry.size,
+        "seconds": dataclasses.asdict(entry.timings),
+        "output": options.output and str(options.output),
+    }
+    how = f"built in {entry.timings.building:.1f} s ({entry.reason})" if entry.built else entry.reason
+    facts = {"name": entry.name, "key": entry.key, "path": entry.path, "size": format_size(entry.size)}
+    facts |= {"result": how} | ({"copy": options.output} if options.output else {})
+    return Outcome(document, [f"{label:<7} {value}" for label, value in facts.items()])

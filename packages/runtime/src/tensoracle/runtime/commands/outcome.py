@@ -1,0 +1,34 @@
+"""What a command hands back to be printed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tensoracle.runtime.entry import Entry
+
+
+class UsageError(Exception):
+    """The command line is wrong, whatever the files hold."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    document: dict[str, Any]
+    """For --json."""
+    lines: list[str]
+    succeeded: bool = True
+
+
+def entry_document(entry: Entry) -> dict[str, Any]:
+    return {"name": entry.name, "key": entry.key, "path": entry.path and str(entry.path)}
+
+
+def arrays_document(arrays: Mapping[str, NDArray[Any]]) -> dict[str, dict[str, Any]]:
+    return {name: {"dtype": array.dtype.name, "shape": list(array.shape)} for name, array in arrays.items()}
+
+
+def array_lines(arrays: Mapping[str, NDArray[Any]]) -> list[str]:
+    width = max(map(len, arrays), default=0)
+    return [f"  {name:<{width}}  {array.dtype.name} {array.shape}" for name, array in arrays.items()]

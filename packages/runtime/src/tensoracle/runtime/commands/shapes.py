@@ -1,0 +1,77 @@
+"""Shapes on the command line: `ids:8x64,mask:8x64`, as trtexec spells them, and `ids:1x1/8x64/64x512`."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from tensoracle.runtime.commands.outcome import UsageError
+from tensoracle.runtime.declaration import Range, Shape
+
+_SHAPE = r"(?:scalar|[0-9]{1,18}(?:\s*x\s*[0-9]{1,18})*)"
+# A name may hold colons, as TensorFlow's do. In quotes it may hold commas too.
+_ITEM = re.compile(
+    rf"""\s*(?:'(?P<single>[^']+)'|"(?P<double>[^"]+)"|(?P<bare>[^,\s][^,]*?))\s*:\s*"""
+    rf"(?P<shapes>{_SHAPE}(?:/{_SHAPE}/{_SHAPE})?)\s*(?:,\s*|$)",
+    re.IGNORECASE,
+)
+
+
+def _shape(text: str) -> Shape:
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
+def _items(text: str, flag: str) -> Iterator[tuple[str, Shape | Range]]:
+    position = 0
+    while position < len(text) or not position:
+        match = _ITEM.match(text, position)
+        # Two items with no comma between them would otherwise read as one long name.
+        if match is None or re.search(r":\s*[0-9x/]+[\s;]", match["bare"] or ""):
+            raise UsageError(
+                f"{flag} has {text[position:]!r}; write NAME:SIZExSIZE, with commas between inputs, as in "
+                "ids:8x64,mask:8x64"
+            )
+        shapes = [_shape(part) for part in match["shapes"].split("/")]
+        yield match["single"] or match["double"] or match["bare"], Range(*shapes) if shapes[1:] else shapes[0]
+        position = match.end()
+
+
+def parse_profile(texts: Iterable[str], flag: str) -> dict[str, Shape | Range]:
+    """All uses of one flag, as `inputs=` takes them. Raises UsageError."""
+    profile: dict[str, Shape | Range] = {}
+    for text in texts:
+        for name, shapes in _items(text, flag):
+            if profile.setdefault(name, shapes) != shapes:
+                raise UsageError(f"{flag} gives {name!r} two different shapes")
+    return profile
+
+
+def parse_shapes(texts: Iterable[str], flag: str) -> dict[str, Shape]:
+    """As `parse_profile`, where a range makes no sense."""
+    shapes = {}
+    for name, shape in parse_profile(texts, flag).items():
+        if isinstance(shape, Range):
+            raise UsageError(f"{flag} gives {name!r} a range; it takes one shape for each input")
+        shapes[name] = shape
+    return shapes
+
+
+def merge_bounds(
+    shapes: dict[str, Shape | Range], low: dict[str, Shape], opt: dict[str, Shape], high: dict[str, Shape]
+) -> dict[str, Shape | Range]:
+    """One profile from --shapes and the three bounds. As in trtexec, an optimum alone is a fixed shape."""
+    profile = dict(shapes)
+    for name in low | opt | high:
+        given = shapes.get(name)
+        if isinstance(given, Range):
+            raise UsageError(f"{name!r} has a range in --shapes, and bounds in other flags; give it one way")
+        best = opt.get(name, given)
+        if best is not None and name not in low and name not in high:
+            if given not in (None, best):
+                raise UsageError(f"--shapes and --opt-shapes give {name!r} different shapes, and no range")
+            profile[name] = best
+        elif best is not None and name in low and name in high:
+            profile[name] = Range(low[name], best, high[name])
+        else:
+            bounds = {"--min-shapes": low.get(name), "--opt-shapes": best, "--max-shapes": high.get(name)}
+            missing = " and ".join(flag for flag, shape in bounds.items() if shape is None)
+            raise UsageError(f"{name!r} is missing from {missing}; a range needs all three")
+    return profile
