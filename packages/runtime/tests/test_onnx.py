@@ -130,8 +130,9 @@ def test_parser_errors_name_the_node(tmp_path, private_cache):
     ):
         build(save(tmp_path / "m.onnx", nodes))
     odd = onnx.numpy_helper.from_array(np.ones((3, 5), np.float32), "odd")
-    with pytest.raises(BuildError, match=r"node 'sum' \(Add, number 0\)"):
+    with pytest.raises(BuildError, match=r"node 'sum' \(Add, number 0\).*broadcast") as caught:
         build(save(tmp_path / "m.onnx", [helper.make_node("Add", ["x", "odd"], ["y"], name="sum")], [odd]))
+    assert "driver" not in str(caught.value)
     assert not list(private_cache.glob("engines/*"))
 
 

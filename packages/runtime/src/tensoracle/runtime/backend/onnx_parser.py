@@ -13,7 +13,13 @@ _MAX_REPORTED = 10
 
 
 def _describe(error: Any) -> str:
-    description = " ".join(error.desc().split())
+    # Where there is no GPU, TensorRT-RTX adds a CUDA error that has nothing to do with the node.
+    lines = (
+        line
+        for line in error.desc().splitlines()
+        if "cudaError 35" not in line and "cudaError 100" not in line
+    )
+    description = " ".join(" ".join(lines).split())
     if error.node() < 0 or not error.node_operator():
         return description
     name = repr(error.node_name()) if error.node_name() else "with no name"
@@ -23,11 +29,9 @@ def _describe(error: Any) -> str:
 
 def _explain(backend: Backend, parser: Any, path: Path, logged: list[str]) -> str:
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    lines = list(dict.fromkeys(map(_describe, errors)))
+    lines = list(dict.fromkeys(map(_describe, errors) if errors else logged))
     if len(lines) > _MAX_REPORTED:
         lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
-    # The parser often says only that a layer failed; the reason is in what TensorRT itself logged.
-    lines += [message for message in dict.fromkeys(logged) if "Error Code" in message or not errors][:3]
     unknown = {error.node_operator() for error in errors if error.node_operator()}
     if unknown := {operator for operator in unknown if not parser.supports_operator(operator)}:
         remedy = "TensorRT-RTX takes no plugins" if backend.is_rtx else "or give plugins that provide them"
