@@ -3,11 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from onnx_models import scaling, tensoracle
-from small_graphs import ROWS
+from small_graphs import ROWS, random_rows
 
-from tensoracle.runtime import Range, build_engine, from_onnx
+from tensoracle.runtime import Range, Sample, build_engine, from_onnx
 from tensoracle.runtime.commands.outcome import UsageError
 from tensoracle.runtime.commands.shapes import parse_profile
 
@@ -107,6 +108,16 @@ def test_the_settings_reach_the_engine(model, tmp_path):
     assert (again.json["reason"], again.err) == ("force_rebuild", "")
 
 
+def test_samples_come_from_files(model):
+    x = random_rows(3)
+    np.savez("in.npz", x=x)
+    np.save("out.npy", 2 * x)
+    flags = ["--shapes", RANGE, "--sample", "in.npz", "y=out.npy", "--atol", "0.5", "--json"]
+    samples = [Sample({"x": x}, {"y": 2 * x}, atol=0.5)]
+    entry = build_engine(from_onnx(model), name="scale", inputs={"x": ROWS}, samples=samples)
+    assert tensoracle("build", model, *flags).json["key"] == entry.key
+
+
 def test_a_module_function_builds_with_weights(model, options):
     from small_graphs import affine
 
@@ -151,6 +162,7 @@ def test_the_script_finds_a_function_here_and_keeps_stdout_for_the_result(model)
         ("rectifier.py:graph -o rectifier.py", 2, "also an input"),
         ("scale.onnx -o scale.onnx", 2, "also an input"),
         ("scale.onnx --minShapes=x:1x64", 2, "missing from --opt-shapes and --max-shapes"),
+        ("scale.onnx --atol 1", 2, "for --sample"),
         ("scale.onnx --fp16", 2, "strongly typed"),
         ("scale.onnx --weights w.safetensors", 2, "brings its own"),
         ("scale.onnx --workspace-limit 1024", 2, "with a unit"),

@@ -5,16 +5,18 @@ import dataclasses
 import json
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tensoracle.core import SignatureError
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.commands.graph_argument import load_graph, user_code
+from tensoracle.runtime.commands.input_files import list_inputs
 from tensoracle.runtime.commands.outcome import Outcome, UsageError, entry_document
 from tensoracle.runtime.commands.shapes import merge_bounds, parse_profile, parse_shapes
 from tensoracle.runtime.commands.whole_file import check_destination, whole_file
-from tensoracle.runtime.declaration import EngineOptions
+from tensoracle.runtime.declaration import EngineOptions, Sample
 from tensoracle.runtime.onnx_graph import OnnxGraph
 from tensoracle.runtime.opening import build_engine
 
@@ -99,6 +101,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--hardware-compatibility", choices=("ampere_plus", "same_compute_capability"), help="other GPUs too")
     add("--device", type=int, metavar="N", help="the GPU to build for")
 
+    add = parser.add_argument_group("sample checks").add_argument
+    add("--sample", **repeated, nargs=2, metavar=("INPUTS", "OUTPUTS"), help="saved arrays; repeatable")
+    for flag in ("--atol", "--rtol"):
+        add(flag, type=float, default=0.0, help="a tolerance for the samples' outputs (default: 0)")
+
     add = parser.add_argument_group("cache").add_argument
     exclusive = parser.add_mutually_exclusive_group().add_argument
     exclusive("--force-rebuild", **switch, help="build even on a hit")
@@ -123,18 +130,33 @@ def _profiles(options: argparse.Namespace) -> list[Any]:
     return [first, *further] if first or not further else further
 
 
+def _samples(options: argparse.Namespace) -> list[Sample]:
+    if (options.atol or options.rtol) and not options.sample:
+        raise UsageError("--atol and --rtol are for --sample, and there is none")
+
+    def read(argument: str) -> dict[str, Any]:
+        with ExitStack() as stack:
+            return {name: tensor.read() for name, tensor in list_inputs([argument], stack).items()}
+
+    return [
+        Sample(read(inputs), read(outputs), options.atol, options.rtol) for inputs, outputs in options.sample
+    ]
+
+
 def execute(options: argparse.Namespace) -> Outcome:
     if options.precision:
         raise UsageError(
             "there are no precision flags: networks are strongly typed, so export the model in the types to run in"
         )
     profiles, params = _profiles(options), dict(options.param)
+    samples = _samples(options)
     graph, name = load_graph(options.graph, params)
     if isinstance(graph, OnnxGraph) and options.weights:
         raise UsageError("--weights is for a graph function; an ONNX model brings its own")
     if options.output:
         sources = [
             *options.weights,
+            *(file for pair in options.sample for file in pair),
             *options.graph_files,
             *options.plugins,
             *getattr(graph, "graph_files", ()),
@@ -147,7 +169,9 @@ def execute(options: argparse.Namespace) -> Outcome:
     }
     try:
         with user_code(options.graph):
-            entry = build_engine(graph, **{"name": name, "inputs": profiles, "params": params} | given)
+            entry = build_engine(
+                graph, **{"name": name, "inputs": profiles, "params": params, "samples": samples} | given
+            )
     except SignatureError as error:
         if "Range" not in str(error) and not str(error).startswith("inputs "):
             raise
