@@ -150,4 +150,6 @@ def test_a_load_that_lacks_a_creator_says_so(backend, monkeypatch):
     with pytest.raises(
         PluginError, match="uses the plugin 'Norm' version '1', whose creator is not registered"
     ):
-        LoadedEngine(failing, SimpleNamespace(plan=bytes), "model", 0, None)
+        LoadedEngine(
+            failing, SimpleNamespace(plan=bytes), SimpleNamespace(identity={"settings": {}}), 0, None
+        )
