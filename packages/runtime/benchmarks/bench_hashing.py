@@ -18,6 +18,8 @@ def measure_hashing(folder: Path) -> dict[str, float]:
     """GB/s on a file in the page cache: the best of three turns."""
     path = folder / "random.bin"
     path.write_bytes(np.random.default_rng(0).bytes(SIZE))
+    # Otherwise the kernel would write the file back during the first turns.
+    os.sync()
 
     def with_hashlib() -> None:
         with path.open("rb") as file:
