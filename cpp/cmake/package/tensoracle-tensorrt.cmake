@@ -1,10 +1,17 @@
+# The folders that may hold NVIDIA's wheels: the one that holds this SDK, and the others that Python searches.
+function(_tensoracle_site_folders variable)
+  cmake_path(CONVERT "$ENV{PYTHONPATH}" TO_CMAKE_PATH_LIST searched)
+  set(${variable} "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../../.." ${searched} ${Python_SITEARCH} PARENT_SCOPE)
+endfunction()
+
 function(_tensoracle_add_tensorrt_headers target)
   find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h HINTS ENV TENSORRT_INCLUDE_DIR)
   if(NOT EXISTS "${TENSORRT_INCLUDE_DIR}/NvInferRuntime.h")
     message(FATAL_ERROR "TensorRT's headers were not found. Set TENSORRT_INCLUDE_DIR to the folder of NvInfer.h.")
   endif()
-  # TensorRT's headers include the CUDA runtime's, which two wheels beside this one can supply.
-  set(cuda_hints "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../../../nvidia/cu13/include" "$ENV{CUDA_HOME}/include")
+  # TensorRT's headers include the CUDA runtime's, which two wheels can supply.
+  _tensoracle_site_folders(sites)
+  set(cuda_hints ${sites} "$ENV{CUDA_HOME}/include")
   find_path(TENSORACLE_CUDA_INCLUDE_DIR cuda_runtime_api.h HINTS ${cuda_hints} PATHS /usr/local/cuda/include
     PATH_SUFFIXES nvidia/cu13/include)
   find_path(TENSORACLE_CUDA_CRT_INCLUDE_DIR crt/host_defines.h HINTS ${cuda_hints} PATHS /usr/local/cuda/include
@@ -51,8 +58,9 @@ function(tensoracle_link_tensorrt target)
   endif()
   if(NOT library)
     # A wheel has the library only under its versioned name.
+    _tensoracle_site_folders(sites)
     find_library(TENSORACLE_${name}_LIBRARY NAMES "lib${name}.so.${major}" ${name} PATH_SUFFIXES ${wheel}
-      HINTS "${TENSORRT_INCLUDE_DIR}/../lib" "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../../..")
+      HINTS "${TENSORRT_INCLUDE_DIR}/../lib" ${sites})
     set(library "${TENSORACLE_${name}_LIBRARY}")
   endif()
   if(NOT EXISTS "${library}")
