@@ -285,7 +285,9 @@ void run_on_threads() {
 void refuse_a_shape_tensor() {
   const auto engine = open_engine(affine_options(), [](auto& network, auto& weights, auto& constants) {
     affine(network, weights, constants);
-    finish(network, network.addShape(*network.getInput(0)), "size");
+    nvinfer1::ITensor& size = *network.addShape(*network.getInput(0))->getOutput(0);
+    size.setName("size");
+    network.markOutputForShapes(size);
   });
   attempt("execution", [&] { engine.create_execution(); });
 }
