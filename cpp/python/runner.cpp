@@ -1,6 +1,8 @@
 // Execution.run: everything that happens on each call.
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <functional>
 #include <mutex>
 
 #include "call_arrays.hpp"
@@ -30,7 +32,7 @@ class runner {
     for (size_t index = 0; index < tensoracle_signature_count(engine); ++index) {
       tensoracle_binding& binding = bindings_.emplace_back(named_binding(nullptr));
       detail::call(tensoracle_signature_get, engine, index, &binding);
-      slots_.push_back({nb::str(binding.name),
+      slots_.push_back({nb::cast<nb::str>(nb::module_::import_("sys").attr("intern")(binding.name)),
                         (index < input_count_ ? "input '" : "output '") + std::string(binding.name) + "'",
                         numpy_dtype(tensoracle_dtype_name(binding.dtype)), binding.dtype});
     }
@@ -65,7 +67,8 @@ class runner {
         call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_runner_stream(handle_.get())));
     for (size_t index = 0; index < input_count_; ++index)
       call.borrow(arrays[index], slots_[index], call_arrays::access::read, bindings_[index]);
-    {
+    // The outputs' shapes are needed only to allocate them: the launch checks everything.
+    if (!std::all_of(arrays.begin(), arrays.end(), std::mem_fn(&nb::object::is_valid))) {
       const nb::gil_scoped_release release;
       barrier_.call(tensoracle_runner_prepare, handle_.get(), bindings_.data(), bindings_.size(),
                     reinterpret_cast<void*>(on));
@@ -123,6 +126,14 @@ class runner {
     return lock;
   }
 
+  // Names in source code are interned, so most are found by their address.
+  size_t index_of(nb::handle name) const {
+    for (size_t index = 0; index < slots_.size(); ++index) {
+      if (slots_[index].name.is(name)) return index;
+    }
+    return signature_.find(nb::str(name).c_str());
+  }
+
   // Puts the mapping's arrays at their tensors' places, which must be from `first` up to `end`.
   void gather(nb::handle mapping, const char* what, size_t first, size_t end,
               std::vector<nb::object>& arrays) const {
@@ -134,7 +145,7 @@ class runner {
          PyDict_Check(mapping.ptr())
              ? nb::borrow<nb::dict>(mapping)
              : nb::borrow<nb::dict>(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(mapping))) {
-      const size_t index = signature_.find(nb::str(name).c_str());
+      const size_t index = index_of(name);
       if (index < first || index >= end)
         throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " does not belong in " + what);
       arrays[index] = nb::borrow(array);

@@ -10,30 +10,6 @@ namespace {
 
 constexpr uint64_t kIdleCalls = 512;
 
-// A node that reads host memory or runs host code would see the context's state at replay, not at capture.
-bool is_self_contained(CUgraphNode node) {
-  CUgraphNodeType type;
-  TENSORACLE_CUDA(cuGraphNodeGetType, node, &type);
-  if (type == CU_GRAPH_NODE_TYPE_MEMCPY) {
-    CUDA_MEMCPY3D copy;
-    TENSORACLE_CUDA(cuGraphMemcpyNodeGetParams, node, &copy);
-    return copy.srcMemoryType == CU_MEMORYTYPE_DEVICE && copy.dstMemoryType == CU_MEMORYTYPE_DEVICE;
-  }
-  return type == CU_GRAPH_NODE_TYPE_KERNEL || type == CU_GRAPH_NODE_TYPE_MEMSET ||
-         type == CU_GRAPH_NODE_TYPE_EMPTY;
-}
-
-// Null if the capture failed. The stream has left capture mode either way.
-cuda::Graph record(CUstream stream, const std::function<bool()>& enqueue) {
-  // Relaxed, so that other threads, and TensorRT's own allocations on this one, go on undisturbed.
-  TENSORACLE_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
-  const bool enqueued = enqueue();
-  CUgraph raw = nullptr;
-  const CUresult result = TENSORACLE_CUDA_FUNCTION(cuStreamEndCapture)(stream, &raw);
-  cuda::Graph graph(raw);
-  return enqueued && result == CUDA_SUCCESS ? std::move(graph) : nullptr;
-}
-
 }  // namespace
 
 CUgraphExec GraphCache::find(const Addresses& addresses, uint64_t now) {
@@ -60,24 +36,31 @@ bool GraphCache::has_room(uint64_t now) const {
   return static_cast<size_t>(busy) + 1 < kCapacity;
 }
 
-CUgraphExec GraphCache::capture(const Addresses& addresses, uint64_t now, CUstream stream,
-                                const std::function<bool()>& enqueue) {
+void GraphCache::give_up() {
   usable_ = false;
-  const cuda::Graph graph = record(stream, enqueue);
-  std::vector<CUgraphNode> nodes;
-  if (graph) {
-    TENSORACLE_CUDA(cuGraphGetNodes, graph.get(), nullptr, &nodes_);
-    nodes.resize(nodes_);
-    if (nodes_) TENSORACLE_CUDA(cuGraphGetNodes, graph.get(), nodes.data(), &nodes_);
+  log_info("the engine cannot be replayed as a CUDA graph at this shape; it is enqueued on each call");
+}
+
+void GraphCache::try_movable(const std::vector<Addresses>& placements, const std::vector<size_t>& sizes,
+                             CUstream stream, const Enqueue& enqueue) {
+  tried_movable_ = true;
+  std::vector<Capture> captures;
+  for (const Addresses& addresses : placements) {
+    std::optional<Capture> capture = Capture::record(addresses, stream, enqueue);
+    if (!capture) return give_up();
+    nodes_ = capture->nodes.size();
+    captures.push_back(std::move(*capture));
   }
-  CUgraphExec executable = nullptr;
-  if (!graph || !std::all_of(nodes.begin(), nodes.end(), is_self_contained) ||
-      TENSORACLE_CUDA_FUNCTION(cuGraphInstantiateWithFlags)(&executable, graph.get(), 0) != CUDA_SUCCESS) {
-    log_info("the engine cannot be replayed as a CUDA graph at this shape; it is enqueued on each call");
-    return nullptr;
-  }
-  usable_ = true;
-  Captured captured{addresses, cuda::GraphExec(executable), now};
+  movable_ = MovableGraph::from(std::move(captures), sizes);
+}
+
+CUgraphExec GraphCache::capture(const Addresses& addresses, uint64_t now, CUstream stream,
+                                const Enqueue& enqueue) {
+  const std::optional<Capture> capture = Capture::record(addresses, stream, enqueue);
+  Captured captured{addresses, capture ? capture->instantiate() : nullptr, now};
+  const CUgraphExec executable = captured.graph.get();
+  if (!executable) return give_up(), nullptr;
+  nodes_ = capture->nodes.size();
   if (graphs_.size() < kCapacity) return graphs_.emplace_back(std::move(captured)).graph.get();
   // The driver keeps a graph that is still running until it has finished.
   *std::min_element(graphs_.begin(), graphs_.end(), [](const Captured& a, const Captured& b) {

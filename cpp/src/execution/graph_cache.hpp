@@ -2,14 +2,11 @@
 #pragma once
 
 #include <array>
-#include <functional>
 #include <vector>
 
-#include "cuda/resources.hpp"
+#include "execution/movable_graph.hpp"
 
 namespace tensoracle::core {
-
-using Addresses = std::vector<void*>;
 
 class GraphCache {
  public:
@@ -27,11 +24,16 @@ class GraphCache {
 
   // Records what `enqueue` issues to `stream`; nothing runs. Null if it cannot be replayed safely, and from
   // then on usable() is false.
-  CUgraphExec capture(const Addresses& addresses, uint64_t now, CUstream stream,
-                      const std::function<bool()>& enqueue);
+  CUgraphExec capture(const Addresses& addresses, uint64_t now, CUstream stream, const Enqueue& enqueue);
+
+  // Captures at each of the placements, and keeps one graph for all addresses if they show how to move it.
+  void try_movable(const std::vector<Addresses>& placements, const std::vector<size_t>& sizes,
+                   CUstream stream, const Enqueue& enqueue);
+  bool tried_movable() const { return tried_movable_; }
+  MovableGraph* movable() const { return movable_.get(); }
 
   bool usable() const { return usable_; }
-  size_t size() const { return graphs_.size(); }
+  size_t size() const { return graphs_.size() + (movable_ != nullptr); }
   // The nodes of the last graph; 0 before the first.
   size_t nodes() const { return nodes_; }
 
@@ -42,10 +44,13 @@ class GraphCache {
     uint64_t last_use;
   };
 
+  void give_up();
+
   std::vector<Captured> graphs_;
+  std::unique_ptr<MovableGraph> movable_;
   std::array<size_t, 8> recent_{};
   size_t next_recent_ = 0, nodes_ = 0;
-  bool usable_ = true;
+  bool usable_ = true, tried_movable_ = false;
 };
 
 }  // namespace tensoracle::core

@@ -213,31 +213,45 @@ bool tensoracle_runner::place(const Layout& layout, const tensoracle_binding* bi
   return on_host;
 }
 
-// May move all tensors to the staging buffers, so that one graph serves a caller whose addresses never
-// repeat.
+// Two placements in the staging buffer, and the call's own. Between the first two, each tensor moves by a
+// distance of its own, which tells the tensors apart and changes every alignment above the required one.
+std::vector<Addresses> tensoracle_runner::trial_placements(const Layout& layout) {
+  std::vector<Addresses> placements(3, addresses_);
+  char* const base = staging_.reserve(layout.staging_size + 2 * addresses_.size() * kAlignment);
+  for (size_t index = 0; index < addresses_.size(); ++index) {
+    placements[0][index] = base + layout.offsets[index];
+    placements[1][index] = base + layout.offsets[index] + (2 * index + 1) * kAlignment;
+  }
+  return placements;
+}
+
+// One graph serves a caller whose addresses never repeat: it is moved to the tensors, or failing that, the
+// tensors are moved to the staging buffers.
 CUgraphExec tensoracle_runner::choose_graph(Layout& layout, const tensoracle_binding* bindings) {
   if (!cuda_graphs_ || !layout.lane || !layout.lane->graphs.usable()) return nullptr;
   GraphCache& graphs = layout.lane->graphs;
   if (const CUgraphExec graph = graphs.find(addresses_, calls_)) return graph;
+  const auto moved = [&] { return ++moved_replays_, graphs.movable()->move_to(addresses_); };
+  if (graphs.movable()) return moved();
   const bool recurs = graphs.recurs(addresses_);
   if (!layout.lane->warm) return nullptr;
-  if (!recurs || !graphs.has_room(calls_)) {
-    const size_t nodes = graphs.nodes();
-    if (layout.staging_size > kMaxStagedBytes ||
-        (nodes && (nodes < kNodesWorthStaging || layout.staging_size > nodes * kStagedBytesPerNode))) {
-      return nullptr;
-    }
-    place(layout, bindings, true);
-    if (const CUgraphExec graph = graphs.find(addresses_, calls_)) {
-      ++staged_replays_;
-      return graph;
-    }
+  const Enqueue enqueue = [&](const Addresses& addresses) {
+    ++captures_;
+    return callbacks_.enqueue(callbacks_.user, layout.lane->context->handle, addresses.data(), stream(), 1) ==
+           0;
+  };
+  if (recurs && graphs.has_room(calls_)) return graphs.capture(addresses_, calls_, stream(), enqueue);
+  if (layout.staging_size > kMaxStagedBytes) return nullptr;
+  if (!graphs.tried_movable()) {
+    graphs.try_movable(trial_placements(layout), layout.sizes, stream(), enqueue);
+    if (graphs.movable()) return moved();
   }
-  ++captures_;
-  return graphs.capture(addresses_, calls_, stream(), [&] {
-    return callbacks_.enqueue(callbacks_.user, layout.lane->context->handle, addresses_.data(), stream(),
-                              1) == 0;
-  });
+  const size_t nodes = graphs.nodes();
+  if (!graphs.usable() || nodes < kNodesWorthStaging || layout.staging_size > nodes * kStagedBytesPerNode)
+    return nullptr;
+  place(layout, bindings, true);
+  if (const CUgraphExec graph = graphs.find(addresses_, calls_)) return ++staged_replays_, graph;
+  return graphs.capture(addresses_, calls_, stream(), enqueue);
 }
 
 // Moves the inputs into, or the outputs out of, the staging buffers. Neighbouring host tensors travel in one
@@ -319,6 +333,11 @@ Json tensoracle_runner::statistics() const {
   for (const auto& [key, layout] : layouts_) {
     if (layout.lane) ++contexts, graphs += layout.lane->graphs.size();
   }
-  return {{"enqueues", enqueues_}, {"replays", replays_}, {"staged_replays", staged_replays_},
-          {"captures", captures_}, {"graphs", graphs},    {"contexts", contexts}};
+  return {{"enqueues", enqueues_},
+          {"replays", replays_},
+          {"moved_replays", moved_replays_},
+          {"staged_replays", staged_replays_},
+          {"captures", captures_},
+          {"graphs", graphs},
+          {"contexts", contexts}};
 }

@@ -68,6 +68,7 @@ struct tensoracle_runner {
   void set_shapes(Context& context, Layout& layout);
   void promote_if_due(Layout& layout);
   bool place(const Layout& layout, const tensoracle_binding* bindings, bool all_staged);
+  std::vector<Addresses> trial_placements(const Layout& layout);
   CUgraphExec choose_graph(Layout& layout, const tensoracle_binding* bindings);
   void copy(const Layout& layout, const tensoracle_binding* bindings, bool inputs, CUstream stream);
 
@@ -82,5 +83,6 @@ struct tensoracle_runner {
   // Kept between calls so that a call allocates nothing.
   ShapeKey key_;
   Addresses addresses_;
-  uint64_t calls_ = 0, layouts_made_ = 0, enqueues_ = 0, replays_ = 0, staged_replays_ = 0, captures_ = 0;
+  uint64_t calls_ = 0, layouts_made_ = 0, enqueues_ = 0, captures_ = 0;
+  uint64_t replays_ = 0, moved_replays_ = 0, staged_replays_ = 0;
 };

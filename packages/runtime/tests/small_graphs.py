@@ -8,6 +8,8 @@ from safetensors.numpy import save_file
 
 from tensoracle.runtime import Range, constant, tensorrt_dtype, trt
 
+# Cycles for torch.cuda._sleep.
+MILLISECOND = 2_000_000
 WIDTH = 64
 ROWS = Range((1, WIDTH), (4, WIDTH), (256, WIDTH))
 
@@ -84,6 +86,10 @@ def mlp_answer(x, layers=10):
     for matrix in mlp_weights(layers).values():
         hidden = np.tanh(hidden @ matrix)
     return hidden
+
+
+def close_to_mlp(found, x):
+    return np.abs(np.asarray(found) - mlp_answer(x)).max() < 5e-3
 
 
 def random_rows(rows, seed=0):

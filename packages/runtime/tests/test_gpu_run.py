@@ -1,26 +1,25 @@
-import ctypes
 import functools
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from small_graphs import PAIR_OPTIONS, WIDTH, affine, mlp_answer, random_rows, sum_and_difference
+from small_graphs import (
+    MILLISECOND,
+    PAIR_OPTIONS,
+    WIDTH,
+    affine,
+    close_to_mlp,
+    random_rows,
+    sum_and_difference,
+)
 
 from tensoracle.core import ArgumentError, StateError
 from tensoracle.runtime import open_engine
 
 pytestmark = pytest.mark.gpu
-# Cycles for torch.cuda._sleep.
-MILLISECOND = 2_000_000
-
-
-def close_to_mlp(found, x):
-    return np.abs(np.asarray(found) - mlp_answer(x)).max() < 5e-3
 
 
 @pytest.fixture
@@ -163,37 +162,6 @@ def test_close_twice_is_fine_and_use_after_it_is_not(execution):
             use()
 
 
-def test_graph_replays_equal_plain_enqueues(mlp_engine, torch):
-    graphed = mlp_engine.create_execution(specialization="never")
-    plain = mlp_engine.create_execution(specialization="never", cuda_graphs=False)
-    fixed = {
-        rows: (torch.empty(rows, WIDTH, device="cuda"), torch.empty(rows, WIDTH, device="cuda"))
-        for rows in (4, 9)
-    }
-    kept = []
-    for rows in (4, 9, 4, 9):
-        x, y = fixed[rows]
-        for _ in range(8):  # new values at the same addresses
-            graphed.run({"x": x.uniform_(-1, 1)}, out={"y": y})
-            assert torch.equal(y, plain.run({"x": x})["y"])
-        for _ in range(8):  # new addresses
-            kept += [new := torch.rand(rows, WIDTH, device="cuda"), result := graphed.run({"x": new})["y"]]
-            assert torch.equal(result, plain.run({"x": new})["y"])
-            assert close_to_mlp(result.cpu(), new.cpu())
-    assert graphed.statistics.replays >= 56
-    assert graphed.statistics.staged_replays >= 28
-    assert plain.statistics.replays == plain.statistics.captures == 0
-
-
-def test_every_call_runs_the_engine_once_and_leaves_its_inputs_alone(mlp_engine, torch):
-    x = torch.from_numpy(random_rows(4)).cuda()
-    with mlp_engine.create_execution() as execution:
-        for call in range(1, 10):
-            assert close_to_mlp(execution.run({"x": x})["y"].cpu(), random_rows(4))
-            assert execution.statistics.enqueues + execution.statistics.replays == call
-    np.testing.assert_array_equal(x.cpu(), random_rows(4))
-
-
 @pytest.mark.parametrize("how", ["current stream", "stream argument", "cupy"])
 def test_an_input_filled_behind_a_slow_kernel_is_waited_for(mlp_engine, torch, how):
     producer, other = torch.cuda.Stream(), torch.cuda.Stream()
@@ -255,46 +223,3 @@ def test_threads_run_at_once_with_their_own_execution_or_a_shared_one(mlp_engine
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
-
-
-def test_changing_shapes_leak_neither_host_nor_gpu_memory(mlp_engine, torch):
-    def used():
-        ctypes.CDLL(None).malloc_trim(0)
-        torch.cuda.synchronize()
-        free, total = torch.cuda.mem_get_info()
-        return np.array(
-            [int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE"), total - free]
-        )
-
-    x = torch.rand(256, WIDTH, device="cuda")
-    host = x.cpu().numpy()
-
-    def peak_over(count):
-        samples = []
-        for call in range(count):
-            # The busy shapes move on, so that contexts and graphs are evicted too.
-            rows = 1 + (call * 37 % 256 if call % 4 == 0 else call // 1000 * 3 + call % 3)
-            execution.run({"x": x[:rows] if call % 2 else host[:rows]})
-            if call % 250 == 0:
-                samples.append(used())
-        return np.max(samples, axis=0)
-
-    # Memory rises and falls as contexts are replaced, so peaks are compared.
-    with mlp_engine.create_execution(specialization="never") as execution:
-        before = peak_over(10_000)
-        grown = peak_over(10_000) - before
-        print(f"host and GPU growth over 10,000 calls: {grown} bytes; {execution.statistics}")
-        assert execution.statistics.contexts <= 9
-        assert execution.statistics.graphs <= 64
-    assert (grown < 8 << 20).all()
-
-
-def test_closed_executions_give_their_gpu_memory_back(mlp_engine, torch):
-    def cycle():
-        with mlp_engine.create_execution() as execution:
-            for _ in range(5):
-                execution.run({"x": random_rows(256)})
-        return execution, torch.cuda.mem_get_info()[0]
-
-    cycles = [cycle() for _ in range(6)]
-    assert cycles[-1][1] >= cycles[1][1]

@@ -112,8 +112,8 @@ TENSORACLE_API tensoracle_status tensoracle_runner_launch(tensoracle_runner* run
                                                           const tensoracle_binding* bindings, size_t count,
                                                           void* stream, tensoracle_error** error);
 
-/* {"enqueues", "replays", "staged_replays", "captures", "graphs", "contexts"}: counts of calls by the way
- * they ran, and of what the runner holds now. */
+/* {"enqueues", "replays", "moved_replays", "staged_replays", "captures", "graphs", "contexts"}: counts of
+ * calls by the way they ran, and of what the runner holds now. */
 TENSORACLE_API tensoracle_status tensoracle_runner_statistics(const tensoracle_runner* runner,
                                                               tensoracle_document** statistics,
                                                               tensoracle_error** error);

@@ -25,6 +25,8 @@ class ExecutionStatistics:
 
     enqueues: int
     replays: int
+    moved_replays: int
+    """Those of the replays that pointed one graph at the call's own tensors."""
     staged_replays: int
     """Those of the replays that copied their tensors through the execution's own buffers."""
     captures: int
