@@ -45,6 +45,16 @@ def test_text_is_padded_and_cut_off():
     assert inputs["ids"][1, -1] == 102
 
 
+@pytest.mark.network
+@pytest.mark.parametrize(
+    ("count", "words", "shape"), [(1, 1, (1, 16)), (3, 15, (4, 32)), (64, 70, (64, 100))]
+)
+def test_batches_take_few_shapes(count, words, shape):
+    inputs = BatchTokenizer(Model(SOURCE).folder / "tokenizer.json", 100)(["word " * words] * count)
+    assert inputs["ids"].shape == inputs["mask"].shape == shape
+    assert (inputs["mask"].sum(axis=1) == words + 2).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.network
 def test_the_command_ranks_sentences_and_a_second_process_does_not_build():
@@ -95,7 +105,7 @@ def test_embeddings_match_transformers(dtype):
             np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, atol=1e-4)
             worst = min(worst, (found * expected(ids, mask)).sum(axis=1).min())
 
-    sentences = ["TensorRT compiles networks.", "Ünïcödé, too!", "", "long " * 600] * 17
+    sentences = ["TensorRT compiles networks.", "Ünïcödé, too!", "", "long " * 600] * 17 + ["the sixty-ninth"]
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(model.folder / "tokenizer.json"), pad_token="[PAD]"
     )

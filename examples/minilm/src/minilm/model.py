@@ -83,7 +83,7 @@ class Embedder:
         """One unit vector for each of one or more sentences. Text past the model's length is cut off."""
         batches = (sentences[start : start + MAX_BATCH] for start in range(0, len(sentences), MAX_BATCH))
         return np.concatenate(
-            [self._execution.run(self._tokenizer(batch))["embeddings"] for batch in batches]
+            [self._execution.run(self._tokenizer(batch))["embeddings"][: len(batch)] for batch in batches]
         )
 
     def __enter__(self) -> Self:
