@@ -54,6 +54,12 @@ const part entries([](nb::module_& m) {
                                                                  self.handle.get(), device));
           },
           "device"_a)
+      .def(
+          "has_room_for_kernels",
+          [](const held_entry& self, size_t size) {
+            return tensoracle_entry_has_room_for_kernels(self.handle.get(), size) != 0;
+          },
+          "size"_a, without_gil())
       .def("write_kernels", &write_kernels, "device"_a, "data"_a);
   m.def(
       "open_entry",

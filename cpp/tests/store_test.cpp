@@ -63,6 +63,14 @@ TEST(an_entry_stays_readable_while_it_is_replaced) {
   CHECK(old->file.section("plan") == "plan");
 }
 
+TEST(there_is_room_for_eight_mebibytes_of_kernels) {
+  const tensoracle::test::TemporaryFolder cache;
+  std::atomic<int> builds{0};
+  const Entry entry = resolve(cache.path, builds);
+  CHECK(tensoracle_entry_has_room_for_kernels(entry.get(), 8 << 20));
+  CHECK(!tensoracle_entry_has_room_for_kernels(entry.get(), (8 << 20) + 1));
+}
+
 TEST(the_wrong_backend_version_or_platform_is_named_without_a_gpu) {
   Json identity = {{"backend", {{"name", "tensorrt"}, {"version", "11.1.0.106"}}},
                    {"settings", Json::object()},

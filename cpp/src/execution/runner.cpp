@@ -197,7 +197,8 @@ void tensoracle_runner::promote_if_due(Layout& layout) {
   auto lane = std::make_unique<Lane>();
   std::unique_ptr<Context>& general = general_[layout.profile];
   // A lane would keep for good what the general context has gathered from its changes of shape.
-  const bool reusable = general && !specializes_ && (!max_shape_changes_ || general->shape_changes <= kUsesForLane);
+  const bool reusable =
+      general && !specializes_ && (!max_shape_changes_ || general->shape_changes <= kUsesForLane);
   lane->context = reusable ? std::move(general) : make_context(layout.profile, true);
   layout.lane = std::move(lane);
 }

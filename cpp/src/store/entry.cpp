@@ -207,3 +207,16 @@ tensoracle_status tensoracle_entry_write_kernels(const tensoracle_entry* entry, 
                       {static_cast<const char*>(required(data, "data")), size});
   });
 }
+
+int32_t tensoracle_entry_has_room_for_kernels(const tensoracle_entry* entry, size_t size) {
+  // TensorRT-RTX 1.6 takes about 0.1 s and up to 30 MB of host memory to load each MiB.
+  constexpr size_t kMaxMebibytes = 8;
+  if (size <= kMaxMebibytes << 20) return 1;
+  with_entry(entry, nullptr, [&] {
+    log_warning("TensorRT-RTX has compiled more than ", kMaxMebibytes, " MiB of kernels for ",
+                quote(entry->name()),
+                ", so no more are saved. Each new shape makes a call wait for the compiler, and keeps host "
+                "memory until the engine is closed. Pad the inputs to fewer shapes.");
+  });
+  return 0;
+}

@@ -185,6 +185,18 @@ def test_processes_save_kernels_at_once(tmp_path, private_cache, start_python, r
     assert sorted(path.suffix for path in (private_cache / "engines").iterdir()) == [".engine", ".kernels"]
 
 
+def test_saved_kernels_stop_growing_with_one_warning(tmp_path, private_cache, caplog, rtx):
+    with open_engine(mlp, **mlp_options(tmp_path)) as engine:
+        for first in range(1, 257, 32):
+            with engine.create_execution(specialization="eager") as execution:
+                for rows in range(first, first + 32):
+                    y = execution.run({"x": random_rows(rows)})["y"]
+                assert np.abs(y - mlp_answer(random_rows(rows))).max() < 0.01
+    assert caplog.text.count("Pad the inputs to fewer shapes") == 1
+    (kernels,) = private_cache.glob("engines/*.kernels")
+    assert 6 << 20 < kernels.stat().st_size < (8 << 20) + 8192
+
+
 def test_a_layer_is_never_written(options, tmp_path, private_cache, rtx):
     entry = build_engine(affine, **options, cache_dir=tmp_path / "layer")
     before = entry.path.stat().st_mtime_ns

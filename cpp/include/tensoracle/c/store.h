@@ -70,6 +70,10 @@ TENSORACLE_API tensoracle_status tensoracle_entry_write_kernels(const tensoracle
                                                                 const void* data, size_t size,
                                                                 tensoracle_error** error);
 
+/* Zero, with a warning, if kernels of `size` bytes are too many to save: every later process would load them
+ * all. Then stop saving for this entry. Its first kernels are saved whatever their size, so do not ask. */
+TENSORACLE_API int32_t tensoracle_entry_has_room_for_kernels(const tensoracle_entry* entry, size_t size);
+
 /* A wish for one engine. Not safe from several threads at once. */
 typedef struct tensoracle_request tensoracle_request;
 

@@ -47,11 +47,11 @@ class kernel_cache {
   // This takes 11 ms or more, unless `only_if_new` finds that some kernels are saved already.
   void save(bool only_if_new = false) {
     const auto held = lock();
-    if (only_if_new && saved_size_) return;
+    if (full_ || (only_if_new && saved_size_)) return;
     const complaints ignored;
     std::unique_ptr<nvinfer1::IHostMemory> content(cache_->serialize());
     // Kernels are only ever added, so the same size means the same kernels.
-    if (!content || content->size() == saved_size_) return;
+    if (!content || content->size() == saved_size_ || !has_room(*content)) return;
     const size_t size = content->size();
     // Keeps what other processes have saved. Two that save at once can lose kernels, but damage nothing.
     std::unique_ptr<nvinfer1::IRuntimeCache> merged;
@@ -61,11 +61,16 @@ class kernel_cache {
         if (nvinfer1::IHostMemory* both = merged->serialize()) content.reset(both);
       }
     }
+    if (!has_room(*content)) return;
     call(tensoracle_entry_write_kernels, entry_, device_, content->data(), content->size());
     saved_size_ = size;
   }
 
  private:
+  bool has_room(const nvinfer1::IHostMemory& content) {
+    full_ = saved_size_ && !tensoracle_entry_has_room_for_kernels(entry_, content.size());
+    return !full_;
+  }
   blob read() const {
     return blob(result_of<tensoracle_blob*>(tensoracle_entry_read_kernels, entry_, device_));
   }
@@ -79,6 +84,7 @@ class kernel_cache {
   std::unique_ptr<nvinfer1::IRuntimeCache> cache_;
   std::mutex mutex_;
   size_t saved_size_ = 0;
+  bool full_ = false;
 };
 
 #else

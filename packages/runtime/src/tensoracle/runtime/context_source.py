@@ -10,7 +10,7 @@ from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 Specialization = Literal["auto", "eager", "never"]
 
 # The strategies for: shapes that are new to `run`, shapes that recur in `run`, and the raw level.
-# With "auto", a new shape does not wait for the compiler, which takes up to a second even in its lazy mode.
+# "NONE" is the cheapest for a shape that may never return: the others keep up to twice the host memory for it.
 _STRATEGIES: dict[str, tuple[Strategy, Strategy, Strategy]] = {
     "auto": ("NONE", "EAGER", "LAZY"),
     "eager": ("EAGER", "EAGER", "EAGER"),

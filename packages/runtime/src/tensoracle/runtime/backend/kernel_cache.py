@@ -35,6 +35,7 @@ class KernelCache:
         self._shapes_seen: set[object] = set()
         self._timer: threading.Timer | None = None
         self._saved_size = 0
+        self._full = False
         if saved := entry.read_kernels(device):
             with Errors(quiet=ERRORS):
                 self._saved_size = len(saved) if self.runtime_cache.deserialize(saved) else 0
@@ -55,7 +56,7 @@ class KernelCache:
 
     def note_change(self) -> None:
         """Has the kernels saved soon, off the caller's thread, or at exit if that comes first."""
-        if self._timer is None:
+        if self._timer is None and not self._full:
             _unsaved.add(self)
             self._timer = timer = threading.Timer(_SAVE_DELAY_SECONDS, self.save)
             timer.daemon = True
@@ -70,14 +71,24 @@ class KernelCache:
             timer, self._timer = self._timer, None
             if timer is not None:
                 timer.cancel()
-            with self._lock:
-                content = self.runtime_cache.serialize()
-            # Kernels are only ever added, so the same size means the same kernels.
-            if content is not None and content.nbytes != self._saved_size:
-                self._entry.write_kernels(self._device, self._merged_with_saved(content))
-                self._saved_size = content.nbytes
+            if not self._full:
+                self._write_if_grown()
             if self._timer is None:
                 _unsaved.discard(self)
+
+    def _write_if_grown(self) -> None:
+        with self._lock:
+            content = self.runtime_cache.serialize()
+        # Kernels are only ever added, so the same size means the same kernels.
+        if content is None or content.nbytes == self._saved_size or not self._has_room(content):
+            return
+        if self._has_room(merged := self._merged_with_saved(content)):
+            self._entry.write_kernels(self._device, merged)
+            self._saved_size = content.nbytes
+
+    def _has_room(self, content: Any) -> bool:
+        self._full = not (self.is_new or self._entry.has_room_for_kernels(content.nbytes))
+        return not self._full
 
     def _merged_with_saved(self, content: Any) -> Any:
         """Keeps what other processes have saved. Two that save at once can lose kernels, but damage nothing."""
