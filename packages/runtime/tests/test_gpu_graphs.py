@@ -148,3 +148,54 @@ def test_new_addresses_equal_a_plain_enqueue_however_the_engine_touches_its_tens
     for inputs, result in zip(calls, results, strict=True):
         for name, expected in plain.run(inputs).items():
             assert torch.equal(result[name], expected)
+
+
+def branching(network, weights):
+    """y = -x where the sum of x is positive, else tanh(x)."""
+    x = network.add_input("x", trt.float32, (4, WIDTH))
+    total = network.add_reduce(x, trt.ReduceOperation.SUM, 0b11, False).get_output(0)
+    positive = network.add_elementwise(
+        total, constant(network, 0.0, "float32"), trt.ElementWiseOperation.GREATER
+    )
+    choice = network.add_if_conditional()
+    choice.set_condition(positive.get_output(0))
+    inner = choice.add_input(x).get_output(0)
+    negated = network.add_unary(inner, trt.UnaryOperation.NEG).get_output(0)
+    squashed = network.add_activation(inner, trt.ActivationType.TANH).get_output(0)
+    finish(network, choice.add_output(negated, squashed).get_output(0))
+
+
+def looping(network, weights):
+    """Doubles x until its largest magnitude reaches 100."""
+    loop = network.add_loop()
+    state = loop.add_recurrence(network.add_input("x", trt.float32, (4, WIDTH)))
+    value = state.get_output(0)
+    magnitude = network.add_unary(value, trt.UnaryOperation.ABS).get_output(0)
+    largest = network.add_reduce(magnitude, trt.ReduceOperation.MAX, 0b11, False).get_output(0)
+    small = network.add_elementwise(
+        largest, constant(network, 100.0, "float32"), trt.ElementWiseOperation.LESS
+    )
+    loop.add_trip_limit(small.get_output(0), trt.TripLimit.WHILE)
+    state.set_input(1, network.add_elementwise(value, value, trt.ElementWiseOperation.SUM).get_output(0))
+    finish(network, loop.add_loop_output(value, trt.LoopOutput.LAST_VALUE).get_output(0))
+
+
+def branching_answer(x):
+    return -x if x.sum() > 0 else x.tanh()
+
+
+def looping_answer(x):
+    return x if x.abs().max() >= 100 else looping_answer(2 * x)
+
+
+@pytest.mark.parametrize("same_buffers", [True, False])
+@pytest.mark.parametrize(("graph", "answer"), [(branching, branching_answer), (looping, looping_answer)])
+def test_control_flow_follows_the_data_of_each_call(graph, answer, same_buffers, torch):
+    inputs = [(torch.rand(4, WIDTH, device="cuda") + 1) * (-1.5) ** (call % 5) for call in range(16)]
+    x, y, kept = torch.empty_like(inputs[0]), torch.empty_like(inputs[0]), []
+    with open_engine(graph, name="flow").create_execution() as execution:
+        for values in inputs:
+            arguments = ({"x": x.copy_(values)}, {"y": y}) if same_buffers else ({"x": values}, None)
+            kept.append(execution.run(arguments[0], out=arguments[1])["y"])
+            torch.testing.assert_close(kept[-1], answer(values), atol=1e-3, rtol=0)
+        print(execution.statistics)

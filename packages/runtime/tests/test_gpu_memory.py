@@ -29,7 +29,7 @@ def test_changing_shapes_leak_neither_host_nor_gpu_memory(mlp_engine, torch):
             # The busy shapes move on, so that contexts and graphs are evicted too.
             rows = 1 + (call * 37 % 256 if call % 4 == 0 else call // 1000 * 3 + call % 3)
             execution.run({"x": x[:rows] if call % 2 else host[:rows]})
-            if call % 250 == 0:
+            if call % 50 == 0:
                 samples.append(used())
         return np.max(samples, axis=0)
 
