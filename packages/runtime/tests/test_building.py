@@ -237,6 +237,8 @@ def test_the_network_serves_wherever_tensorrt_wants_one(options):
         ([1e6], "float16", "float16 cannot represent"),
         ([2**40], "int32", "int32 cannot"),
         ([0.5], "int8", "0.5"),
+        (np.uint8([200]), "int8", "holds 200, which int8 cannot"),
+        (np.int8([-1]), "uint8", "holds -1, which uint8 cannot"),
     ],
 )
 def test_a_constant_is_never_changed_silently(values, dtype, message):

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.lossless import convert
 
 # NumPy's or ml_dtypes' name for each member of trt.DataType.
 _NAMES = {
@@ -55,26 +56,6 @@ def tensorrt_dtype(dtype: DTypeLike) -> Any:
     return getattr(trt.DataType, _MEMBERS[name])
 
 
-def _convert(source: NDArray[Any], name: str) -> NDArray[Any]:
-    # An array that can be written to is copied, so that reusing it cannot change the network.
-    with np.errstate(over="ignore", invalid="ignore"):
-        array = source.astype(
-            numpy_dtype(name), order="C", copy=source.flags.writeable or not source.flags.aligned
-        )
-        if array.dtype != source.dtype:
-            floating = "float" in name
-            lost = (
-                np.isfinite(source) & ~np.isfinite(array)
-                if floating
-                else array.astype(source.dtype) != source
-            )
-            if lost.any():
-                raise ArgumentError(
-                    f"the constant holds {source[lost].flat[0]}, which {name} cannot represent"
-                )
-    return array
-
-
 def as_weights(network: Any, values: ArrayLike, dtype: DTypeLike | None = None) -> Any:
     """A trt.Weights, for layers such as a convolution, whose memory lives as long as `network`.
 
@@ -84,7 +65,9 @@ def as_weights(network: Any, values: ArrayLike, dtype: DTypeLike | None = None) 
     source = np.asarray(values)
     name = dtype_name(source.dtype if dtype is None else dtype)
     kind = tensorrt_dtype(name)
-    array = _convert(source, name)
+    # An array that can be written to is copied, so that reusing it cannot change the network.
+    copy = source.flags.writeable or not source.flags.aligned
+    array = convert(source, numpy_dtype(name), "the constant", copy=copy)
     if name in ("int4", "float4_e2m1fn"):
         nibbles = np.append(array.reshape(-1).view(np.uint8) & 15, np.zeros(source.size % 2, np.uint8))
         array = nibbles[0::2] | nibbles[1::2] << 4

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError
 from tensoracle.core.tensor_files import SavedTensor, list_tensors
 from tensoracle.runtime.declaration import TensorSpec
+from tensoracle.runtime.lossless import convert
 
 _log = logging.getLogger("tensoracle")
 INPUTS_HELP = "an .npz or .safetensors file of inputs by name, or NAME=FILE for a file of one array"
@@ -37,16 +38,6 @@ def list_inputs(arguments: Iterable[str], stack: ExitStack) -> dict[str, SavedTe
     return listed
 
 
-def _cast(array: NDArray[Any], dtype: np.dtype[Any], label: str) -> NDArray[Any]:
-    """Rounding to a floating type is what was asked for. Any other change of value is refused."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        converted = array.astype(dtype)
-        lost = np.isfinite(array) & ~np.isfinite(converted) if "float" in dtype.name else converted != array
-    if lost.any():
-        raise ArgumentError(f"{label} holds {array[lost].flat[0]}, which {dtype.name} cannot represent")
-    return converted
-
-
 def _read_as(tensor: SavedTensor, dtype: np.dtype[Any], cast: bool) -> NDArray[Any]:
     array = tensor.read()
     # NumPy saves bfloat16 and float8 as bytes of no type.
@@ -61,7 +52,7 @@ def _read_as(tensor: SavedTensor, dtype: np.dtype[Any], cast: bool) -> NDArray[A
         raise ArgumentError(
             f"{tensor.label} is {array.dtype.name}, and the engine takes {dtype.name}{advice}"
         )
-    return _cast(array, dtype, tensor.label)
+    return convert(array, dtype, tensor.label)
 
 
 def read_inputs(
