@@ -12,11 +12,9 @@ from typing import Any
 from tensoracle.core import ArgumentError, TensoracleError, _native
 from tensoracle.runtime.declaration import EngineOptions
 from tensoracle.runtime.entry import Entry
+from tensoracle.runtime.flags import FLAG_WORDS
 
 _log = logging.getLogger("tensoracle")
-_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("", "0", "false", "no", "off"), False
-)
 # A remote that has failed is left alone for this long, so that a program with many engines waits for it once.
 _REST_SECONDS = 60.0
 _resting_until: dict[str, float] = {}
@@ -93,6 +91,6 @@ def remote_tier(options: EngineOptions) -> RemoteTier | None:
         return None
     if push is None:
         text = os.environ.get("TENSORACLE_REMOTE_PUSH", "")
-        if (push := _FLAGS.get(text.lower())) is None:
+        if (push := FLAG_WORDS.get(text.lower())) is None:
             raise ArgumentError(f"TENSORACLE_REMOTE_PUSH is {text!r}; set it to 1 or 0")
     return RemoteTier(url, push)

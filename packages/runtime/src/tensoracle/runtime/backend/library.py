@@ -38,6 +38,11 @@ def installed_backends() -> list[str]:
     return [name for name in EXTRAS if importlib.util.find_spec(name) is not None]
 
 
+def backend_named(wanted: str) -> str | None:
+    """The backend with this name or this extra."""
+    return next((name for name, extra in EXTRAS.items() if wanted in (name, extra)), None)
+
+
 def choose_backend() -> str:
     installed = installed_backends()
     wanted = os.environ.get("TENSORACLE_BACKEND", "")
@@ -48,7 +53,7 @@ def choose_backend() -> str:
             "no TensorRT is installed. Install one of tensoracle-runtime's extras: [tensorrt] for data-centre GPUs, "
             "[rtx] for RTX GPUs and for building with no GPU, or [lean] to only load and run."
         )
-    name = next((name for name, extra in EXTRAS.items() if wanted in (name, extra)), None)
+    name = backend_named(wanted)
     if name is None:
         raise BackendError(f"TENSORACLE_BACKEND is {wanted!r}; choose from {', '.join(EXTRAS)}")
     if name not in installed:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tensoracle.core.terminal import format_size
-from tensoracle.runtime.backend.library import EXTRAS
+from tensoracle.runtime.backend.library import EXTRAS, backend_named
 from tensoracle.runtime.commands.machine import CacheFolder, InstalledBackend, Machine
+from tensoracle.runtime.flags import FLAG_WORDS
 
 _MIN_CUDA, _MIN_CAPABILITY = 13000, 75
 _LOW_SPACE = 1 << 30
 # What each variable accepts, ignoring case where the pattern says so. Empty is the same as unset.
-_FLAG = ("(?i)1|0|true|false|yes|no|on|off", "1 or 0")
+_FLAG = ("(?i)" + "|".join(FLAG_WORDS), "1 or 0")
 _SECONDS = (r"(?i)(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?", "a number of seconds")
 _ANY = ("(?s).*", "")
 _VARIABLES = {
@@ -95,8 +96,7 @@ def _gpus(machine: Machine, active: InstalledBackend | None) -> Iterator[Finding
 
 
 def _backends(machine: Machine) -> Iterator[Finding]:
-    wanted = machine.environment.get("TENSORACLE_BACKEND")
-    name = next((name for name, extra in EXTRAS.items() if wanted in (name, extra)), None)
+    name = backend_named(machine.environment.get("TENSORACLE_BACKEND", ""))
     if name is not None and all(backend.name != name for backend in machine.backends):
         message = f"TENSORACLE_BACKEND asks for {name}, which is not installed. Install tensoracle-runtime"
         yield Finding("error", "no_backend", f"{message}[{EXTRAS[name]}].")
@@ -169,7 +169,7 @@ def _environment(machine: Machine) -> Iterator[Finding]:
 def diagnose(machine: Machine) -> list[Finding]:
     """The errors, then the warnings."""
     active = next((backend for backend in machine.backends if backend.active), None)
-    forbidden = machine.environment.get("TENSORACLE_NO_BUILD", "").lower() in ("1", "true", "yes", "on")
+    forbidden = FLAG_WORDS.get(machine.environment.get("TENSORACLE_NO_BUILD", "").lower())
     builds = not forbidden and (active is None or active.name != "tensorrt_lean")
     findings = [
         *_driver(machine, active),
