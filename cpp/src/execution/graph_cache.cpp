@@ -9,6 +9,8 @@ namespace tensoracle::core {
 namespace {
 
 constexpr uint64_t kIdleCalls = 512;
+constexpr const char* kNotReplayable =
+    "the engine cannot be replayed as a CUDA graph at this shape; it is enqueued on each call";
 
 }  // namespace
 
@@ -36,30 +38,32 @@ bool GraphCache::has_room(uint64_t now) const {
   return static_cast<size_t>(busy) + 1 < kCapacity;
 }
 
-void GraphCache::give_up() {
-  usable_ = false;
-  log_info("the engine cannot be replayed as a CUDA graph at this shape; it is enqueued on each call");
-}
-
 void GraphCache::try_movable(const std::vector<Addresses>& placements, const std::vector<size_t>& sizes,
                              CUstream stream, const Enqueue& enqueue) {
   tried_movable_ = true;
+  usable_ = false;
   std::vector<Capture> captures;
   for (const Addresses& addresses : placements) {
     std::optional<Capture> capture = Capture::record(addresses, stream, enqueue);
-    if (!capture) return give_up();
+    if (!capture) return log_info(kNotReplayable);
     nodes_ = capture->nodes.size();
     captures.push_back(std::move(*capture));
   }
+  usable_ = true;
   movable_ = MovableGraph::from(std::move(captures), sizes);
 }
 
 CUgraphExec GraphCache::capture(const Addresses& addresses, uint64_t now, CUstream stream,
                                 const Enqueue& enqueue) {
+  usable_ = false;
   const std::optional<Capture> capture = Capture::record(addresses, stream, enqueue);
   Captured captured{addresses, capture ? capture->instantiate() : nullptr, now};
   const CUgraphExec executable = captured.graph.get();
-  if (!executable) return give_up(), nullptr;
+  if (!executable) {
+    log_info(kNotReplayable);
+    return nullptr;
+  }
+  usable_ = true;
   nodes_ = capture->nodes.size();
   if (graphs_.size() < kCapacity) return graphs_.emplace_back(std::move(captured)).graph.get();
   // The driver keeps a graph that is still running until it has finished.

@@ -44,13 +44,12 @@ class GraphCache {
     uint64_t last_use;
   };
 
-  void give_up();
-
   std::vector<Captured> graphs_;
   std::unique_ptr<MovableGraph> movable_;
   std::array<size_t, 8> recent_{};
   size_t next_recent_ = 0, nodes_ = 0;
-  bool usable_ = true, tried_movable_ = false;
+  bool usable_ = true;  // false during a capture, so that one which throws is not tried on every call
+  bool tried_movable_ = false;
 };
 
 }  // namespace tensoracle::core
