@@ -1,10 +1,12 @@
 // Where things are in a cache folder:
 //
 //   engines/<stem>.engine          stem = <slug>.<key>, and the slug is the name, made safe for a file
-//   engines/<stem>.<tag>.kernels   TensorRT-RTX's compiled kernels; the tag stands for GPU kind, driver and
-//   TF32 state engines/<stem>.<tag>.check     the verdict of the entry's samples there locks/<key>.lock while
-//   an entry is being built digests/<device>-<inode>       a remembered file digest timings/<tag>.timings
-//   TensorRT's timing cache plugins/<digest>.so            plugin libraries that came with imported entries
+//   engines/<stem>.<tag>.kernels   TensorRT-RTX's kernels; the tag stands for GPU kind, driver and TF32 state
+//   engines/<stem>.<tag>.check     the verdict of the entry's samples there
+//   locks/<key>.lock               while an entry is being built
+//   digests/<device>-<inode>       a remembered file digest
+//   timings/<tag>.timings          TensorRT's timing cache
+//   plugins/<digest>.so            plugin libraries that came with imported entries
 //
 // A file in any of them is written as an AtomicFile.
 #pragma once
