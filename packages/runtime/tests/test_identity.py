@@ -122,7 +122,9 @@ def change_in_place(path):
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(-4, os.SEEK_END)
-        file.write(np.float32(before.st_ctime_ns % 1000 + 5).tobytes())
+        last = np.frombuffer(file.read(), np.float32)
+        file.seek(-4, os.SEEK_END)
+        file.write((last + 1).tobytes())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (path.stat().st_size, path.stat().st_mtime_ns, path.stat().st_ino) == (
         before.st_size,
