@@ -9,8 +9,8 @@
 #include <memory>
 
 #include "execution/graph_cache.hpp"
-#include "execution/signature.hpp"
 #include "execution/stream_order.hpp"
+#include "signature/signature.hpp"
 
 struct tensoracle_runner {
   tensoracle_runner(const tensoracle_signature& engine, const tensoracle_runner_options& options,

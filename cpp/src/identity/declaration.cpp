@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "execution/declared_io.hpp"
 #include "platform/process.hpp"
+#include "signature/declared_io.hpp"
 
 namespace tensoracle::core {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "execution/signature.hpp"
+#include "signature/signature.hpp"
 #include "store/layout.hpp"
 
 namespace tensoracle::core {

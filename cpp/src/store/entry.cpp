@@ -4,10 +4,10 @@
 
 #include "abi/log.hpp"
 #include "cuda/device.hpp"
-#include "execution/declared_io.hpp"
 #include "identity/source_digest.hpp"
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
+#include "signature/declared_io.hpp"
 #include "store/search.hpp"
 #include "store/side_file.hpp"
 

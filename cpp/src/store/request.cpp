@@ -3,10 +3,10 @@
 #include <thread>
 
 #include "abi/log.hpp"
-#include "execution/declared_io.hpp"
 #include "identity/identity.hpp"
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
+#include "signature/declared_io.hpp"
 #include "store/fingerprint.hpp"
 #include "store/heartbeat.hpp"
 #include "store/search.hpp"

@@ -4,7 +4,7 @@
 
 #include "digest/content_digest.hpp"
 #include "digest/sha256.hpp"
-#include "execution/declared_io.hpp"
+#include "signature/declared_io.hpp"
 
 namespace tensoracle::core {
 

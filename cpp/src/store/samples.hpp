@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "execution/signature.hpp"
+#include "signature/signature.hpp"
 #include "store/engine_file.hpp"
 
 namespace tensoracle::core {

@@ -1,4 +1,4 @@
-#include "execution/signature.hpp"
+#include "signature/signature.hpp"
 
 #include <algorithm>
 #include <cmath>

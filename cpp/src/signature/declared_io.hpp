@@ -1,7 +1,7 @@
 // What a caller declared about the tensors, checked against a network or an engine.
 #pragma once
 
-#include "execution/signature.hpp"
+#include "signature/signature.hpp"
 
 namespace tensoracle::core {
 

@@ -1,4 +1,4 @@
-#include "execution/declared_io.hpp"
+#include "signature/declared_io.hpp"
 
 #include <algorithm>
 
