@@ -103,7 +103,7 @@ Bundle open_bundle(const std::string& root) {
   if (kind != PathKind::folder)
     blame("no_manifest", "is not a bundle: a bundle is a folder with a ", kManifestName);
 
-  const std::string inside = std::filesystem::canonical(root) / "";
+  const std::string inside = std::filesystem::canonical(expand_home(root)) / "";
   const auto read = [&](const std::string& name, uint64_t limit) -> std::optional<std::string> {
     const PathKind found = path_status(inside + name).kind;
     if (found == PathKind::missing) return std::nullopt;

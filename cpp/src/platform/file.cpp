@@ -50,13 +50,14 @@ void fail_io(const char* operation, const std::string& path, int error_number) {
 
 PathStatus path_status(const std::string& path, Links links) {
   struct stat status;
-  const int result = links == Links::follow ? ::stat(path.c_str(), &status) : ::lstat(path.c_str(), &status);
+  const std::string full = expand_home(path);
+  const int result = links == Links::follow ? ::stat(full.c_str(), &status) : ::lstat(full.c_str(), &status);
   if (result == 0) return status_from(status);
   if (errno != ENOENT && errno != ENOTDIR) fail_io("inspect", path, errno);
   return {};
 }
 
-File::File(std::string path) : File(std::move(path), -1) {
+File::File(std::string path) : File(expand_home(path), -1) {
   descriptor_ = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor_ < 0) fail_io("open", path_, errno);
   const PathKind kind = status_of(*this).kind;

@@ -9,11 +9,13 @@
 #include <filesystem>
 #include <memory>
 
+#include "platform/process.hpp"
+
 namespace tensoracle::core {
 
 std::vector<std::string> list_folder(const std::string& path) {
   const auto close = [](DIR* open) { ::closedir(open); };
-  const std::unique_ptr<DIR, decltype(close)> folder(::opendir(path.c_str()), close);
+  const std::unique_ptr<DIR, decltype(close)> folder(::opendir(expand_home(path).c_str()), close);
   if (!folder && errno == ENOENT) return {};
   if (!folder) fail_io("list", path, errno);
   std::vector<std::string> names;
@@ -46,12 +48,19 @@ bool remove_file(const std::string& path) {
   return false;
 }
 
+std::string expand_home(const std::string& path) {
+  if (!starts_with(path, "~")) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const std::string home = home_folder(path.substr(1, end - 1));
+  return home.empty() ? path : home + path.substr(end);
+}
+
 bool is_writable(const std::string& path) { return ::access(path.c_str(), W_OK) == 0; }
 
 std::string absolute_path(const std::string& path) {
   std::filesystem::path absolute;
   // ".." is kept: dropping it with the name before it would be wrong after a link.
-  for (const auto& part : std::filesystem::absolute(path.empty() ? "." : path)) {
+  for (const auto& part : std::filesystem::absolute(path.empty() ? "." : expand_home(path))) {
     if (!part.empty() && part != ".") absolute /= part;
   }
   return absolute;

@@ -1,4 +1,4 @@
-// Paths and folders.
+// Paths and folders. File, path_status and absolute_path, which callers' paths meet first, expand "~".
 #pragma once
 
 #include <string>
@@ -29,6 +29,9 @@ void make_folders(const std::string& path, bool inherit = false);
 
 // Removes a file or a link, never what a link points to. False if it was not there.
 bool remove_file(const std::string& path);
+
+// Replaces a leading "~" or "~user", which a Dockerfile's ENV and a service file leave as it is.
+std::string expand_home(const std::string& path);
 
 bool is_writable(const std::string& path);
 std::string absolute_path(const std::string& path);

@@ -12,6 +12,7 @@
 #include <cstdlib>
 
 #include "abi/error.hpp"
+#include "tensoracle/c/setting.h"
 
 namespace tensoracle::core {
 namespace {
@@ -22,15 +23,7 @@ utsname machine() {
   return names;
 }
 
-}  // namespace
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
-bool environment_flag(const char* name) {
-  const std::string value = environment(name);
+bool read_flag(const char* name, const std::string& value) {
   for (const char* yes : {"1", "true", "yes", "on"}) {
     if (::strcasecmp(value.c_str(), yes) == 0) return true;
   }
@@ -40,11 +33,24 @@ bool environment_flag(const char* name) {
   fail(TENSORACLE_INVALID_ARGUMENT, name, " is ", quote(value), "; set it to 1 or 0");
 }
 
-std::string home_folder() {
-  if (std::string home = environment("HOME"); !home.empty()) return home;
+}  // namespace
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+bool environment_flag(const char* name) { return read_flag(name, environment(name)); }
+
+std::string home_folder(const std::string& user) {
+  if (std::string home = environment("HOME"); user.empty() && !home.empty()) return home;
   passwd record, *found = nullptr;
   char buffer[4096];
-  ::getpwuid_r(::geteuid(), &record, buffer, sizeof buffer, &found);
+  if (user.empty()) {
+    ::getpwuid_r(::geteuid(), &record, buffer, sizeof buffer, &found);
+  } else {
+    ::getpwnam_r(user.c_str(), &record, buffer, sizeof buffer, &found);
+  }
   return found && found->pw_dir ? found->pw_dir : "";
 }
 
@@ -78,3 +84,12 @@ void* open_library(const char* name, std::string& problem) {
 void* find_symbol(void* library, const char* name) { return ::dlsym(library, name); }
 
 }  // namespace tensoracle::core
+
+tensoracle_status tensoracle_read_flag(const char* name, const char* text, int32_t* value,
+                                       tensoracle_error** error) {
+  namespace core = tensoracle::core;
+  return core::guard(error, [&] {
+    core::required(value, "value");
+    *value = core::read_flag(core::required(name, "name"), core::required(text, "text"));
+  });
+}

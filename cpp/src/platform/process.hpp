@@ -8,11 +8,11 @@ namespace tensoracle::core {
 
 // A variable's value; "" if it is not set.
 std::string environment(const char* name);
-// Reads 1, true, yes, on, and 0, false, no, off or nothing. Anything else is refused.
+// As tensoracle_read_flag reads it.
 bool environment_flag(const char* name);
 
-// HOME, else the user's entry in the password database, else "".
-std::string home_folder();
+// A user's entry in the password database, else "". For the current user, named by "", HOME comes first.
+std::string home_folder(const std::string& user = "");
 std::string host_name();
 int64_t process_id();
 std::string operating_system();

@@ -88,7 +88,7 @@ class Libraries {
   // Checks a file, and gives its digest.
   Library examine(const std::string& path) const {
     const File file = open_plugin(path);
-    Library found{absolute_path(path), std::filesystem::canonical(path), "", file.stamp()};
+    Library found{absolute_path(path), std::filesystem::canonical(file.path()), "", file.stamp()};
     for (const Library& known : loaded_) {
       if (known.stamp == found.stamp) found.digest = known.digest;
     }

@@ -15,11 +15,6 @@ std::vector<std::string> split(std::string_view joined, char separator) {
   return parts;
 }
 
-// A Dockerfile's ENV and a service file leave "~" as it is.
-std::string user_path(const std::string& path) {
-  return absolute_path(path == "~" || starts_with(path, "~/") ? home_folder() + path.substr(1) : path);
-}
-
 std::string default_folder() {
   if (const std::string named = environment("TENSORACLE_CACHE_DIR"); !named.empty()) return named;
   if (const std::string xdg = environment("XDG_CACHE_HOME"); starts_with(xdg, "/"))
@@ -41,10 +36,11 @@ CacheLocation locate_cache(const Json& options) {
   const std::string named =
       options.contains("cache_dir") ? options.at("cache_dir").get<std::string>() : default_folder();
   if (named.empty()) fail(TENSORACLE_INVALID_ARGUMENT, "cache_dir is empty");
-  CacheLocation location{user_path(named), {}};
+  CacheLocation location{absolute_path(named), {}};
   for (const std::string& layer :
        options.value("cache_layers", split(environment("TENSORACLE_CACHE_LAYERS"), ':'))) {
-    if (!layer.empty() && user_path(layer) != location.folder) location.layers.push_back(user_path(layer));
+    if (!layer.empty() && absolute_path(layer) != location.folder)
+      location.layers.push_back(absolute_path(layer));
   }
   return location;
 }

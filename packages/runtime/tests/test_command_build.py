@@ -8,8 +8,8 @@ import pytest
 from onnx_models import scaling, tensoracle
 from small_graphs import ROWS, random_rows
 
+from tensoracle.core.frame import UsageError
 from tensoracle.runtime import Range, Sample, build_engine, from_onnx
-from tensoracle.runtime.commands.outcome import UsageError
 from tensoracle.runtime.commands.shapes import parse_profile
 
 RANGE = "x:1x64/4x64/256x64"

@@ -14,6 +14,7 @@ from tensoracle.core import (
     PluginBundleMismatchError,
     _native,
 )
+from tensoracle.core.paths import user_path
 
 _MAX_PLUGIN_SIZE = 2 << 30
 # zipfile's ways of saying that an archive is damaged, encrypted or of an unknown kind.
@@ -89,6 +90,7 @@ def _open_archive(path: str) -> zipfile.ZipFile:
 
 def load_wheel(path: StrPath, plugin: StrPath | None = None, *, root: StrPath | None = None) -> Bundle:
     """Verifies a wheel's bundle as inspect_wheel does, and gives its kernels by name."""
+    path = user_path(path)
     with _open_archive(os.fspath(path)) as archive:
         wheel = _Wheel(archive, os.fspath(path))
         folder = wheel.find_root(root)

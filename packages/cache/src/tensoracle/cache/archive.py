@@ -9,7 +9,6 @@ The contents follow in the manifest's order, and the SHA-256 covers all that is 
 import hashlib
 import json
 import os
-import secrets
 import stat
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -21,10 +20,11 @@ from tensoracle.cache.progress import transfer
 from tensoracle.core import (
     ArgumentError,
     CorruptEngineError,
-    FileError,
     IncompatibleEngineError,
     MissingFileError,
 )
+from tensoracle.core.atomic_file import atomic_write
+from tensoracle.core.errors import file_errors
 
 _MAGIC, _VERSION = b"\x89TORAR\r\n", 1
 _PREFIX = struct.Struct("<8sII")
@@ -33,11 +33,6 @@ _MAX_MANIFEST = 16 << 20
 _BLOCK = 1 << 20
 # A staged file holds a descriptor. An archive with more files than this is read twice instead.
 _MAX_STAGED = 200
-
-
-def _file_error(operation: str, path: Path, error: OSError) -> FileError:
-    kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-    return kind(f"cannot {operation} {os.fspath(error.filename or path)!r}: {error.strerror or error}")
 
 
 def _encode(files: Sequence[OutgoingFile]) -> Iterator[bytes]:
@@ -66,23 +61,12 @@ def write_archive(path: Path, parcels: Sequence[Parcel]) -> None:
     """The archive appears whole or not at all, and replaces nothing but an archive."""
     files = list({file.name: file for parcel in parcels for file in parcel.files}.values())
     _check_replaceable(path)
-    temporary = path.with_name(f".{path.name[:40]}.{secrets.token_hex(8)}.tmp")
     checksum = hashlib.sha256()
-    try:
-        with temporary.open("xb") as out, transfer("exporting", sum(file.size for file in files)) as advance:
-            for block in _encode(files):
-                checksum.update(block)
-                advance(out.write(block))
-            out.write(checksum.digest())
-            out.flush()
-            os.fsync(out.fileno())
-        temporary.replace(path)
-    except FileError:
-        raise
-    except OSError as error:
-        raise _file_error("export to", path, error) from None
-    finally:
-        temporary.unlink(missing_ok=True)
+    with atomic_write(path) as out, transfer("exporting", sum(file.size for file in files)) as advance:
+        for block in _encode(files):
+            checksum.update(block)
+            advance(out.write(block))
+        out.write(checksum.digest())
 
 
 class _Reader:
@@ -166,17 +150,12 @@ class _Reader:
 
 def read_archive(path: Path, cache: Path) -> list[str]:
     """Verifies all of the archive, and only then adds its files to the cache. Returns the engines' keys."""
-    try:
-        with path.open("rb") as file, Arrivals(cache) as arrivals:
-            reader = _Reader(file, path)
-            if len(reader.sizes) <= _MAX_STAGED:
-                keys = reader.stage(arrivals, lambda: None)
-                arrivals.commit()
-                return keys
-            reader.stage(arrivals, arrivals.discard)
-            file.seek(0)
-            return _Reader(file, path).stage(arrivals, arrivals.commit)
-    except FileError:
-        raise
-    except OSError as error:
-        raise _file_error("read", path, error) from None
+    with file_errors("read", path), path.open("rb") as file, Arrivals(cache) as arrivals:
+        reader = _Reader(file, path)
+        if len(reader.sizes) <= _MAX_STAGED:
+            keys = reader.stage(arrivals, lambda: None)
+            arrivals.commit()
+            return keys
+        reader.stage(arrivals, arrivals.discard)
+        file.seek(0)
+        return _Reader(file, path).stage(arrivals, arrivals.commit)

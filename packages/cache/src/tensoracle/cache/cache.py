@@ -32,7 +32,7 @@ from tensoracle.core import (
     TensoracleError,
     _native,
 )
-from tensoracle.core.weights import PathLike, path_list
+from tensoracle.core.paths import PathLike, path_list, user_path
 
 
 def _locate(folder: str | None) -> dict[str, Any]:
@@ -43,7 +43,9 @@ def _locate(folder: str | None) -> dict[str, Any]:
 
 
 def _is_path(selector: PathLike) -> bool:
-    return not isinstance(selector, str) or (selector.endswith(".engine") and os.path.lexists(selector))
+    return not isinstance(selector, str) or (
+        selector.endswith(".engine") and os.path.lexists(user_path(selector))
+    )
 
 
 def _problem_of(path: Path) -> str | None:
@@ -103,7 +105,7 @@ class Cache:
         """The whole header of one entry, or of the engine file at a path. Raises CorruptEngineError."""
         side_files: tuple[Path, ...] = ()
         if _is_path(selector):
-            path = Path(os.fsdecode(selector)).absolute()
+            path = user_path(selector).absolute()
         else:
             matches = self.entries(str(selector))
             require_one_key(matches, str(selector))
@@ -141,7 +143,7 @@ class Cache:
 
         With no selector it checks all entries, and the plugin libraries too.
         """
-        given = [Path(os.fsdecode(selector)) for selector in selectors if _is_path(selector)]
+        given = [user_path(selector) for selector in selectors if _is_path(selector)]
         named = [str(selector) for selector in selectors if not _is_path(selector)]
         entries = self.entries(*named) if named or not given else []
         paths = [path for entry in entries for path in (entry.path, *self.side_files(entry))]
@@ -209,7 +211,7 @@ class Cache:
         parcels = self._parcels(selectors, plugins)
         if not parcels:
             raise CacheMissError(f"{os.fspath(self.path)!r} has no entries to export")
-        write_archive(Path(path_list([path], "path")[0]), parcels)
+        write_archive(user_path(path), parcels)
         return [parcel.key for parcel in parcels]
 
     def import_archive(self, path: PathLike) -> list[str]:
@@ -217,4 +219,4 @@ class Cache:
 
         Raises CorruptEngineError, or IncompatibleEngineError for a later format, and then has added nothing.
         """
-        return read_archive(Path(path_list([path], "path")[0]), self.path)
+        return read_archive(user_path(path), self.path)

@@ -1,131 +1,100 @@
 """The `tensoracle-cache` command."""
 
 import argparse
+import logging
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from tensoracle.cache import display
 from tensoracle.cache.cache import Cache
-from tensoracle.cache.display import counted, print_json, print_lines
+from tensoracle.cache.display import counted
 from tensoracle.cache.entries import SHORT_KEY
-from tensoracle.cache.prune import PrunePlan, PruneReport, parse_size
+from tensoracle.cache.prune import PrunePlan, parse_size
 from tensoracle.cache.remote import Remote
-from tensoracle.core import ArgumentError, __version__
-from tensoracle.core.terminal import DONE, FAILED, run_command
+from tensoracle.core import ArgumentError, frame
+from tensoracle.core.frame import Outcome
 
 _ENTRY = "an entry's name, or the start of its key"
 
 
-def _dir(cache: Cache, options: Namespace) -> int:
-    if options.json:
-        print_json({"path": cache.path, "layers": cache.layers})
-    else:
-        print_lines([str(cache.path)])
-    return DONE
+def _dir(cache: Cache, options: Namespace) -> Outcome:
+    return Outcome({"path": cache.path, "layers": cache.layers}, [str(cache.path)], versioned=False)
 
 
-def _list_remote(remote: Remote, options: Namespace) -> int:
-    entries = remote.entries(*options.entries)
-    if options.json:
-        print_json({"url": remote.url, "entries": entries})
-    else:
-        print_lines(display.remote_lines(entries, remote.url))
-    return DONE
-
-
-def _list(cache: Cache, options: Namespace) -> int:
+def _list(cache: Cache, options: Namespace) -> Outcome:
     if options.remote is not None:
-        return _list_remote(Remote(options.remote or None, timeout=options.timeout), options)
+        remote = Remote(options.remote or None, timeout=options.timeout)
+        pushed = remote.entries(*options.entries)
+        return Outcome({"url": remote.url, "entries": pushed}, display.remote_lines(pushed, remote.url))
     entries = cache.entries(*options.entries)
-    if options.json:
-        print_json({"path": cache.path, "layers": cache.layers, "entries": entries})
-    else:
-        print_lines(display.list_lines(entries, cache.path))
-    return DONE
+    lines = () if options.json else display.list_lines(entries, cache.path)
+    return Outcome({"path": cache.path, "layers": cache.layers, "entries": entries}, lines)
 
 
-def _show(cache: Cache, options: Namespace) -> int:
+def _show(cache: Cache, options: Namespace) -> Outcome:
     details = cache.show(options.entry)
-    print_json(details) if options.json else print_lines(display.show_lines(details))
-    return DONE
+    return Outcome(frame.fields_of(details), display.show_lines(details))
 
 
-def _diff(cache: Cache, options: Namespace) -> int:
+def _diff(cache: Cache, options: Namespace) -> Outcome:
     found = cache.diff(options.before, options.after)
-    if options.json:
-        print_json({"differences": found})
-    else:
-        print_lines(map(str, found) if found else ["The identities are the same."])
-    return DONE
+    return Outcome({"differences": found}, map(str, found) if found else ["The identities are the same."])
 
 
-def _verify(cache: Cache, options: Namespace) -> int:
+def _verify(cache: Cache, options: Namespace) -> Outcome:
     results = cache.verify(*options.entries)
     problems = [result.problem for result in results if result.problem]
-    if options.json:
-        print_json({"files": results})
-    else:
-        print_lines([*problems, f"{counted(len(results), 'file', 'files')} checked, {len(problems)} failed"])
-    return FAILED if problems else DONE
+    summary = f"{counted(len(results), 'file', 'files')} checked, {len(problems)} failed"
+    return Outcome({"files": results}, [*problems, summary], not problems)
 
 
-def _carry_out(plan: PrunePlan, options: Namespace) -> PruneReport | None:
+def _carry_out(plan: PrunePlan, options: Namespace, *, all_must_go: bool) -> Outcome:
     if not options.json:
-        print_lines(display.plan_lines(plan, dry_run=options.dry_run))
+        # Before anything is removed, so that an interrupted prune has still said what it was doing.
+        frame.print_lines(display.plan_lines(plan, dry_run=options.dry_run))
     report = None if options.dry_run else plan.apply()
-    if options.json:
-        print_json({"dry_run": options.dry_run, "plan": plan, "report": report})
-    elif report is None:
-        print_lines(
-            [*display.outcome_lines("excluded", plan.excluded, plan.path), "Dry run: nothing changed."]
-        )
-    else:
-        print_lines(display.report_lines(report, plan.path))
-    return report
+    document = {"dry_run": options.dry_run, "plan": plan, "report": report}
+    if report is None:
+        excluded = display.outcome_lines("excluded", plan.excluded, plan.path)
+        return Outcome(document, [*excluded, "Dry run: nothing changed."])
+    failed = report.failed or (all_must_go and report.excluded)
+    return Outcome(document, display.report_lines(report, plan.path), not failed)
 
 
-def _remove(cache: Cache, options: Namespace) -> int:
-    report = _carry_out(cache.plan_removal(*options.entries), options)
-    return FAILED if report and (report.failed or report.excluded) else DONE
+def _remove(cache: Cache, options: Namespace) -> Outcome:
+    return _carry_out(cache.plan_removal(*options.entries), options, all_must_go=True)
 
 
-def _prune(cache: Cache, options: Namespace) -> int:
-    report = _carry_out(cache.plan_prune(unused_for=options.unused_for, max_size=options.max_size), options)
-    return FAILED if report and report.failed else DONE
+def _prune(cache: Cache, options: Namespace) -> Outcome:
+    plan = cache.plan_prune(unused_for=options.unused_for, max_size=options.max_size)
+    return _carry_out(plan, options, all_must_go=False)
 
 
-def _report_archive(cache: Cache, keys: list[str], verb: str, options: Namespace) -> int:
+def _report_archive(cache: Cache, keys: list[str], verb: str, options: Namespace) -> Outcome:
     names = {entry.key: entry.name for entry in cache.entries()}
     listed = [{"name": names.get(key, ""), "key": key} for key in keys]
-    if options.json:
-        print_json({"archive": options.archive, "entries": listed})
-    else:
-        lines = [f"{verb} {entry['name']} {entry['key'][:SHORT_KEY]}" for entry in listed]
-        print_lines([*lines, f"{counted(len(keys))} {verb}"])
-    return DONE
+    lines = [f"{verb} {entry['name']} {entry['key'][:SHORT_KEY]}" for entry in listed]
+    return Outcome({"archive": options.archive, "entries": listed}, [*lines, f"{counted(len(keys))} {verb}"])
 
 
-def _export(cache: Cache, options: Namespace) -> int:
+def _export(cache: Cache, options: Namespace) -> Outcome:
     keys = cache.export_archive(options.archive, *options.entries, plugins=options.plugin)
     return _report_archive(cache, keys, "exported", options)
 
 
-def _import(cache: Cache, options: Namespace) -> int:
+def _import(cache: Cache, options: Namespace) -> Outcome:
     return _report_archive(cache, cache.import_archive(options.archive), "imported", options)
 
 
-def _transfer(cache: Cache, options: Namespace) -> int:
+def _transfer(cache: Cache, options: Namespace) -> Outcome:
     remote = Remote(options.remote, timeout=options.timeout)
     if options.command == "push":
         transfers = remote.push(cache, *options.entries, force=options.force, plugins=options.plugin)
     else:
         transfers = remote.pull(cache, *options.entries, force=options.force)
-    if options.json:
-        print_json({"url": remote.url, "entries": transfers})
-    else:
-        print_lines(display.transfer_lines(transfers, f"{options.command}ed"))
-    return DONE
+    lines = display.transfer_lines(transfers, f"{options.command}ed")
+    return Outcome({"url": remote.url, "entries": transfers}, lines)
 
 
 def _days(text: str) -> timedelta:
@@ -145,20 +114,21 @@ def _size(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    # These are accepted before and after the command's name, so neither place may supply a default.
+    # It is accepted before and after the command's name, so neither place may supply a default.
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     shared.add_argument("--cache-dir", metavar="DIR", help="the cache; by default the one that an open uses")
-    shared.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser = argparse.ArgumentParser(
-        prog="tensoracle-cache", description="List, verify, prune and ship cached engines.", parents=[shared]
+    parser = frame.make_parser(
+        "tensoracle-cache", "List, verify, prune and ship cached engines.", parents=[shared]
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, action: Callable[[Cache, Namespace], int], summary: str) -> argparse.ArgumentParser:
+    def add(
+        name: str, action: Callable[[Cache, Namespace], Outcome], summary: str
+    ) -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, help=summary, description=summary, parents=[shared], allow_abbrev=False
         )
+        frame.add_shared_flags(command)
         command.set_defaults(action=action)
         return command
 
@@ -208,7 +178,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _execute(options: Namespace) -> Outcome:
+    outcome: Outcome = options.action(Cache(options.cache_dir), options)
+    return outcome
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    options = parser.parse_args(argv, Namespace(cache_dir=None, json=False))
-    return run_command(parser.prog, lambda: options.action(Cache(options.cache_dir), options))
+    options = parser.parse_args(argv, Namespace(cache_dir=None))
+    return frame.run(parser, options, _execute, level=logging.WARNING, compact=True)

@@ -1,6 +1,5 @@
-"""Entries, plans and reports as lines for people, and as JSON."""
+"""Entries, plans and reports as lines for people."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -24,28 +23,6 @@ _KINDS = {
     "lock": "lock file",
     "temporary": "temporary file",
 }
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, PurePath):
-        return os.fspath(value)
-    if isinstance(value, datetime):
-        return value.isoformat()
-    if dataclasses.is_dataclass(value):
-        return {name: item for name, item in vars(value).items() if not name.startswith("_")}
-    raise TypeError(f"{type(value).__name__} has no JSON form")
-
-
-def print_json(value: object) -> None:
-    # Indenting takes Python's slow encoder, so only people get it.
-    print(json.dumps(value, default=_plain, indent=2 if sys.stdout.isatty() else None))
-
-
-def print_lines(lines: Iterable[str]) -> None:
-    text = "".join(printable(line) + "\n" for line in lines)
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
 
 
 def counted(count: int, one: str = "entry", many: str = "entries") -> str:

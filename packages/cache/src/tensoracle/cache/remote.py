@@ -23,7 +23,7 @@ from tensoracle.core import (
     TensoracleError,
     digest_file,
 )
-from tensoracle.core.weights import PathLike
+from tensoracle.core.paths import PathLike, user_path
 
 _log = logging.getLogger("tensoracle")
 _DEFAULT_TIMEOUT_SECONDS = 30.0
@@ -107,7 +107,9 @@ class Remote:
         if url is None:
             url = os.environ.get("TENSORACLE_REMOTE", "")
         self._url = (
-            os.path.expanduser(url.strip()) if isinstance(url, str) else os.path.abspath(os.fsdecode(url))
+            os.path.expanduser(url.strip())
+            if isinstance(url, str)
+            else os.path.abspath(user_path(url, "the remote"))
         )
         self.url = without_secrets(self._url)
         """For messages: it has no password."""

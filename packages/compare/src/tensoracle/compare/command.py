@@ -2,45 +2,47 @@
 
 import argparse
 import importlib.util
-import json
-import sys
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from tensoracle.compare.files import open_pair
 from tensoracle.compare.measure import checked_threads
-from tensoracle.compare.named import compare_named_outputs
+from tensoracle.compare.named import NamedComparison, compare_named_outputs
 from tensoracle.compare.report import as_json, as_text
 from tensoracle.compare.tolerance import Tolerance
-from tensoracle.core import ArgumentError, __version__
+from tensoracle.core import ArgumentError, frame
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.core.terminal import DONE, FAILED, run_command
+from tensoracle.core.paths import user_path
 
-_PROGRAM = "tensoracle-compare"
+_log = logging.getLogger("tensoracle")
 _LIMITS = [field.name for field in fields(Tolerance)]
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=_PROGRAM,
-        description="Compare saved outputs with a reference: .npy, .npz, .safetensors, or folders of them.",
+    parser = frame.make_parser(
+        "tensoracle-compare",
+        "Compare saved outputs with a reference: .npy, .npz, .safetensors, or folders of them.",
         epilog="Exits with 1 outside the limits, and for a NaN or infinity, unequal integers, different shapes, "
         "a name on one side only or an unreadable file. With no limits, floating errors are only measured.",
     )
     add = parser.add_argument
     add("candidate", help="the outputs under test")
     add("reference", help="the outputs known to be right")
-    add("--json", action="store_true", help="print JSON instead of a table")
-    add("--plot", type=Path, metavar="FILE", help="draw the errors' sizes and places to a .png, .svg or .pdf")
+    add(
+        "--plot",
+        type=user_path,
+        metavar="FILE",
+        help="draw the errors' sizes and places to a .png, .svg or .pdf",
+    )
     add(
         "--void-dtype",
         metavar="TYPE",
         help="the type of arrays that NumPy saved without one, such as bfloat16",
     )
     add("--threads", type=int, metavar="N", help="default: all cores")
-    add("--version", action="version", version=f"{_PROGRAM} {__version__}")
     add = parser.add_argument_group("limits").add_argument
     add("--atol", type=float, help="each element must have abs(c - r) <= atol + rtol * abs(r)")
     add("--rtol", type=float, help="comes with --atol; either may be 0")
@@ -90,7 +92,33 @@ def _check_plot(path: Path) -> None:
         raise ArgumentError("--plot needs matplotlib; install 'tensoracle-compare[plot]'")
 
 
-def _compare(options: argparse.Namespace, default: Tolerance, tolerances: dict[str, Tolerance]) -> int:
+def _plot(
+    path: Path, candidate: Mapping[str, Any], reference: Mapping[str, Any], result: NamedComparison
+) -> bool:
+    """Whether it went well. The comparison is printed either way."""
+    from tensoracle.compare.plot import plot_errors
+
+    try:
+        drawn = plot_errors(path, candidate, reference, result)
+    except (ArgumentError, OSError) as error:
+        _log.error("%s", error)
+        return False
+    done = f"drew {len(drawn)} of {len(result.outputs)} tensors, the worst first, in {path}"
+    _log.info("%s", done if drawn else "there is nothing to draw")
+    return True
+
+
+def _execute(options: argparse.Namespace) -> frame.Outcome:
+    try:
+        default = Tolerance(**{name: getattr(options, name) for name in _LIMITS})
+        tolerances = dict(_named_tolerance(text, default) for text in options.tolerance)
+        checked_threads(options.threads)
+        if options.void_dtype is not None:
+            numpy_dtype(options.void_dtype)
+        if options.plot:
+            _check_plot(options.plot)
+    except ArgumentError as error:
+        raise frame.UsageError(str(error)) from None
     with open_pair(options.candidate, options.reference, options.void_dtype) as (candidate, reference):
         result = compare_named_outputs(
             candidate,
@@ -101,27 +129,10 @@ def _compare(options: argparse.Namespace, default: Tolerance, tolerances: dict[s
             allow_missing=options.allow_missing,
             threads=options.threads,
         )
-        print(json.dumps(as_json(result), indent=2, allow_nan=False) if options.json else as_text(result))
-        if options.plot:
-            from tensoracle.compare.plot import plot_errors
-
-            drawn = plot_errors(options.plot, candidate, reference, result)
-            done = f"drew {len(drawn)} of {len(result.outputs)} tensors, the worst first, in {options.plot}"
-            print(f"{_PROGRAM}: {done if drawn else 'there is nothing to draw'}", file=sys.stderr)
-    return DONE if result.passed else FAILED
+        drawn = not options.plot or _plot(options.plot, candidate, reference, result)
+    return frame.Outcome(as_json(result), as_text(result).split("\n"), result.passed and drawn)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    options = parser.parse_args(argv)
-    try:
-        default = Tolerance(**{name: getattr(options, name) for name in _LIMITS})
-        tolerances = dict(_named_tolerance(text, default) for text in options.tolerance)
-        checked_threads(options.threads)
-        if options.void_dtype is not None:
-            numpy_dtype(options.void_dtype)
-        if options.plot:
-            _check_plot(options.plot)
-    except ArgumentError as error:
-        parser.error(str(error))
-    return run_command(_PROGRAM, lambda: _compare(options, default, tolerances))
+    return frame.run(parser, parser.parse_args(argv), _execute)

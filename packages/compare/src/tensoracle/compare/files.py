@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensoracle.compare.named import NamedComparison, compare_named_outputs
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.core.paths import user_path
 from tensoracle.core.tensor_files import SavedTensor, list_tensors
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -80,7 +81,7 @@ def open_pair(
     candidate: str | os.PathLike[str], reference: str | os.PathLike[str], void_dtype: str | None = None
 ) -> Iterator[tuple[Mapping[str, NDArray[Any]], Mapping[str, NDArray[Any]]]]:
     """Both sides' tensors, named so that counterparts meet."""
-    roots = Path(candidate), Path(reference)
+    roots = user_path(candidate, "the candidate"), user_path(reference, "the reference")
     with ExitStack() as stack:
         left, right = (_list(root, all(map(Path.is_dir, roots)), stack) for root in roots)
         if len(left) == len(right) == 1:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tensoracle.compare.named import NamedComparison, Verdict
 from tensoracle.core import ArgumentError
+from tensoracle.core.paths import user_path
 from tensoracle.core.terminal import printable
 
 MOST_TENSORS = 8
@@ -129,7 +130,7 @@ def plot_errors(
         _draw_histogram(left, profile, verdict)
         _draw_map(figure, right, profile)
     try:
-        figure.savefig(path)
+        figure.savefig(user_path(path))
     except ValueError as error:
         raise ArgumentError(f"cannot draw {os.fspath(path)!r}: {error}") from error
     return names

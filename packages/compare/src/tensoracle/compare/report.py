@@ -7,8 +7,6 @@ from typing import Any
 from tensoracle.compare.named import NamedComparison, Verdict
 from tensoracle.core.terminal import printable
 
-JSON_VERSION = 1
-
 
 def _number(value: float | None, spec: str = ".3g") -> str:
     return "-" if value is None else format(value, spec)
@@ -101,7 +99,6 @@ def _plain(value: Any) -> Any:
 
 def as_json(result: NamedComparison) -> dict[str, Any]:
     return {
-        "version": JSON_VERSION,
         "passed": result.passed,
         "outputs": {
             name: {"passed": verdict.passed, **_plain(asdict(verdict))}

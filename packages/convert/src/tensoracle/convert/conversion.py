@@ -10,16 +10,19 @@ from typing import Any
 
 from tensoracle.convert import limits
 from tensoracle.convert.copier import Copier, Progress
+from tensoracle.convert.destination import check_destination
 from tensoracle.convert.elements import CAST_TARGETS, output_dtype
-from tensoracle.convert.errors import CheckpointError, file_errors, quote
+from tensoracle.convert.errors import CheckpointError, quote
 from tensoracle.convert.flatten import Flattened, LeftOut, flatten
 from tensoracle.convert.formats import identify, load_file
 from tensoracle.convert.layout import Layout, lay_out
-from tensoracle.convert.output_file import OutputFile, check_destination
 from tensoracle.convert.shards import load_shards
 from tensoracle.convert.tree import Checkpoint, element_size
 from tensoracle.convert.with_torch import from_memory, load_with_torch
 from tensoracle.core import ArgumentError, FileError
+from tensoracle.core.atomic_file import AtomicFile
+from tensoracle.core.errors import file_errors
+from tensoracle.core.paths import user_path
 from tensoracle.core.terminal import format_size, printable
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -68,7 +71,7 @@ def _read(
     if isinstance(source, Mapping):
         label, checkpoint = "the state dict", from_memory(source)
     elif isinstance(source, str | os.PathLike):
-        path, load = Path(source), load_with_torch if use_torch else load_file
+        path, load = user_path(source), load_with_torch if use_torch else load_file
         label, form = quote(path), identify(path)
         with file_errors("read", path):
             checkpoint = load_shards(path, load) if form == "index" else load(path, form)
@@ -148,9 +151,7 @@ def pth_to_safetensors(
     """
     if not isinstance(max_expansion, int | float) or not max_expansion > 0:
         raise ArgumentError(f"max_expansion is {max_expansion!r}; it must be a positive number")
-    if not isinstance(destination, str | os.PathLike):
-        raise ArgumentError(f"the destination is a {type(destination).__name__}; pass a path")
-    path = Path(destination)
+    path = user_path(destination, "the destination")
     checkpoint, flat = _read(source, select, strip_prefix, dtype, use_torch)
     if flat.problems:
         raise CheckpointError("\n".join(_abridged(flat.problems)), kind=flat.problems[0].kind)
@@ -160,7 +161,7 @@ def pth_to_safetensors(
     layout = lay_out(flat.tensors, dtype)
     check_destination(path, checkpoint.files)
     _check_size(checkpoint, layout, path, max_expansion)
-    with OutputFile(path) as output:
+    with AtomicFile(path) as output:
         overflows = Copier(layout, output, dtype, progress).run()
         overflow_lines = [f"{name}: {count:,}" for name, count in overflows.items()]
         if strict and overflows:

@@ -8,8 +8,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 
 from tensoracle.convert.elements import gather, transform
 from tensoracle.convert.layout import Layout, Slot
-from tensoracle.convert.output_file import OutputFile
 from tensoracle.convert.tree import Storage, StorageReader, element_size
+from tensoracle.core.atomic_file import AtomicFile
 
 Progress = Callable[[int, int], object]
 # More gain nothing against one disk, and each holds buffers.
@@ -18,7 +18,7 @@ _MOST_THREADS = 4
 
 class Copier:
     def __init__(
-        self, layout: Layout, output: OutputFile, cast_to: str | None, progress: Progress | None
+        self, layout: Layout, output: AtomicFile, cast_to: str | None, progress: Progress | None
     ) -> None:
         self._layout, self._output, self._cast_to, self._progress = layout, output, cast_to, progress
         self._lock = threading.Lock()
@@ -28,7 +28,7 @@ class Copier:
 
     def run(self) -> dict[str, int]:
         """Writes the whole file, and returns how many elements overflowed in each tensor where any did."""
-        self._output.write(0, memoryview(self._layout.header))
+        self._output.write_at(0, memoryview(self._layout.header))
         sharing: defaultdict[Storage, list[Slot]] = defaultdict(list)
         for slot in self._layout.slots:
             if slot.size:
@@ -74,7 +74,7 @@ class Copier:
             raise CancelledError
         data, overflowed = transform(slot.tensor, data, self._cast_to)
         position = bytes_before // element_size(slot.tensor.dtype) * element_size(slot.dtype)
-        self._output.write(len(self._layout.header) + slot.offset + position, data)
+        self._output.write_at(len(self._layout.header) + slot.offset + position, data)
         with self._lock:
             self._written += len(data)
             if overflowed:

@@ -1,10 +1,8 @@
 """The converter's error, and the refusals that several of its parts share."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from tensoracle.core import FileError, MissingFileError, TensoracleError
+from tensoracle.core import TensoracleError
 
 
 class CheckpointError(TensoracleError, ValueError):
@@ -25,15 +23,3 @@ def truncated(path: Path, detail: str) -> CheckpointError:
     return CheckpointError(
         f"{quote(path)} is incomplete (truncated): {detail}. Fetch or save it again.", kind="truncated"
     )
-
-
-@contextmanager
-def file_errors(operation: str, path: Path) -> Iterator[None]:
-    """Gives the system's errors the operation and the path."""
-    try:
-        yield
-    except TensoracleError:
-        raise
-    except OSError as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(f"cannot {operation} {quote(path)}: {error.strerror or error}") from error

@@ -4,11 +4,12 @@ import stat
 from pathlib import Path
 from typing import Literal
 
-from tensoracle.convert.errors import CheckpointError, file_errors, quote, truncated
+from tensoracle.convert.errors import CheckpointError, quote, truncated
 from tensoracle.convert.legacy_format import has_magic, load_legacy
 from tensoracle.convert.records import SourceFile
 from tensoracle.convert.tree import Checkpoint
 from tensoracle.convert.zip_format import Archive
+from tensoracle.core.errors import file_errors
 
 Format = Literal["zip", "legacy", "index"]
 

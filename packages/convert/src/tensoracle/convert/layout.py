@@ -1,12 +1,12 @@
 """Where each tensor goes in a safetensors file. No I/O."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensoracle.convert import limits
 from tensoracle.convert.elements import output_dtype
 from tensoracle.convert.tree import PACKED_FLOAT4, Tensor, element_size, safetensors_name
+from tensoracle.core.safetensors_writer import Planned, place_tensors
 
 
 @dataclass(frozen=True)
@@ -27,29 +27,21 @@ class Layout:
     data_size: int
 
 
+def _plan(tensor: Tensor, dtype: str) -> Planned:
+    # torch counts pairs, and safetensors elements.
+    shape = (*tensor.shape[:-1], 2 * tensor.shape[-1]) if dtype == PACKED_FLOAT4 else tensor.shape
+    width = element_size(dtype)
+    return Planned(str(safetensors_name(dtype)), shape, tensor.count * width, width)
+
+
 def lay_out(tensors: Mapping[str, Tensor], cast_to: str | None) -> Layout:
-    """Wide types come first, which aligns every tensor without the gaps that the format forbids."""
     dtypes = {name: output_dtype(tensor.dtype, cast_to) for name, tensor in tensors.items()}
+    planned = {name: _plan(tensor, dtypes[name]) for name, tensor in tensors.items()}
     # transformers looks for this entry.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    slots, offset = [], 0
-    for name in sorted(tensors, key=lambda name: (-element_size(dtypes[name]), name)):
-        tensor, dtype = tensors[name], dtypes[name]
-        shape, size = list(tensor.shape), tensor.count * element_size(dtype)
-        if dtype == PACKED_FLOAT4:
-            # torch counts pairs, and safetensors elements.
-            shape[-1] *= 2
-        header[name] = {
-            "dtype": safetensors_name(dtype),
-            "shape": shape,
-            "data_offsets": [offset, offset + size],
-        }
-        slots.append(Slot(name, tensor, dtype, offset, size))
-        offset += size
-    text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > limits.HEADER_BYTES:
+    header, offsets = place_tensors(planned, {"format": "pt"})
+    if len(header) - 8 > limits.HEADER_BYTES:
         raise limits.exceeded(
-            f"the header would have {len(text):,} bytes", "convert it in parts with --select"
+            f"the header would have {len(header) - 8:,} bytes", "convert it in parts with --select"
         )
-    return Layout(len(text).to_bytes(8, "little") + text, slots, offset)
+    slots = [Slot(name, tensors[name], dtypes[name], at, planned[name].size) for name, at in offsets.items()]
+    return Layout(header, slots, sum(slot.size for slot in slots))

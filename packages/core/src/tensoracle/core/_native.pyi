@@ -242,6 +242,11 @@ def stream_handle(stream: object | None) -> int: ...
 
 def stream_synchronize(stream: int) -> None: ...
 
+def read_flag(name: str, text: str | os.PathLike) -> bool:
+    """
+    The meaning of an environment flag's value. Raises ArgumentError for a word that has none.
+    """
+
 class Signature:
     def __init__(self, description: str) -> None: ...
 

@@ -1,5 +1,9 @@
 """Every error that tensoracle raises. One whose argument is at fault is also a ValueError."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+
 
 class TensoracleError(Exception):
     """The base of all of them. `kind` is a stable word for the cause, such as "truncated", or ""."""
@@ -149,3 +153,15 @@ def from_status(status: int, message: str, kind: str) -> Exception:
     if status == _OUT_OF_MEMORY:
         return MemoryError(message)
     return _BY_STATUS.get(status, TensoracleError)(message, kind=kind)
+
+
+@contextlib.contextmanager
+def file_errors(operation: str, path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turns the system's errors into a FileError that names the operation, the path and the cause."""
+    try:
+        yield
+    except TensoracleError:
+        raise
+    except OSError as error:
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        raise kind(f"cannot {operation} {os.fspath(path)!r}: {error.strerror or error}") from error

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, cast
@@ -14,20 +13,9 @@ from numpy.typing import NDArray
 
 from tensoracle.core import _native
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.core.errors import ArgumentError, MissingTensorError
-
-PathLike = str | os.PathLike[str]
-
-
-def path_list(paths: PathLike | Iterable[PathLike], what: str) -> list[str]:
-    """One path or several as a list of strings. `what` names the argument in the error."""
-    try:
-        several = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-        if isinstance(several, Mapping):
-            raise TypeError
-        return [os.fsdecode(path) for path in several]
-    except TypeError:
-        raise ArgumentError(f"{what} must be a path or a list of paths, not {type(paths).__name__}") from None
+from tensoracle.core.errors import MissingTensorError
+from tensoracle.core.paths import PathLike as PathLike
+from tensoracle.core.paths import path_list as path_list
 
 
 class Weights(Mapping[str, NDArray[Any]]):

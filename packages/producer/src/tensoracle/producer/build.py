@@ -13,6 +13,7 @@ from typing import Any
 
 from tensoracle.bundle.bundle import MANIFEST_NAME, StrPath
 from tensoracle.core import ArgumentError, _native
+from tensoracle.core.paths import user_path
 from tensoracle.producer import folder
 from tensoracle.producer.compiler import FIXED_OPTIONS, check_target, compile_kernel, describe_compiler
 from tensoracle.producer.embedding import embedding_source
@@ -141,7 +142,7 @@ def compile_bundle(
     bundle has compiled and verified. Raises CompileError, and ArgumentError where a signature does not match the
     code; both are ValueErrors. Spilled registers give a RegisterSpillWarning.
     """
-    specs, root = [specs] if isinstance(specs, KernelSpec) else list(specs), Path(root)
+    specs, root = [specs] if isinstance(specs, KernelSpec) else list(specs), user_path(root, "root")
     if not specs or not all(isinstance(spec, KernelSpec) for spec in specs):
         raise ArgumentError(f"specs is {specs!r}; pass one or more KernelSpec")
     if jobs is not None and jobs < 1:

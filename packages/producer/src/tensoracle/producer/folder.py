@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.bundle.bundle import MANIFEST_NAME
-from tensoracle.core import ArgumentError, FileError
+from tensoracle.core import ArgumentError
+from tensoracle.core.atomic_file import atomic_write
+from tensoracle.core.errors import file_errors
 from tensoracle.producer.embedding import BANNER
 
 EMBEDDING_NAME = "bundle.cpp"
 _CUBIN_NAME = re.compile(r"\w+-\w+-\w+-[0-9a-f]{8}\.(cubin|fatbin|ptx)")
-_TEMPORARY_NAME = ".tensoracle-producer.partial"
 
 
 def cubin_name(entry: Mapping[str, Any]) -> str:
@@ -81,21 +82,13 @@ def _write(path: Path, content: bytes) -> None:
     # An untouched file keeps its time, so that a build system does not compile the plugin again.
     if _content(path) == content:
         return
-    temporary = path.with_name(_TEMPORARY_NAME)
-    temporary.unlink(missing_ok=True)
-    try:
-        with temporary.open("xb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with atomic_write(path) as stream:
+        stream.write(content)
 
 
 def replace_bundle(root: Path, files: Mapping[str, bytes]) -> None:
     """Writes the files, the manifest last, and then removes the cubins of earlier builds."""
-    try:
+    with file_errors("write the bundle", root):
         root.mkdir(parents=True, exist_ok=True)
         with _locked(root):
             for name in sorted(files, key=lambda name: (name == MANIFEST_NAME, name == EMBEDDING_NAME)):
@@ -103,5 +96,3 @@ def replace_bundle(root: Path, files: Mapping[str, bytes]) -> None:
             for name in os.listdir(root):
                 if name not in files and _CUBIN_NAME.fullmatch(name):
                     (root / name).unlink()
-    except OSError as error:
-        raise FileError(f"cannot write the bundle {os.fspath(root)!r}: {error.strerror}") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.core import ArgumentError
+from tensoracle.core.paths import user_path
 from tensoracle.producer.sources import read_file, without_byte_order_mark
 from tensoracle.producer.spec import KernelSpec
 from tensoracle.producer.targets import DEFAULT_TARGETS, parse_targets, with_ptx
@@ -65,11 +66,14 @@ def _project(top: dict[str, Any], folder: Path) -> Project:
     targets, ptx = parse_targets(top.get("targets", DEFAULT_TARGETS)), top.get("ptx", False)
     with_ptx(targets, ptx)
     specs = [_spec(table, top, folder, number) for number, table in enumerate(tables, 1)]
-    return Project(specs, folder / (top["output"] or "bundle"), [target.spelled() for target in targets], ptx)
+    return Project(
+        specs, folder / user_path(top["output"] or "bundle"), [target.spelled() for target in targets], ptx
+    )
 
 
 def read_project(path: Path) -> Project:
     """Raises ArgumentError, naming the file, for anything wrong in it."""
+    path = user_path(path)
     try:
         return _project(tomllib.loads(without_byte_order_mark(read_file(path)).decode()), path.parent)
     except UnicodeDecodeError as error:

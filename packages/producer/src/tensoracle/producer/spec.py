@@ -81,7 +81,8 @@ class KernelSpec:
             "divisible_by": dict(self.divisible_by),
             "defines": dict(self.defines),
             "options": options,
-            "include_dirs": folders,
+            "source": _expanded(self.source),
+            "include_dirs": tuple(map(_expanded, folders)),
             "targets": None
             if self.targets is None
             else tuple(t.spelled() for t in parse_targets(self.targets)),
@@ -121,6 +122,10 @@ class KernelSpec:
 def _expect(what: str, value: object, kind: Any, description: str) -> None:
     if not isinstance(value, kind):
         raise ArgumentError(f"{what} is {value!r}; expected {description}")
+
+
+def _expanded(path: StrPath) -> StrPath:
+    return os.path.expanduser(path) if os.fspath(path).startswith("~") else path
 
 
 def _items(what: str, value: Any, kind: Any) -> tuple[Any, ...]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.core import ArgumentError, TensoracleError, _native
+from tensoracle.core.paths import user_path
 from tensoracle.runtime.declaration import EngineOptions
 from tensoracle.runtime.entry import Entry
-from tensoracle.runtime.flags import FLAG_WORDS
 
 _log = logging.getLogger("tensoracle")
 # A remote that has failed is left alone for this long, so that a program with many engines waits for it once.
@@ -80,7 +80,7 @@ def remote_tier(options: EngineOptions) -> RemoteTier | None:
     if url is None:
         url = os.environ.get("TENSORACLE_REMOTE", "")
     elif isinstance(url, os.PathLike):
-        url = os.path.abspath(url)
+        url = os.path.abspath(user_path(url))
     if url is not False and not isinstance(url, str):
         raise ArgumentError(f"remote is {url!r}; it must be a URL, a path, or False for none")
     if push is not None and not isinstance(push, bool):
@@ -90,7 +90,5 @@ def remote_tier(options: EngineOptions) -> RemoteTier | None:
             raise ArgumentError("push=True needs a remote: give remote=, or set TENSORACLE_REMOTE")
         return None
     if push is None:
-        text = os.environ.get("TENSORACLE_REMOTE_PUSH", "")
-        if (push := FLAG_WORDS.get(text.lower())) is None:
-            raise ArgumentError(f"TENSORACLE_REMOTE_PUSH is {text!r}; set it to 1 or 0")
+        push = _native.read_flag("TENSORACLE_REMOTE_PUSH", os.environ.get("TENSORACLE_REMOTE_PUSH", ""))
     return RemoteTier(url, push)

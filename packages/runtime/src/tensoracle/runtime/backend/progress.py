@@ -1,13 +1,12 @@
 """The builder's progress on a terminal, and its cancellation by Ctrl-C."""
 
-import os
 import signal
-import sys
 import threading
 import time
 from types import FrameType
 from typing import Any, Self
 
+from tensoracle.core.progress import can_draw
 from tensoracle.core.terminal import printable, show_status
 from tensoracle.runtime.backend.library import trt
 
@@ -35,7 +34,7 @@ class BuildProgress:
             signal.getsignal(signal.SIGINT)
         ):
             self._previous_handler = signal.signal(signal.SIGINT, self._note_interrupt)
-        if sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if can_draw():
             self._drawer.start()
         return self
 

@@ -14,18 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError, _native, describe_gpu
+from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.commands.device_arrays import to_device
 from tensoracle.runtime.commands.engine_argument import add_engine_arguments, load_named_engine
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, read_inputs
-from tensoracle.runtime.commands.outcome import (
-    Outcome,
-    UsageError,
-    array_lines,
-    arrays_document,
-    entry_document,
-)
+from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
 from tensoracle.runtime.commands.shapes import parse_shapes
 from tensoracle.runtime.declaration import Range, Shape, TensorSpec
 from tensoracle.runtime.engine import Engine

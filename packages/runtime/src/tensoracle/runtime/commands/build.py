@@ -6,22 +6,24 @@ import json
 import re
 import shutil
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from tensoracle.core import SignatureError
+from tensoracle.core.atomic_file import atomic_write
+from tensoracle.core.frame import Outcome, UsageError
+from tensoracle.core.paths import user_path
 from tensoracle.core.terminal import format_size
+from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.graph_argument import load_graph, user_code
 from tensoracle.runtime.commands.input_files import list_inputs
-from tensoracle.runtime.commands.outcome import Outcome, UsageError, entry_document
+from tensoracle.runtime.commands.outcome import entry_document
 from tensoracle.runtime.commands.shapes import merge_bounds, parse_profile, parse_shapes
-from tensoracle.runtime.commands.whole_file import check_destination, whole_file
+from tensoracle.runtime.commands.trtexec import workspace_pool
 from tensoracle.runtime.declaration import EngineOptions, Sample
 from tensoracle.runtime.onnx_graph import OnnxGraph
 from tensoracle.runtime.opening import build_engine
 
 _BOUNDS = {"min": "the smallest shapes", "opt": "the shapes to tune for", "max": "the largest shapes"}
-_PRECISION_FLAGS = ("--fp16", "--bf16", "--fp8", "--int8", "--int4", "--best")
 
 
 def _size(text: str) -> int:
@@ -58,10 +60,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     # None leaves the choice to the API, and so to the environment.
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     add = parser.add_argument
-    add("graph", metavar="GRAPH", help="model.onnx, module:function or file.py:function")
+    add("graph", nargs="?", metavar="GRAPH", help="model.onnx, module:function or file.py:function")
     add("--name", help="the engine's name; by default the file's or the function's")
-    add("-o", "--output", "--saveEngine", type=Path, metavar="FILE", help="also copy the engine file here")
-    add(*_PRECISION_FLAGS, dest="precision", action="store_true", help=argparse.SUPPRESS)
+    add(
+        "-o",
+        "--output",
+        "--saveEngine",
+        type=user_path,
+        metavar="FILE",
+        help="also copy the engine file here",
+    )
 
     add = parser.add_argument_group("graph functions").add_argument
     add("--weights", **repeated, metavar="PATH", help="a safetensors file, folder or index; repeatable")
@@ -97,9 +105,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="TensorRT-RTX's targets, as in 86,89",
     )
-    add("--version-compatible", "--versionCompatible", **switch, help="let later TensorRT versions load it")
+    add(
+        "--version-compatible",
+        "--versionCompatible",
+        "--vc",
+        **switch,
+        help="let later TensorRT versions load it",
+    )
     add("--hardware-compatibility", choices=("ampere_plus", "same_compute_capability"), help="other GPUs too")
     add("--device", type=int, metavar="N", help="the GPU to build for")
+
+    add = parser.add_argument_group("as trtexec spells them").add_argument
+    add("--onnx", metavar="FILE", help="GRAPH")
+    add(
+        "--memPoolSize",
+        dest="workspace_limit",
+        type=workspace_pool,
+        metavar="workspace:MiB",
+        help="--workspace-limit",
+    )
+    add("--noTF32", dest="no_tf32", action="store_true", help="the default")
+    add("--stronglyTyped", "--skipInference", "--buildOnly", action="store_true", help="always so")
 
     add = parser.add_argument_group("sample checks").add_argument
     add("--sample", **repeated, nargs=2, metavar=("INPUTS", "OUTPUTS"), help="saved arrays; repeatable")
@@ -144,10 +170,13 @@ def _samples(options: argparse.Namespace) -> list[Sample]:
 
 
 def execute(options: argparse.Namespace) -> Outcome:
-    if options.precision:
+    if (options.graph is None) == (options.onnx is None):
         raise UsageError(
-            "there are no precision flags: networks are strongly typed, so export the model in the types to run in"
+            "name one GRAPH: model.onnx (or --onnx=model.onnx), module:function or file.py:function"
         )
+    if options.tf32 and options.no_tf32:
+        raise UsageError("give --tf32 or --noTF32, not both")
+    options.graph = options.onnx if options.graph is None else options.graph
     profiles, params = _profiles(options), dict(options.param)
     samples = _samples(options)
     graph, name = load_graph(options.graph, params)
@@ -161,7 +190,7 @@ def execute(options: argparse.Namespace) -> Outcome:
             *options.plugins,
             *getattr(graph, "graph_files", ()),
         ]
-        check_destination(options.output, map(Path, [*sources, options.graph.rpartition(":")[0]]))
+        check_destination(options.output, map(user_path, [*sources, options.graph.rpartition(":")[0]]))
     given: Any = {
         key: value
         for key, value in vars(options).items()
@@ -180,7 +209,7 @@ def execute(options: argparse.Namespace) -> Outcome:
         ) from None
     assert entry.path is not None
     if options.output and not (options.output.exists() and options.output.samefile(entry.path)):
-        with entry.path.open("rb") as source, whole_file(options.output) as copy:
+        with entry.path.open("rb") as source, atomic_write(options.output, follow_link=True) as copy:
             shutil.copyfileobj(source, copy)
 
     document = entry_document(entry) | {

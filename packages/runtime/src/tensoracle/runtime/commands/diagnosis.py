@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from tensoracle.core import ArgumentError, _native
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.backend.library import EXTRAS, backend_named
 from tensoracle.runtime.commands.machine import CacheFolder, InstalledBackend, Machine
-from tensoracle.runtime.flags import FLAG_WORDS
 
 _MIN_CUDA, _MIN_CAPABILITY = 13000, 75
 _LOW_SPACE = 1 << 30
 # What each variable accepts, ignoring case where the pattern says so. Empty is the same as unset.
-_FLAG = ("(?i)" + "|".join(FLAG_WORDS), "1 or 0")
+_FLAG = ("", "1 or 0")  # the core reads these
 _SECONDS = (r"(?i)(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?", "a number of seconds")
 _ANY = ("(?s).*", "")
 _VARIABLES = {
@@ -141,11 +141,19 @@ def _cache(cache: CacheFolder, builds: bool) -> Iterator[Finding]:
         )
 
 
+def _flag(value: str) -> bool | None:
+    try:
+        return _native.read_flag("the flag", value)
+    except ArgumentError:
+        return None
+
+
 def _environment(machine: Machine) -> Iterator[Finding]:
     for name, value in machine.environment.items():
         if name in _VARIABLES:
             pattern, expected = _VARIABLES[name]
-            if value and not re.fullmatch(pattern, value, re.ASCII):
+            valid = re.fullmatch(pattern, value, re.ASCII) if pattern else _flag(value) is not None
+            if value and not valid:
                 # A wrong log level is ignored; the others make an open fail.
                 severity: Literal["error", "warning"] = "warning" if name == "TENSORACLE_LOG" else "error"
                 yield Finding(severity, "bad_setting", f"{name} is {value!r}; set it to {expected}.")
@@ -169,7 +177,7 @@ def _environment(machine: Machine) -> Iterator[Finding]:
 def diagnose(machine: Machine) -> list[Finding]:
     """The errors, then the warnings."""
     active = next((backend for backend in machine.backends if backend.active), None)
-    forbidden = FLAG_WORDS.get(machine.environment.get("TENSORACLE_NO_BUILD", "").lower())
+    forbidden = _flag(machine.environment.get("TENSORACLE_NO_BUILD", ""))
     builds = not forbidden and (active is None or active.name != "tensorrt_lean")
     findings = [
         *_driver(machine, active),

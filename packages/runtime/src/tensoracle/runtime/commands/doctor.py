@@ -6,10 +6,10 @@ import platform
 from collections.abc import Iterator
 
 from tensoracle.core import __version__
+from tensoracle.core.frame import Outcome
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.commands.diagnosis import diagnose, format_capability, format_cuda
 from tensoracle.runtime.commands.machine import Machine, examine
-from tensoracle.runtime.commands.outcome import Outcome
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 
 from tensoracle.core import CacheMissError
-from tensoracle.runtime.commands.outcome import UsageError
+from tensoracle.core.frame import UsageError
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.opening import load_engine
 
@@ -26,7 +26,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_named_engine(options: argparse.Namespace) -> Engine:
     """A file wins over a name, and a name over a key."""
-    text: str = options.engine
+    text: str = os.path.expanduser(options.engine)
     shared = {
         "plugins": options.plugin,
         "device": options.device,

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 
 from tensoracle.core import ArgumentError, BuildError, MissingFileError, TensoracleError
+from tensoracle.core.frame import UsageError
 from tensoracle.runtime.backend.builder import GraphFunction
-from tensoracle.runtime.commands.outcome import UsageError
 from tensoracle.runtime.onnx_graph import from_onnx
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -80,6 +80,7 @@ def _bind(function: object, text: str, params: Mapping[str, object]) -> GraphFun
 
 def load_graph(text: str, params: Mapping[str, object]) -> tuple[GraphFunction, str]:
     """The graph function, with `params` bound as keywords, and a name for its engine."""
+    text = os.path.expanduser(text)
     match = None if os.path.exists(text) else _FUNCTION.fullmatch(text)
     if match is None:
         if text.endswith(".py"):

@@ -4,13 +4,13 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError
+from tensoracle.core.paths import user_path
 from tensoracle.core.tensor_files import SavedTensor, list_tensors
 from tensoracle.runtime.declaration import TensorSpec
 from tensoracle.runtime.lossless import convert
@@ -23,11 +23,11 @@ def list_inputs(arguments: Iterable[str], stack: ExitStack) -> dict[str, SavedTe
     """The tensors by name, readable until `stack` closes. A .npy file's array is named after the file."""
     listed: dict[str, SavedTensor] = {}
     for argument in arguments:
-        named = "=" in argument and not os.path.exists(argument)
+        named = "=" in argument and not os.path.exists(user_path(argument))
         given, _, file = argument.partition("=") if named else ("", "", argument)
-        if os.path.isdir(file):
+        if os.path.isdir(user_path(file)):
             raise ArgumentError(f"{file!r} is a folder; name the files in it")
-        tensors = list_tensors(Path(file), stack)
+        tensors = list_tensors(user_path(file), stack)
         if named and len(tensors) != 1:
             raise ArgumentError(f"{file!r} holds {len(tensors)} arrays, so it cannot be the input {given!r}")
         for tensor in tensors:

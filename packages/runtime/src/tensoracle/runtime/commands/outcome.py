@@ -1,24 +1,12 @@
-"""What a command hands back to be printed."""
+"""The parts that the outcomes of several commands share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
+from tensoracle.core.frame import UsageError as UsageError
 from tensoracle.runtime.entry import Entry
-
-
-class UsageError(Exception):
-    """The command line is wrong, whatever the files hold."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    document: dict[str, Any]
-    """For --json."""
-    lines: list[str]
-    succeeded: bool = True
 
 
 def entry_document(entry: Entry) -> dict[str, Any]:

@@ -4,17 +4,13 @@ import argparse
 from contextlib import ExitStack
 from pathlib import Path
 
+from tensoracle.core.frame import Outcome, UsageError
+from tensoracle.core.paths import user_path
+from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.engine_argument import add_engine_arguments, load_named_engine
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, read_inputs
-from tensoracle.runtime.commands.outcome import (
-    Outcome,
-    UsageError,
-    array_lines,
-    arrays_document,
-    entry_document,
-)
+from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
 from tensoracle.runtime.commands.output_files import WRITERS, write_outputs
-from tensoracle.runtime.commands.whole_file import check_destination
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "-o",
         "--output",
-        type=Path,
+        type=user_path,
         required=True,
         metavar="FILE",
         help="a .safetensors or .npz file to write",
@@ -38,7 +34,7 @@ def execute(options: argparse.Namespace) -> Outcome:
         raise UsageError(f"the output is {str(output)!r}; name a {' or '.join(WRITERS)} file")
     with ExitStack() as stack:
         listed = list_inputs(options.inputs, stack)
-        check_destination(output, {Path(options.engine), *(tensor.path for tensor in listed.values())})
+        check_destination(output, {user_path(options.engine), *(tensor.path for tensor in listed.values())})
         engine = stack.enter_context(load_named_engine(options))
         inputs = read_inputs(listed, engine.inputs, cast=options.cast)
         outputs = stack.enter_context(engine.create_execution(cuda_graphs=False)).run(inputs)

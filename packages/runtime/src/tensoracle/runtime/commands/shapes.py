@@ -1,11 +1,13 @@
 """Shapes on the command line: `ids:8x64,mask:8x64`, as trtexec spells them, and `ids:1x1/8x64/64x512`."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 
-from tensoracle.runtime.commands.outcome import UsageError
+from tensoracle.core.frame import UsageError
 from tensoracle.runtime.declaration import Range, Shape
 
+_log = logging.getLogger("tensoracle")
 _SHAPE = r"(?:scalar|[0-9]{1,18}(?:\s*x\s*[0-9]{1,18})*)"
 # A name may hold colons, as TensorFlow's do. In quotes it may hold commas too.
 _ITEM = re.compile(
@@ -57,7 +59,10 @@ def parse_shapes(texts: Iterable[str], flag: str) -> dict[str, Shape]:
 def merge_bounds(
     shapes: dict[str, Shape | Range], low: dict[str, Shape], opt: dict[str, Shape], high: dict[str, Shape]
 ) -> dict[str, Shape | Range]:
-    """One profile from --shapes and the three bounds. As in trtexec, an optimum alone is a fixed shape."""
+    """One profile from --shapes and the three bounds. Raises UsageError.
+
+    As in trtexec, an optimum alone is a fixed shape, and two bounds supply the third, with a warning.
+    """
     profile = dict(shapes)
     for name in low | opt | high:
         given = shapes.get(name)
@@ -71,7 +76,18 @@ def merge_bounds(
         elif best is not None and name in low and name in high:
             profile[name] = Range(low[name], best, high[name])
         else:
-            bounds = {"--min-shapes": low.get(name), "--opt-shapes": best, "--max-shapes": high.get(name)}
-            missing = " and ".join(flag for flag, shape in bounds.items() if shape is None)
-            raise UsageError(f"{name!r} is missing from {missing}; a range needs all three")
+            profile[name] = _completed(name, low.get(name), best, high.get(name))
     return profile
+
+
+def _completed(name: str, low: Shape | None, best: Shape | None, high: Shape | None) -> Range:
+    bounds = {"--min-shapes": low, "--opt-shapes": best, "--max-shapes": high}
+    missing = [flag for flag, shape in bounds.items() if shape is None]
+    tuned = high if best is None else best
+    if tuned is None or len(missing) > 1:
+        raise UsageError(
+            f"{name!r} is missing from {' and '.join(missing)}; give a range's bounds, or one shape with --shapes"
+        )
+    effect = "it is tuned for its largest shape" if best is None else "its optimum is that bound too"
+    _log.warning("%r has no %s, so as in trtexec %s, %s", name, missing[0], effect, tuned)
+    return Range(tuned if low is None else low, tuned, tuned if high is None else high)
