@@ -1,8 +1,9 @@
 // Opening an engine from a graph function: from the cache if it is there, and otherwise built and saved.
 //
 // A graph function takes (nvinfer1::INetworkDefinition&, const weights_view&), and may take a constant_pool&
-// as well. It is called only to build or to check the graph, on the caller's thread. An exception from it
-// reaches the caller as it is, and leaves nothing behind.
+// as well. It is called at most once, on the caller's thread: always if there is no graph_version, and
+// otherwise only to build or to check the graph. An exception from it reaches the caller as it is, and leaves
+// nothing behind.
 #pragma once
 
 #include "tensoracle/detail/build.hpp"
@@ -42,7 +43,8 @@ inline entry_handle resolve(const builder_options& options, const graph_function
     const graph_function& graph;
     int device;
     callback_barrier barrier;
-  } work{options, graph, device, {}};
+    std::unique_ptr<defined_network> network;
+  } work{options, graph, device, {}, {}};
   tensoracle_request_callbacks callbacks{};
   callbacks.struct_size = sizeof callbacks;
   callbacks.user = &work;
@@ -55,7 +57,9 @@ inline entry_handle resolve(const builder_options& options, const graph_function
       register_declared_plugins(self.options);
       std::optional<device_scope> scope;
       if (!is_rtx) scope.emplace(self.device);
-      build(self.graph, wish, weights_view(opened), define_only != 0);
+      if (!self.network)
+        self.network = std::make_unique<defined_network>(self.graph, wish, weights_view(opened));
+      if (!define_only) std::exchange(self.network, nullptr)->build();
 #endif
     });
   };

@@ -50,7 +50,8 @@ struct load_options : engine_options {
 
 // docs/cpp.md describes each field.
 struct builder_options : engine_options {
-  // Required. Compiled code cannot be fingerprinted, so change it whenever the graph changes.
+  // Stands for the graph, so change it whenever that changes. If it is empty, the graph function runs on
+  // every open, and the network that it defines enters the key.
   std::string graph_version;
   std::map<std::string, param> params;
   std::vector<std::filesystem::path> weights, graph_files;
@@ -104,7 +105,7 @@ inline json encode_declaration(const builder_options& options, const json& backe
   for (const profile& ranges : options.more_profiles) profiles.push_back(encode_profile(ranges));
   json::object params;
   for (const auto& [name, value] : options.params) params[name] = value.encoded();
-  json::object fields{{"graph_version", options.graph_version},
+  json::object fields{{"graph_version", unless_empty(options.graph_version)},
                       {"params", params},
                       {"weights", options.weights},
                       {"graph_files", options.graph_files},

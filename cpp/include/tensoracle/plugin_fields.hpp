@@ -74,6 +74,11 @@ class plugin_fields {
     return has(name) ? value<T>(name) : otherwise;
   }
 
+  // The number of bytes behind a field.
+  static size_t size_of(const nvinfer1::PluginField& field) {
+    return (static_cast<size_t>(std::max(field.length, 0)) * bits_of(field.type) + 7) / 8;
+  }
+
   // Valid as long as this object.
   const nvinfer1::PluginFieldCollection& collection() const { return collection_; }
 
@@ -131,8 +136,7 @@ class plugin_fields {
     }
     if (field.length < 0 || (field.length > 0 && !field.data)) refuse(name, "has no data");
     const char* data = static_cast<const char*>(field.data);
-    const size_t size = (static_cast<size_t>(field.length) * bits_of(field.type) + 7) / 8;
-    fields_.push_back({name, field.type, field.length, std::vector<char>(data, data + size)});
+    fields_.push_back({name, field.type, field.length, std::vector<char>(data, data + size_of(field))});
   }
 
   const owned* find(std::string_view name) const {

@@ -48,8 +48,8 @@ std::string content_digest(const File& file, unsigned threads) {
   });
 }
 
-std::string content_digest(std::string_view bytes) {
-  return digest_tree(bytes.size(), 0,
+std::string content_digest(std::string_view bytes, unsigned threads) {
+  return digest_tree(bytes.size(), threads,
                      [&](uint64_t offset, size_t size, char*) { return bytes.substr(offset, size); });
 }
 

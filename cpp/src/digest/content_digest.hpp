@@ -12,6 +12,6 @@
 namespace tensoracle::core {
 
 std::string content_digest(const File& file, unsigned threads = 0);
-std::string content_digest(std::string_view bytes);
+std::string content_digest(std::string_view bytes, unsigned threads = 0);
 
 }  // namespace tensoracle::core

@@ -51,7 +51,46 @@ Json parse_settings(const Json& root, const Backend& backend) {
   return settings;
 }
 
+void check_declared_fields(const Json& root) {
+  check_fields(root,
+               {"name",
+                "backend",
+                "graph_version",
+                "graph_source",
+                "graph_arguments",
+                "params",
+                "weights",
+                "plugins",
+                "graph_files",
+                "profiles",
+                "optimization_level",
+                "workspace_limit",
+                "tf32",
+                "compute_capabilities",
+                "version_compatible",
+                "hardware_compatibility",
+                "io",
+                "device",
+                "cache_dir",
+                "cache_layers",
+                "force_rebuild",
+                "no_build",
+                "check_graph",
+                "lock_timeout",
+                "will_load"},
+               "the declaration");
+  check_fields(root.at("backend"), {"name", "version"}, "the backend");
+  for (const Json& profile : root.value("profiles", Json::array())) {
+    for (const auto& input : profile.items())
+      check_fields(input.value(), {"min", "opt", "max"}, "the range of " + quote(input.key()));
+  }
+  const Json io = root.value("io", Json::object());
+  for (const auto& tensor : io.items())
+    check_fields(tensor.value(), {"dtype", "shape"}, "what io says of " + quote(tensor.key()));
+}
+
 EngineDeclaration read_declaration(const Json& root) {
+  check_declared_fields(root);
   EngineDeclaration result;
   result.name = root.value("name", "");
   if (result.name.empty() || result.name.size() > 255 || result.name.find('\0') != std::string::npos) {
@@ -60,9 +99,8 @@ EngineDeclaration read_declaration(const Json& root) {
   result.graph = Json::object();
   if (root.contains("graph_version")) result.graph["version"] = root.at("graph_version").get<std::string>();
   if (root.contains("graph_source")) result.graph["source"] = root.at("graph_source");
-  if (result.graph.empty() || result.graph.value("version", "given").empty()) {
-    refuse("graph_version is empty; give the graph a version, and change it whenever the graph changes");
-  }
+  if (result.graph.value("version", "given").empty())
+    refuse("graph_version is empty; give the graph a version, or leave it out to go by the graph's network");
   if (!root.value("graph_arguments", Json()).empty()) result.graph["arguments"] = root.at("graph_arguments");
   if (!root.value("params", Json()).empty()) result.graph["params"] = root.at("params");
   for (const auto& [field, paths] : {std::pair{"weights", &result.weights},
@@ -121,6 +159,16 @@ Json parse_options(const char* source, const char* what) {
   for (auto field = root.begin(); field != root.end();)
     field = field->is_null() ? root.erase(field) : ++field;
   return root;
+}
+
+void check_fields(const Json& object, const std::vector<std::string>& known, const std::string& what) {
+  if (!object.is_object()) return;
+  for (const auto& field : object.items()) {
+    if (field.value().is_null() || std::count(known.begin(), known.end(), field.key())) continue;
+    std::string fields;
+    for (const std::string& name : known) fields += text(fields.empty() ? "" : ", ", name);
+    refuse(what, " has the unknown field ", quote(field.key()), "; its fields are ", fields);
+  }
 }
 
 EngineDeclaration parse_declaration(const char* source) {

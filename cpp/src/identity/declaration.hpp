@@ -35,6 +35,9 @@ struct EngineDeclaration {
   CacheLocation cache;
   bool force_rebuild = false, no_build = false, check_graph = false, will_load = false;
   std::optional<double> lock_timeout;
+
+  // Whether nothing was given to stand for the graph, so that the network which it defines does.
+  bool by_network() const { return !graph.contains("version") && !graph.contains("source"); }
 };
 
 // A field that is null counts as left out.
@@ -42,6 +45,9 @@ EngineDeclaration parse_declaration(const char* source);
 
 // Parses a JSON object from a caller, and drops its null fields.
 Json parse_options(const char* source, const char* what);
+
+// Refuses a field of `object` that is not in `known`. `what` names the object in the message.
+void check_fields(const Json& object, const std::vector<std::string>& known, const std::string& what);
 
 // Seconds from an environment variable, if it is set.
 std::optional<double> environment_seconds(const char* name);

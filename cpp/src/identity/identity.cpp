@@ -10,6 +10,15 @@
 namespace tensoracle::core {
 namespace {
 
+constexpr size_t kLongestValue = 160, kMostDifferences = 8;
+
+std::string shortened(std::string words) {
+  if (words.size() <= kLongestValue) return words;
+  size_t end = kLongestValue;
+  while (end && (words[end] & 0xc0) == 0x80) --end;  // not within a character
+  return words.substr(0, end) + "...";
+}
+
 Json profile_json(const Profile& profile) {
   Json inputs = Json::object();
   for (const auto& [name, range] : profile)
@@ -54,6 +63,15 @@ void compare(const std::string& field, const Json& before, const Json& after,
              before.front().is_object()) {
     for (size_t index = 0; index < before.size(); ++index)
       compare(child(text(index)), before[index], after[index], found);
+  } else if (before.is_array() && after.is_array() &&
+             std::max(format_value(before).size(), format_value(after).size()) > kLongestValue) {
+    // Cut short, two long lists would look the same.
+    if (before.size() != after.size())
+      found.push_back({field, text(before.size(), " items"), text(after.size(), " items")});
+    for (size_t index = 0; index < std::min(before.size(), after.size()); ++index) {
+      if (dump_json(before[index]) != dump_json(after[index]))
+        return compare(child(text(index)), before[index], after[index], found);
+    }
   } else {
     found.push_back({field, format_value(before), format_value(after)});
   }
@@ -95,11 +113,18 @@ Json make_identity(const EngineDeclaration& declaration, ContentDigests digests,
     identity["more_profiles"].push_back(profile_json(declaration.profiles[index]));
   }
   if (!digests.graph_files.empty()) identity["graph"]["files"] = digests.graph_files;
+  if (!digests.network.empty()) identity["graph"]["network"] = digests.network;
   if (!digests.samples.empty()) identity["samples"] = digests.samples;
   return identity;
 }
 
 std::string key_of(const Json& identity) { return sha256_hex(dump_json(identity)); }
+
+std::string structural_key(Json identity, const Json& record) {
+  for (const char* field : {"name", "weights", "samples"}) identity.erase(field);
+  identity["graph"] = record;
+  return key_of(identity);
+}
 
 std::vector<Difference> differences(const Json& before, const Json& after) {
   std::vector<Difference> found;
@@ -109,9 +134,13 @@ std::vector<Difference> differences(const Json& before, const Json& after) {
 
 std::string format_differences(const std::vector<Difference>& found) {
   std::string joined;
-  for (const Difference& item : found)
-    joined += text(joined.empty() ? "" : "; ", item.field, ": ", item.before, " -> ", item.after);
-  return joined;
+  for (size_t index = 0; index < std::min(found.size(), kMostDifferences); ++index) {
+    const Difference& item = found[index];
+    joined += text(index ? "; " : "", shortened(item.field), ": ", shortened(item.before), " -> ",
+                   shortened(item.after));
+  }
+  return found.size() > kMostDifferences ? text(joined, "; and ", found.size() - kMostDifferences, " more")
+                                         : joined;
 }
 
 }  // namespace tensoracle::core

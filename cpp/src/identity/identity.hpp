@@ -10,7 +10,7 @@ namespace tensoracle::core {
 
 struct ContentDigests {
   std::vector<std::string> weights, plugins, graph_files;
-  std::string samples;
+  std::string samples, network;
 };
 
 // What a plan is built for. With TensorRT this asks the GPU.
@@ -24,13 +24,17 @@ Json make_identity(const EngineDeclaration& declaration, ContentDigests digests,
 
 std::string key_of(const Json& identity);
 
+// A key that leaves out the weights' values, the name and the samples: checkpoints of one model share it.
+// `record` is the network's, without those values.
+std::string structural_key(Json identity, const Json& record);
+
 // One field in which two documents differ: {"inputs.ids.max", "(64, 256)", "(64, 512)"}.
 struct Difference {
   std::string field, before, after;
 };
 std::vector<Difference> differences(const Json& before, const Json& after);
 
-// "inputs.ids.max: (64, 256) -> (64, 512); ..."
+// "inputs.ids.max: (64, 256) -> (64, 512); ...", of a bounded length
 std::string format_differences(const std::vector<Difference>& found);
 
 }  // namespace tensoracle::core

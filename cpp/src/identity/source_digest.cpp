@@ -5,6 +5,7 @@
 #include "platform/atomic_file.hpp"
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
+#include "weights/weight_files.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -35,16 +36,9 @@ void remember(const std::string& digest, const FileStamp& stamp, const CacheLoca
   });
 }
 
-[[noreturn]] void fail_changed(const std::string& path) {
-  throw Error(
-      TENSORACLE_BAD_WEIGHTS,
-      text(quote(path), " changed while it was in use, so nothing was saved. Try again once it is complete."),
-      "changed");
-}
-
 }  // namespace
 
-SourceDigest::SourceDigest(const File& file, const CacheLocation& cache) : file_(&file) {
+SourceDigest::SourceDigest(const File& file, const CacheLocation& cache) : path_(file.path()) {
   const int64_t now = wall_clock();
   stamp_ = file.stamp();
   // Only the kernel sets ctime, and every change moves it. A file system without it reports 0.
@@ -58,7 +52,7 @@ SourceDigest::SourceDigest(const File& file, const CacheLocation& cache) : file_
 
 void SourceDigest::check_unchanged(const CacheLocation& cache) const {
   if (path_status(path()).stamp != stamp_) fail_changed(path());
-  if (!settled_ && SourceDigest(*file_, cache).digest() != digest_) fail_changed(path());
+  if (!settled_ && SourceDigest(File(path_), cache).digest() != digest_) fail_changed(path());
 }
 
 }  // namespace tensoracle::core

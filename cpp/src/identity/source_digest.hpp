@@ -12,19 +12,20 @@ namespace tensoracle::core {
 // use.
 inline constexpr int64_t kSettlingNanoseconds = 2'000'000'000;
 
+// It does not keep the file open: a model may have more files than a process may have descriptors.
 class SourceDigest {
  public:
-  // `file` must outlive this object.
   SourceDigest(const File& file, const CacheLocation& cache);
 
   const std::string& digest() const { return digest_; }
-  const std::string& path() const { return file_->path(); }
+  const std::string& path() const { return path_; }
+  const FileStamp& stamp() const { return stamp_; }
 
   // Throws unless the path still names the file that was hashed, with the same content.
   void check_unchanged(const CacheLocation& cache) const;
 
  private:
-  const File* file_;
+  std::string path_;
   FileStamp stamp_;
   bool settled_;
   std::string digest_;

@@ -116,6 +116,8 @@ tensoracle_status tensoracle_entry_open(const char* query, tensoracle_entry** en
   return guard(error, [&] {
     required(entry, "entry");
     const Json options = parse_options(query, "the query");
+    check_fields(options, {"path", "name", "key", "backend", "device", "cache_dir", "cache_layers"},
+                 "the query");
     const double start = steady_clock();
     std::unique_ptr<tensoracle_entry> found = read_json(TENSORACLE_INVALID_ARGUMENT, "the query", [&] {
       const CacheLocation cache = locate_cache(options);

@@ -70,7 +70,7 @@ std::optional<EntryFileName> parse_entry_file_name(std::string_view name) {
   }
   if (parts.size() == 3 && parts[2] == "engine") return EntryFileName{parts[0], parts[1], "", parts[2]};
   if (parts.size() == 4 && parts[2].size() == kTagDigits && is_hex(parts[2]) &&
-      (parts[3] == "kernels" || parts[3] == "check")) {
+      (parts[3] == "kernels" || parts[3] == "check" || parts[3] == "adoption")) {
     return EntryFileName{parts[0], parts[1], parts[2], parts[3]};
   }
   return {};

@@ -3,6 +3,7 @@
 //   engines/<stem>.engine          stem = <slug>.<key>, and the slug is the name, made safe for a file
 //   engines/<stem>.<tag>.kernels   TensorRT-RTX's kernels; the tag stands for GPU kind, driver and TF32 state
 //   engines/<stem>.<tag>.check     the verdict of the entry's samples there
+//   engines/<stem>.<tag>.adoption  what an entry of an earlier release was found to hold
 //   locks/<key>.lock               while an entry is being built
 //   digests/<device>-<inode>       a remembered file digest
 //   timings/<tag>.timings          TensorRT's timing cache
@@ -42,7 +43,7 @@ std::string entry_path(const std::string& cache, std::string_view name, const st
 struct EntryFileName {
   std::string slug, key;
   std::string tag;   // empty for the engine itself
-  std::string kind;  // "engine", "kernels" or "check"
+  std::string kind;  // "engine", "kernels", "check" or "adoption"
 };
 std::optional<EntryFileName> parse_entry_file_name(std::string_view name);
 

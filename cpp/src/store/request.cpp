@@ -7,6 +7,7 @@
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
 #include "signature/declared_io.hpp"
+#include "store/adoption.hpp"
 #include "store/fingerprint.hpp"
 #include "store/heartbeat.hpp"
 #include "store/search.hpp"
@@ -26,12 +27,12 @@ class Stopwatch {
   const double start_ = steady_clock();
 };
 
-std::vector<File> open_files(const std::vector<std::string>& paths, const char* what) {
-  std::vector<File> files;
+std::vector<std::string> find_files(const std::vector<std::string>& paths, const char* what) {
+  std::vector<std::string> files;
   for (const std::string& path : paths) {
     if (path_status(path).kind == PathKind::missing)
       fail(TENSORACLE_FILE_NOT_FOUND, "the ", what, " ", quote(path), " does not exist");
-    files.emplace_back(absolute_path(path));
+    files.push_back(File(absolute_path(path)).path());
   }
   return files;
 }
@@ -57,9 +58,9 @@ void check_callback(int result, const char* name) {
 
 tensoracle_request::tensoracle_request(EngineDeclaration declared)
     : declaration_(std::move(declared)),
-      weight_files_(open_weight_files(declaration_.weights)),
-      plugin_files_(open_files(declaration_.plugins, "plugin library")),
-      graph_files_(open_files(declaration_.graph_files, "graph file")) {}
+      weight_files_(find_weight_files(declaration_.weights)),
+      plugin_files_(find_files(declaration_.plugins, "plugin library")),
+      graph_files_(find_files(declaration_.graph_files, "graph file")) {}
 
 Samples& tensoracle_request::samples() {
   if (phase_ != Phase::declaring)
@@ -75,19 +76,31 @@ std::string tensoracle_request::label() const {
   return text("engine ", quote(declaration_.name), " (", key_.substr(0, 12), ")");
 }
 
-void tensoracle_request::identify() {
+void tensoracle_request::identify(const tensoracle_request_callbacks& callbacks) {
+  if (declaration_.by_network() && !declaration_.backend.can_build()) {
+    fail(TENSORACLE_CACHE_MISS, "with no graph_version, ", quote(declaration_.name),
+         " is known by its network, and tensorrt_lean cannot define one. Build it and open it with a "
+         "graph_version, or use load_engine.");
+  }
   {
     const Stopwatch watch(seconds_.hashing);
-    for (const WeightFile& weights : weight_files_)
-      weight_digests_.emplace_back(weights.file, declaration_.cache);
-    for (const File& file : plugin_files_) plugin_digests_.emplace_back(file, declaration_.cache);
-    for (const File& file : graph_files_) graph_digests_.emplace_back(file, declaration_.cache);
+    const CacheLocation& cache = declaration_.cache;
+    for (WeightFile& weights : weight_files_)
+      weights.stamp = weight_digests_.emplace_back(File(weights.path), cache).stamp();
+    for (const std::string& file : plugin_files_) plugin_digests_.emplace_back(File(file), cache);
+    for (const std::string& file : graph_files_) graph_digests_.emplace_back(File(file), cache);
+    if (declaration_.by_network()) {
+      defined_network(callbacks).require_complete();
+      record_ = read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
+                          [&] { return network_->record(Network::Values::place); });
+    }
   }
-  identity_ = make_identity(declaration_,
-                            {digests_of(weight_digests_), digests_of(plugin_digests_),
-                             digests_of(graph_digests_), samples_.digest()},
-                            target_of(declaration_.backend, declaration_.settings,
-                                      declaration_.compute_capabilities, declaration_.device));
+  identity_ =
+      make_identity(declaration_,
+                    {digests_of(weight_digests_), digests_of(plugin_digests_), digests_of(graph_digests_),
+                     samples_.digest(), record_.is_null() ? "" : key_of(record_)},
+                    target_of(declaration_.backend, declaration_.settings, declaration_.compute_capabilities,
+                              declaration_.device));
   key_ = key_of(identity_);
 }
 
@@ -130,20 +143,44 @@ void tensoracle_request::take_lock(LockFile& lock, const tensoracle_request_call
   if (result == LockResult::unsupported) log_info(lock.problem(), "; building without a lock");
 }
 
+tensoracle_request::Entry tensoracle_request::adopt(const tensoracle_request_callbacks& callbacks) {
+  if (declaration_.force_rebuild) return nullptr;
+  const Stopwatch watch(seconds_.verifying);
+  Adoption found = tensoracle::core::adopt(declaration_, identity_, [&] {
+    return declaration_.backend.can_build() ? &defined_network(callbacks) : nullptr;
+  });
+  obstacle_ = std::move(found.obstacle);
+  if (found.entry) found.entry->reason = "hit";
+  return std::move(found.entry);
+}
+
 std::string tensoracle_request::miss_reason() const {
   if (declaration_.force_rebuild) return "force_rebuild";
-  return damage_.empty() ? explain_miss(declaration_.cache, identity_) : damage_.back();
+  if (!damage_.empty()) return damage_.back();
+  return obstacle_.empty() ? explain_miss(declaration_.cache, identity_, record_) : obstacle_;
 }
 
 void tensoracle_request::run_graph(const tensoracle_request_callbacks& callbacks, Phase phase) {
-  weights_ = std::make_unique<tensoracle_weights>(weight_files_);
+  const bool first = !weights_;
+  if (first) weights_ = std::make_unique<tensoracle_weights>(weight_files_);
   phase_ = phase;
-  const int result = callbacks.build(callbacks.user, this, weights_.get(), phase == Phase::checking);
+  const int result = callbacks.build(callbacks.user, this, weights_.get(), phase == Phase::defining);
   phase_ = Phase::resolving;
-  trim_heap();
+  if (phase == Phase::building) trim_heap();
   check_callback(result, "build");
-  if (phase == Phase::building ? !built_ : network_.is_null())
+  if (phase == Phase::building ? !built_ : !network_)
     fail(TENSORACLE_BAD_STATE, "the build callback delivered nothing");
+  if (first && !weights_->tensors.empty() && !weights_->any_handed_out()) {
+    log_warning(
+        "the graph of ", quote(declaration_.name), " read none of its weights (",
+        quote(weights_->paths.front()), weights_->paths.size() > 1 ? " and more" : "",
+        "), so they are not in the engine. Read them from its second argument, or leave weights out.");
+  }
+}
+
+const Network& tensoracle_request::defined_network(const tensoracle_request_callbacks& callbacks) {
+  if (!network_) run_graph(callbacks, Phase::defining);
+  return *network_;
 }
 
 // Everything after the first miss.
@@ -164,7 +201,9 @@ tensoracle_request::Entry tensoracle_request::obtain(const tensoracle_request_ca
   }
   if (callbacks.fetch && !declaration_.force_rebuild) {
     check_callback(callbacks.fetch(callbacks.user, this), "fetch");
-    if (Entry entry = look_up()) {
+    Entry entry = look_up();
+    if (!entry) entry = adopt(callbacks);
+    if (entry) {
       entry->reason = "fetched";
       return entry;
     }
@@ -174,6 +213,7 @@ tensoracle_request::Entry tensoracle_request::obtain(const tensoracle_request_ca
     fail(TENSORACLE_CACHE_MISS, label(), " is not in the cache, and ",
          declaration_.no_build ? "building is forbidden" : "tensorrt_lean cannot build", ": ", reason);
   }
+  if (network_) check_buildable();
   damage_.empty() ? log_info("building ", label(), ": ", reason)
                   : log_warning("rebuilding ", label(), ": ", reason);
   build_start_ = steady_clock();
@@ -190,11 +230,10 @@ tensoracle_request::Entry tensoracle_request::obtain(const tensoracle_request_ca
 
 void tensoracle_request::check_graph(const tensoracle_entry& entry,
                                      const tensoracle_request_callbacks& callbacks) {
-  run_graph(callbacks, Phase::checking);
-  const std::string what = "the network record of " + quote(entry.path);
-  const Json stored = parse_json(entry.file.section("network"), TENSORACLE_CORRUPT_ENGINE, what);
+  const Network& current = defined_network(callbacks);
   const std::string found =
-      read_json(TENSORACLE_CORRUPT_ENGINE, what, [&] { return first_network_difference(stored, network_); });
+      read_json(TENSORACLE_CORRUPT_ENGINE, "the network record of " + quote(entry.path),
+                [&] { return first_network_difference(stored_record(entry.file, entry.path), current); });
   if (found.empty()) return;
   fail(TENSORACLE_STALE_GRAPH, "the graph function no longer defines the network of ", label(), ": ", found,
        ". Change graph_version, or put what changed in params.");
@@ -204,29 +243,37 @@ tensoracle_request::Entry tensoracle_request::resolve(const tensoracle_request_c
   if (phase_ != Phase::declaring) fail(TENSORACLE_BAD_STATE, "a request is resolved once");
   required(callbacks.build, "the build callback");
   phase_ = Phase::resolving;
-  identify();
+  identify(callbacks);
   Entry entry = look_up();
+  if (!entry) entry = adopt(callbacks);
   if (!entry) entry = obtain(callbacks);
   if (!entry->built) {
     check_declared_io(declaration_.io, parse_tensors({{"tensors", entry->file.header().at("io")}}));
-    if (declaration_.check_graph && declaration_.backend.can_build()) check_graph(*entry, callbacks);
+    if (declaration_.check_graph && declaration_.backend.can_build() && !declaration_.by_network())
+      check_graph(*entry, callbacks);
     // A caller that goes on to load the plan records the use once that has worked.
     if (!declaration_.will_load) entry->record_use();
   }
   entry->seconds = seconds_;
-  entry->declared_plugins.emplace();
-  for (const File& file : plugin_files_) entry->declared_plugins->push_back(file.path());
+  entry->declared_plugins = plugin_files_;
   warn_if_tf32_is_forced(*entry);
   return entry;
 }
 
 Json tensoracle_request::describe() const {
-  if (key_.empty()) fail(TENSORACLE_BAD_STATE, "a request has no key until it is resolved");
-  return {{"key", key_}, {"identity", identity_}, {"path", path()}, {"cache_dir", declaration_.cache.folder}};
+  if (key_.empty())
+    fail(TENSORACLE_BAD_STATE,
+         "a request has no key until it is resolved, nor before its network is set if it has no "
+         "graph_version");
+  return {{"key", key_},
+          {"identity", identity_},
+          {"path", path()},
+          {"cache_dir", declaration_.cache.folder},
+          {"needs_earlier_entry", declaration_.no_build && had_another_key(identity_)}};
 }
 
 void tensoracle_request::set_network(Json network) {
-  if (phase_ != Phase::building && phase_ != Phase::checking)
+  if (phase_ != Phase::building && phase_ != Phase::defining)
     fail(TENSORACLE_BAD_STATE, "the network is set from the build callback");
   const std::vector<TensorSpec> tensors = parse_tensors(network);
   if (names_of(tensors, true).size() == tensors.size()) {
@@ -234,43 +281,61 @@ void tensoracle_request::set_network(Json network) {
          "the graph function marked no output; mark each result as an output of the network");
   }
   if (!network.contains("layers")) network["layers"] = Json::array();
-  if (phase_ == Phase::building) {
-    // A declaration cannot give the range of a shape tensor's values, so one with such an input cannot be
-    // built.
-    for (const Json& tensor : network.at("tensors")) {
-      if (tensor.at("input")) check_runnable({{"tensors", Json::array({tensor})}});
+  network_.emplace(std::move(network), *weights_);
+  if (phase_ != Phase::building) return;
+  // A backend that defines the network anew for the build must come to the one that is in the key.
+  if (!record_.is_null()) {
+    const Json again = network_->record(Network::Values::place);
+    if (again != record_) {
+      fail(TENSORACLE_BUILD_FAILED, "the graph of ", label(),
+           " defined another network the second time: ", first_network_difference(record_, again));
     }
-    check_declared_inputs(declaration_.profiles, tensors);
-    check_declared_io(declaration_.io, tensors);
-    samples_.check_against(tensors, declaration_.profiles);
   }
-  network_ = std::move(network);
+  check_buildable();
+}
+
+void tensoracle_request::check_buildable() const {
+  const Json& network = network_->description();
+  const std::vector<TensorSpec> tensors = parse_tensors(network);
+  // A declaration cannot give the range of a shape tensor's values, so one with such an input cannot be
+  // built.
+  for (const Json& tensor : network.at("tensors")) {
+    if (tensor.at("input")) check_runnable({{"tensors", Json::array({tensor})}});
+  }
+  check_declared_inputs(declaration_.profiles, tensors);
+  check_declared_io(declaration_.io, tensors);
+  samples_.check_against(tensors, declaration_.profiles);
 }
 
 Json tensoracle_request::make_header() const {
-  return {{"kind", "engine"},
-          {"key", key_},
-          {"identity", identity_},
-          {"io", network_.at("tensors")},
-          {"build",
-           {{"time", wall_clock() / 1'000'000'000},
-            {"seconds", steady_clock() - build_start_},
-            {"tensoracle", tensoracle_version()},
-            {"fp32_products", network_.value("fp32_products", false)},
-            {"weights", records_of(weight_digests_)},
-            {"plugins", records_of(plugin_digests_)},
-            {"graph_files", records_of(graph_digests_)}}}};
+  const Json& network = network_->description();
+  Json header = {{"kind", "engine"},
+                 {"key", key_},
+                 {"identity", identity_},
+                 {"io", network.at("tensors")},
+                 {"build",
+                  {{"time", wall_clock() / 1'000'000'000},
+                   {"seconds", steady_clock() - build_start_},
+                   {"tensoracle", tensoracle_version()},
+                   {"fp32_products", network.value("fp32_products", false)},
+                   {"weights", records_of(weight_digests_)},
+                   {"plugins", records_of(plugin_digests_)},
+                   {"graph_files", records_of(graph_digests_)}}}};
+  if (is_complete(network))
+    header["build"]["structure"] = structural_key(identity_, network_->record(Network::Values::none));
+  return header;
 }
 
 void tensoracle_request::set_plan(std::string_view plan) {
-  if (phase_ != Phase::building || network_.is_null())
+  if (phase_ != Phase::building || !network_)
     fail(TENSORACLE_BAD_STATE, "the plan is set from the build callback, after the network");
   if (plan.empty()) fail(TENSORACLE_BUILD_FAILED, "the plan is empty");
   for (const auto* sources : {&weight_digests_, &plugin_digests_, &graph_digests_}) {
     for (const SourceDigest& source : *sources) source.check_unchanged(declaration_.cache);
   }
   Json header = make_header();
-  const std::string network = dump_json(network_);
+  const std::string network =
+      dump_json(record_.is_null() ? network_->record(Network::Values::digest) : record_);
   std::vector<Section> sections = {{"plan", plan}, {"network", network}};
   samples_.add_to(header, sections);
   try {

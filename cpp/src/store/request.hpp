@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "identity/network.hpp"
 #include "identity/source_digest.hpp"
 #include "platform/lock.hpp"
 #include "store/entry.hpp"
@@ -25,31 +26,39 @@ struct tensoracle_request {
   std::string timings_path(bool for_writing) const;
 
  private:
-  enum class Phase { declaring, resolving, checking, building };
+  enum class Phase { declaring, resolving, defining, building };
 
-  void identify();
+  void identify(const tensoracle_request_callbacks& callbacks);
   Entry look_up();
+  Entry adopt(const tensoracle_request_callbacks& callbacks);
   Entry obtain(const tensoracle_request_callbacks& callbacks);
   void take_lock(tensoracle::core::LockFile& lock, const tensoracle_request_callbacks& callbacks);
   std::string miss_reason() const;
   void run_graph(const tensoracle_request_callbacks& callbacks, Phase phase);
+  const tensoracle::core::Network& defined_network(const tensoracle_request_callbacks& callbacks);
+  void check_buildable() const;
   void check_graph(const tensoracle_entry& entry, const tensoracle_request_callbacks& callbacks);
   Json make_header() const;
   std::string path() const;
   std::string label() const;
 
   const tensoracle::core::EngineDeclaration declaration_;
-  const std::vector<tensoracle::core::WeightFile> weight_files_;
-  const std::vector<tensoracle::core::File> plugin_files_, graph_files_;
+  std::vector<tensoracle::core::WeightFile> weight_files_;
+  const std::vector<std::string> plugin_files_, graph_files_;
   tensoracle::core::Samples samples_;
   Phase phase_ = Phase::declaring;
 
   std::vector<tensoracle::core::SourceDigest> weight_digests_, plugin_digests_, graph_digests_;
-  Json identity_, network_;
+  Json identity_;
   std::string key_;
   // What the last look-up found wrong with files that bear the key.
   std::vector<std::string> damage_;
+  // Why an entry of an earlier release was not adopted.
+  std::string obstacle_;
   std::unique_ptr<tensoracle_weights> weights_;
+  std::optional<tensoracle::core::Network> network_;
+  // The network's record, if its digest is in the identity.
+  Json record_;
   Entry built_;
   tensoracle_entry::Seconds seconds_;
   double build_start_ = 0;

@@ -54,7 +54,10 @@ tensoracle_status tensoracle_request_set_network(tensoracle_request* request, co
 
 tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan, size_t size,
                                               tensoracle_error** error) {
-  return guard(error, [&] { required(request, "request")->set_plan(bytes_of(plan, size)); });
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
+              [&] { required(request, "request")->set_plan(bytes_of(plan, size)); });
+  });
 }
 
 tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,

@@ -6,15 +6,10 @@
 #include "abi/log.hpp"
 #include "identity/identity.hpp"
 #include "platform/folder.hpp"
+#include "store/fingerprint.hpp"
 
 namespace tensoracle::core {
 namespace {
-
-struct Candidate {
-  std::string path, key;
-  Json identity;
-  int64_t last_use;
-};
 
 struct Candidates {
   std::vector<Candidate> readable;
@@ -46,22 +41,43 @@ Candidates candidates(const CacheLocation& cache, const std::string& name, const
   return found;
 }
 
+// Empty if the entry's record cannot be read.
+std::string explain_network(const std::string& path, const Json& record) {
+  std::string found;
+  guard(nullptr, [&] {
+    found = first_network_difference(stored_record(EngineFile(File(path), "engine"), path), record);
+  });
+  return found;
+}
+
 }  // namespace
 
-std::string explain_miss(const CacheLocation& cache, const Json& identity) {
+std::vector<Candidate> entries_named(const CacheLocation& cache, const std::string& name) {
+  return candidates(cache, name, "").readable;
+}
+
+std::string explain_miss(const CacheLocation& cache, const Json& identity, const Json& record) {
   const std::string name = identity.at("name");
   std::vector<Difference> nearest;
-  int64_t nearest_use = 0;
-  for (const Candidate& candidate : candidates(cache, name, "").readable) {
+  Candidate nearest_entry{};
+  for (Candidate& candidate : entries_named(cache, name)) {
     std::vector<Difference> found = differences(candidate.identity, identity);
     if (found.empty()) continue;
     if (nearest.empty() || found.size() < nearest.size() ||
-        (found.size() == nearest.size() && candidate.last_use > nearest_use)) {
+        (found.size() == nearest.size() && candidate.last_use > nearest_entry.last_use)) {
       nearest = std::move(found);
-      nearest_use = candidate.last_use;
+      nearest_entry = std::move(candidate);
     }
   }
-  return nearest.empty() ? "no entry named " + quote(name) : format_differences(nearest);
+  if (nearest.empty()) return "no entry named " + quote(name);
+  const auto digests = std::find_if(nearest.begin(), nearest.end(),
+                                    [](const Difference& item) { return item.field == "graph.network"; });
+  const bool comparable = digests != nearest.end() && !record.is_null() &&
+                          nearest_entry.identity.contains("/graph/network"_json_pointer);
+  const std::string layer = comparable ? explain_network(nearest_entry.path, record) : "";
+  if (layer.empty()) return format_differences(nearest);
+  nearest.erase(digests);
+  return nearest.empty() ? layer : text(format_differences(nearest), "; ", layer);
 }
 
 std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const std::string& name,

@@ -7,8 +7,17 @@
 
 namespace tensoracle::core {
 
-// Why there is no entry for `identity`: its differences from the nearest entry of the same name.
-std::string explain_miss(const CacheLocation& cache, const Json& identity);
+// An entry of which only the header has been read.
+struct Candidate {
+  std::string path, key;
+  Json identity;
+  int64_t last_use;
+};
+std::vector<Candidate> entries_named(const CacheLocation& cache, const std::string& name);
+
+// Why there is no entry for `identity`: its differences from the nearest entry of the same name. `record` is
+// that of the network whose digest is in the identity, or null.
+std::string explain_miss(const CacheLocation& cache, const Json& identity, const Json& record);
 
 // The one entry with this name and this start of a key (either may be empty) that `backend` can load on
 // `device`.

@@ -11,10 +11,11 @@ namespace tensoracle::core {
 namespace {
 
 void add_file(const std::string& path, std::vector<std::string> promised, std::vector<WeightFile>& files) {
-  File file(absolute_path(path));
+  const File file(absolute_path(path));
   const FileStamp stamp = file.stamp();
-  const auto same = [&](const WeightFile& other) { return other.file.stamp().same_file(stamp); };
-  if (std::none_of(files.begin(), files.end(), same)) files.push_back({std::move(file), std::move(promised)});
+  const auto same = [&](const WeightFile& other) { return other.stamp.same_file(stamp); };
+  if (std::none_of(files.begin(), files.end(), same))
+    files.push_back({file.path(), stamp, std::move(promised)});
 }
 
 void add_index(const std::string& path, std::vector<WeightFile>& files) {
@@ -67,7 +68,14 @@ void add_folder(const std::string& folder, std::vector<WeightFile>& files) {
 
 }  // namespace
 
-std::vector<WeightFile> open_weight_files(const std::vector<std::string>& paths) {
+void fail_changed(const std::string& path) {
+  throw Error(
+      TENSORACLE_BAD_WEIGHTS,
+      text(quote(path), " changed while it was in use, so nothing was saved. Try again once it is complete."),
+      "changed");
+}
+
+std::vector<WeightFile> find_weight_files(const std::vector<std::string>& paths) {
   std::vector<WeightFile> files;
   for (const std::string& path : paths) {
     if (path.empty()) fail(TENSORACLE_INVALID_ARGUMENT, "a weights path is empty");

@@ -9,12 +9,16 @@
 namespace tensoracle::core {
 
 struct WeightFile {
-  File file;
+  std::string path;
+  // The path must still name this file when it is mapped.
+  FileStamp stamp;
   // The tensors that a sharded index promises to be in it.
   std::vector<std::string> promised;
 };
 
-// Opens each file once, however often it is named. Reads no weights file, only indexes.
-std::vector<WeightFile> open_weight_files(const std::vector<std::string>& paths);
+// Each file once, however often it is named. Reads no weights file, only indexes, and leaves none open.
+std::vector<WeightFile> find_weight_files(const std::vector<std::string>& paths);
+
+[[noreturn]] void fail_changed(const std::string& path);
 
 }  // namespace tensoracle::core

@@ -46,14 +46,21 @@ size_t edit_distance(std::string_view from, std::string_view to) {
 tensoracle_weights::tensoracle_weights(const std::vector<WeightFile>& files) {
   std::map<std::string, const WeightFile*> homes;
   for (const WeightFile& source : files) {
-    const std::string& path = paths.emplace_back(source.file.path());
-    Safetensors parsed = parse_safetensors(mappings_.emplace_back(source.file).bytes(), path);
-    metadata.merge(parsed.metadata);
+    const std::string& path = paths.emplace_back(source.path);
+    const File file(path);
+    const FileStamp stamp = file.stamp();
+    if (!stamp.same_file(source.stamp) || stamp.size != source.stamp.size) fail_changed(path);
+    Safetensors parsed = parse_safetensors(mappings_.emplace_back(file).bytes(), path);
+    // An engine's key has neither the files' order nor their paths, so those cannot settle a disagreement.
+    for (const auto& [key, value] : parsed.metadata) {
+      std::string& kept = metadata.emplace(key, value).first->second;
+      kept = std::min(kept, value);
+    }
     for (StoredTensor& tensor : parsed.tensors) {
       if (const auto [home, added] = homes.emplace(tensor.name, &source); !added) {
         throw Error(TENSORACLE_BAD_WEIGHTS,
-                    text("tensor ", quote(tensor.name), " is in both ", quote(home->second->file.path()),
-                         " and ", quote(path), ". Name only the files of one checkpoint."),
+                    text("tensor ", quote(tensor.name), " is in both ", quote(home->second->path), " and ",
+                         quote(path), ". Name only the files of one checkpoint."),
                     "duplicate");
       }
       tensors.push_back(std::move(tensor));
@@ -78,14 +85,36 @@ const StoredTensor* tensoracle_weights::find(std::string_view name) const {
 
 const void* tensoracle_weights::aligned_data(const StoredTensor& tensor) const {
   const uintptr_t alignment = std::max(1u, tensoracle_dtype_bits(tensor.dtype) / 8);
-  if (reinterpret_cast<uintptr_t>(tensor.bytes.data()) % alignment == 0) return tensor.bytes.data();
+  const void* data = tensor.bytes.data();
   const std::lock_guard lock(mutex_);
-  auto& copy = aligned_copies_[&tensor];
-  if (!copy) {
-    copy.reset(new std::byte[std::max(tensor.bytes.size(), alignment)]);
-    std::memcpy(copy.get(), tensor.bytes.data(), tensor.bytes.size());
+  if (reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+    auto& copy = aligned_copies_[&tensor];
+    if (!copy) {
+      copy.reset(new std::byte[std::max(tensor.bytes.size(), alignment)]);
+      std::memcpy(copy.get(), data, tensor.bytes.size());
+    }
+    data = copy.get();
   }
-  return copy.get();
+  // An empty tensor has the address of the one after it.
+  const StoredTensor*& known = handed_out_[reinterpret_cast<uintptr_t>(data)];
+  if (!known || known->bytes.empty()) known = &tensor;
+  return data;
+}
+
+std::optional<tensoracle_weights::Place> tensoracle_weights::locate(std::string_view bytes) const {
+  const auto start = reinterpret_cast<uintptr_t>(bytes.data());
+  const std::lock_guard lock(mutex_);
+  const auto after = handed_out_.upper_bound(start);
+  if (bytes.empty() || after == handed_out_.begin()) return {};
+  const auto& [address, tensor] = *std::prev(after);
+  const size_t offset = start - address;
+  if (offset > tensor->bytes.size() || bytes.size() > tensor->bytes.size() - offset) return {};
+  return Place{tensor, offset};
+}
+
+bool tensoracle_weights::any_handed_out() const {
+  const std::lock_guard lock(mutex_);
+  return !handed_out_.empty();
 }
 
 tensoracle_status tensoracle_weights_open(const char* const* paths, size_t count,
@@ -94,7 +123,7 @@ tensoracle_status tensoracle_weights_open(const char* const* paths, size_t count
     required(weights, "weights");
     std::vector<std::string> named;
     for (size_t i = 0; i < count; ++i) named.emplace_back(required(required(paths, "paths")[i], "a path"));
-    *weights = new tensoracle_weights(open_weight_files(named));
+    *weights = new tensoracle_weights(find_weight_files(named));
   });
 }
 

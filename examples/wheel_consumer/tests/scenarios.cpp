@@ -143,7 +143,6 @@ void make_mistakes() {
     builder_options options = affine_options();
     attempt(label, [&] { change(options), build_engine(options, affine); });
   };
-  declare("no version", [](auto& options) { options.graph_version = ""; });
   declare("no name", [](auto& options) { options.name = ""; });
   declare("no file", [](auto& options) { options.weights = {"absent.safetensors"}; });
   declare("no range", [](auto& options) { options.inputs = {}, options.more_profiles = {}; });

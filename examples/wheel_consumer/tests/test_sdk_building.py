@@ -116,7 +116,6 @@ def test_each_mistake_has_its_own_message(scenario, weights, private_cache, comp
     creator = ROOT / "examples/cubin_plugin/tests/named_creator.cpp"
     found = scenario("make_mistakes", weights, PLUGIN=compile_cpp("-shared", '-DNAME="p"', creator, rtx=True))
     for label, (status, words) in {
-        "no version": (1, "graph_version is empty"),
         "no name": (1, "name must have"),
         "no file": (2, "absent.safetensors"),
         "no range": (27, "give its Range"),

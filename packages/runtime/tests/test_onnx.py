@@ -109,15 +109,17 @@ def test_the_parser_lives_through_the_build_and_no_longer(tmp_path, monkeypatch)
     assert parsers[0]() is None
 
 
-def test_a_function_around_the_model_must_declare_its_files(tmp_path):
-    graph = from_onnx(scaling(tmp_path / "m.onnx"))
-
+def test_a_function_around_the_model_is_known_by_what_the_parser_defines(tmp_path):
     def around(network, weights):
-        graph(network, weights)
+        from_onnx(tmp_path / "m.onnx")(network, weights)
 
-    with pytest.raises(ArgumentError, match="list it in graph_files"):
-        build_engine(around, name="m")
-    assert build_engine(around, name="m", graph_files=graph.graph_files).built
+    scaling(tmp_path / "m.onnx")
+    assert [build_engine(around, name="m").built for _ in range(2)] == [True, False]
+
+
+def test_weights_beside_a_model_that_has_its_own_are_refused(tmp_path, options):
+    with pytest.raises(ArgumentError, match="weights= is for a graph function; this model has its own"):
+        build_engine(from_onnx(scaling(tmp_path / "m.onnx")), name="m", weights=options["weights"])
 
 
 def test_parser_errors_name_the_node(tmp_path, private_cache):

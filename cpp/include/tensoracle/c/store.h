@@ -77,7 +77,7 @@ TENSORACLE_API int32_t tensoracle_entry_has_room_for_kernels(const tensoracle_en
 /* A wish for one engine. Not safe from several threads at once. */
 typedef struct tensoracle_request tensoracle_request;
 
-/* Validates the declaration (JSON) and opens the files that it names. */
+/* Validates the declaration (JSON), which may have no unknown field, and finds the files that it names. */
 TENSORACLE_API tensoracle_status tensoracle_request_create(const char* declaration,
                                                            tensoracle_request** request,
                                                            tensoracle_error** error);
@@ -97,7 +97,9 @@ typedef struct tensoracle_request_callbacks {
   void* user;
   /* Defines the network and calls tensoracle_request_set_network. Then, unless `define_only` is nonzero,
    * builds it and calls tensoracle_request_set_plan. The weights stay valid until the request is destroyed.
-   */
+   * It may be called to define, and then to build: the second call may build the network of the first,
+   * without setting it again. With no "graph_version" the first call always comes, and comes before there is
+   * a key. */
   int (*build)(void* user, tensoracle_request* request, const tensoracle_weights* weights,
                int32_t define_only);
   /* On a miss, before building: may put the entry's file into the cache folder. */
@@ -114,13 +116,15 @@ TENSORACLE_API tensoracle_status tensoracle_request_resolve(tensoracle_request* 
                                                             tensoracle_entry** entry,
                                                             tensoracle_error** error);
 
-/* For the callbacks: {"key", "identity", "path" (of the entry), "cache_dir"}. */
+/* For the callbacks: {"key", "identity", "path" (of the entry), "cache_dir", "needs_earlier_entry"}. The last
+ * is true if building is forbidden and an earlier release would have stored the engine under another key. */
 TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_request* request,
                                                              tensoracle_document** description,
                                                              tensoracle_error** error);
 
-/* `network` is JSON: {"tensors": as in tensoracle_signature_create, "layers": [{field: text}...],
- * "fp32_products": bool}. Checks the declared inputs, io and samples against it. */
+/* `network` is JSON, as docs/c-api.md describes. The memory of its constants must stay as it is until the
+ * plan or another network has been set, or else until tensoracle_request_resolve returns. The declared
+ * inputs, io and samples are checked against it before a build. */
 TENSORACLE_API tensoracle_status tensoracle_request_set_network(tensoracle_request* request,
                                                                 const char* network,
                                                                 tensoracle_error** error);

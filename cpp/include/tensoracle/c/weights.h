@@ -33,7 +33,8 @@ TENSORACLE_API int tensoracle_weights_contains(const tensoracle_weights* weights
 TENSORACLE_API tensoracle_status tensoracle_weights_get(const tensoracle_weights* weights, const char* name,
                                                         tensoracle_weight* weight, tensoracle_error** error);
 
-/* {"files": [path...], "metadata": {key: text}}. Where files disagree on a key, the first wins. */
+/* {"files": [path...], "metadata": {key: text}}. Where files disagree on a key, it has the value that
+ * sorts first, whatever their order. */
 TENSORACLE_API tensoracle_status tensoracle_weights_describe(const tensoracle_weights* weights,
                                                              tensoracle_document** description,
                                                              tensoracle_error** error);

@@ -5,48 +5,13 @@
 
 #include "tensoracle/constants.hpp"
 #include "tensoracle/detail/backend.hpp"
-#include "tensoracle/detail/layer_record.hpp"
+#include "tensoracle/detail/network_record.hpp"
 #include "tensoracle/entry.hpp"
 
 namespace tensoracle::detail {
 
 using graph_function =
     std::function<void(nvinfer1::INetworkDefinition&, const weights_view&, constant_pool&)>;
-
-inline json record_tensor(const nvinfer1::ITensor& tensor, bool input) {
-  const complaints errors;
-  const nvinfer1::Dims shape = tensor.getDimensions();
-  if (shape.nbDims < 0) {
-    throw errors.explain(TENSORACLE_BUILD_FAILED,
-                         "TensorRT cannot work out the shape of '" + std::string(tensor.getName()) + "'");
-  }
-  return json::object{{"name", tensor.getName()},
-                      {"input", input},
-                      {"dtype", dtype_text(element_type(tensor.getType()))},
-                      {"shape", shape_of(shape)},
-                      {"shape_tensor", tensor.isShapeTensor() && (input || !tensor.isExecutionTensor())}};
-}
-
-// The document that tensoracle_request_set_network takes.
-inline json record_network(nvinfer1::INetworkDefinition& network) {
-  std::vector<json> tensors, layers;
-  for (int32_t index = 0; index < network.getNbInputs(); ++index)
-    tensors.push_back(record_tensor(*network.getInput(index), true));
-  for (int32_t index = 0; index < network.getNbOutputs(); ++index)
-    tensors.push_back(record_tensor(*network.getOutput(index), false));
-  const complaints ignored(complaints::silent);
-  bool fp32_products = false;
-  for (int32_t index = 0; index < network.getNbLayers(); ++index) {
-    nvinfer1::ILayer& layer = *network.getLayer(index);
-    layers.emplace_back(layer_record(layer).fields);
-    using kind = nvinfer1::LayerType;
-    for (const kind product : {kind::kMATRIX_MULTIPLY, kind::kCONVOLUTION, kind::kDECONVOLUTION,
-                               kind::kEINSUM, kind::kATTENTION_INPUT})
-      fp32_products |=
-          layer.getType() == product && layer.getInput(0)->getType() == nvinfer1::DataType::kFLOAT;
-  }
-  return json::object{{"tensors", tensors}, {"layers", layers}, {"fp32_products", fp32_products}};
-}
 
 // The configuration is read from the identity alone, so no setting can shape the plan without being in its
 // key.
@@ -135,38 +100,53 @@ inline host_memory build_plan(nvinfer1::IBuilder& builder, nvinfer1::INetworkDef
 #endif
 }
 
-// The request's build callback: delivers the network and, unless `define_only`, the plan.
-inline void build(const graph_function& graph, tensoracle_request* request, const weights_view& declared,
-                  bool define_only) {
-  const document described = document::from(tensoracle_request_describe, request);
-  complaints errors;
-  const std::unique_ptr<nvinfer1::IBuilder> builder(nvinfer1::createInferBuilder(listener::instance()));
-  if (!builder) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not create a builder");
-  builder->setErrorRecorder(&listener::instance());
-  // Every network is strongly typed in these versions, so it takes no flag.
-  const std::unique_ptr<nvinfer1::INetworkDefinition> network(builder->createNetworkV2(0));
-  const std::unique_ptr<nvinfer1::IBuilderConfig> config(builder->createBuilderConfig());
-  if (!network || !config)
-    throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not create a network");
-  constant_pool constants(*network, declared);
-  {
-    // A refused layer is a null pointer, on which the graph function may crash: the reason is logged first.
-    const complaints refusals(complaints::logged);
-    graph(*network, declared, constants);
-    if (!refusals.text.empty())
-      throw refusals.explain(TENSORACLE_BUILD_FAILED, "TensorRT refused part of the network");
+// A network, with all that it points to. A request's build callback defines one, and keeps it for the build.
+class defined_network {
+ public:
+  // Runs the graph function, and delivers the network.
+  defined_network(const graph_function& graph, tensoracle_request* request, const weights_view& declared)
+      : request_(request) {
+    const complaints errors;
+    builder_.reset(nvinfer1::createInferBuilder(listener::instance()));
+    if (!builder_) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not create a builder");
+    builder_->setErrorRecorder(&listener::instance());
+    // Every network is strongly typed in these versions, so it takes no flag.
+    network_.reset(builder_->createNetworkV2(0));
+    if (!network_) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not create a network");
+    constants_.emplace(*network_, declared);
+    {
+      // A refused layer is a null pointer, on which the graph function may crash: the reason is logged first.
+      const complaints refusals(complaints::logged);
+      graph(*network_, declared, *constants_);
+      if (!refusals.text.empty())
+        throw refusals.explain(TENSORACLE_BUILD_FAILED, "TensorRT refused part of the network");
+    }
+    call(tensoracle_request_set_network, request, record_network(*network_).c_str());
   }
-  call(tensoracle_request_set_network, request, record_network(*network).c_str());
-  if (define_only) return;
-  errors.text.clear();
-  apply_settings(*config, described);
-  add_profiles(*builder, *network, *config, described);
-  const host_memory plan = build_plan(*builder, *network, *config, request);
-  if (!plan) {
-    throw errors.explain(TENSORACLE_BUILD_FAILED,
-                         "TensorRT could not build '" + described.string("/identity/name") + "'");
+
+  // Delivers the plan.
+  void build() {
+    const document described = document::from(tensoracle_request_describe, request_);
+    const complaints errors;
+    const std::unique_ptr<nvinfer1::IBuilderConfig> config(builder_->createBuilderConfig());
+    if (!config) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not configure a build");
+    // This mark has no getter, so the fingerprint could not tell an engine with it from one without.
+    if (!described.string("/identity/graph/network").empty()) network_->unmarkUnfusedTensorsAsDebugTensors();
+    apply_settings(*config, described);
+    add_profiles(*builder_, *network_, *config, described);
+    const host_memory plan = build_plan(*builder_, *network_, *config, request_);
+    if (!plan) {
+      throw errors.explain(TENSORACLE_BUILD_FAILED,
+                           "TensorRT could not build '" + described.string("/identity/name") + "'");
+    }
+    call(tensoracle_request_set_plan, request_, plan->data(), plan->size());
   }
-  call(tensoracle_request_set_plan, request, plan->data(), plan->size());
-}
+
+ private:
+  tensoracle_request* request_;
+  std::unique_ptr<nvinfer1::IBuilder> builder_;
+  std::unique_ptr<nvinfer1::INetworkDefinition> network_;
+  std::optional<constant_pool> constants_;
+};
 
 }  // namespace tensoracle::detail

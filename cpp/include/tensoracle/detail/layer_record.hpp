@@ -1,220 +1,358 @@
-// A layer's fingerprint, for check_graph. The core compares the fields that two records share, so a field has
-// Python's name only where it has Python's text too. An enum without its names here has its number, under a
-// name that Python does not use.
+// Every attribute of every kind of layer. A kind that is not listed here is marked as unreadable, so that a
+// graph which has one needs a version.
 #pragma once
 
-#include <NvInfer.h>
+#include "tensoracle/detail/backend.hpp"
+#include "tensoracle/detail/plugin_record.hpp"
 
-#include <sstream>
-
-#include "tensoracle/c/digest.h"
-#include "tensoracle/detail/data_type.hpp"
-#include "tensoracle/detail/json.hpp"
+// Deprecated attributes still shape an engine.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 namespace tensoracle::detail {
 
-class layer_record {
- public:
-  explicit layer_record(nvinfer1::ILayer& layer) {
-    fields["name"] = layer.getName();
-    name(
-        "layer_type", layer.getType(), "",
-        "CONVOLUTION CAST ACTIVATION POOLING LRN SCALE SOFTMAX DECONVOLUTION CONCATENATION ELEMENTWISE "
-        "PLUGIN "
-        "UNARY PADDING SHUFFLE REDUCE TOPK GATHER MATRIX_MULTIPLY RAGGED_SOFTMAX CONSTANT IDENTITY PLUGIN_V2 "
-        "SLICE SHAPE PARAMETRIC_RELU RESIZE TRIP_LIMIT RECURRENCE ITERATOR LOOP_OUTPUT SELECT FILL QUANTIZE "
-        "DEQUANTIZE CONDITION CONDITIONAL_INPUT CONDITIONAL_OUTPUT SCATTER EINSUM ASSERTION ONE_HOT NON_ZERO "
-        "GRID_SAMPLE NMS REVERSE_SEQUENCE NORMALIZATION PLUGIN_V3 SQUEEZE UNSQUEEZE CUMULATIVE "
-        "DYNAMIC_QUANTIZE ATTENTION_INPUT ATTENTION_OUTPUT");
-    std::string inputs, outputs;
-    for (int32_t index = 0; index < layer.getNbInputs(); ++index)
-      inputs.append(index ? ", " : "").append(layer.getInput(index) ? layer.getInput(index)->getName() : "");
-    for (int32_t index = 0; index < layer.getNbOutputs(); ++index) {
-      if (const nvinfer1::ITensor* output = layer.getOutput(index))
-        outputs.append(outputs.empty() ? "" : ", ").append(output->getName());
-    }
-    fields["inputs"] = inputs;
-    fields["outputs"] = outputs;
-    add_settings(layer);
-  }
+template <class Layer>
+void record_padding(layer_fields& record, const Layer& layer) {
+  record.put("stride_nd", layer.getStrideNd());
+  record.put("padding_nd", layer.getPaddingNd());
+  record.put("pre_padding", layer.getPrePadding());
+  record.put("post_padding", layer.getPostPadding());
+  record.put("padding_mode", layer.getPaddingMode());
+}
 
-  std::map<std::string, std::string> fields;
+template <class Layer>
+void record_convolution(layer_fields& record, const Layer& layer) {
+  record_padding(record, layer);
+  record.put("kernel", layer.getKernelWeights());
+  record.put("bias", layer.getBiasWeights());
+  record.put("kernel_size_nd", layer.getKernelSizeNd());
+  record.put("dilation_nd", layer.getDilationNd());
+  record.put("num_output_maps", layer.getNbOutputMaps());
+  record.put("num_groups", layer.getNbGroups());
+}
 
- private:
-  template <class T>
-  void put(const std::string& field, T value) {
-    if constexpr (std::is_enum_v<T>) {
-      fields[field + "_number"] = std::to_string(static_cast<int>(value));
-    } else if constexpr (std::is_same_v<T, bool>) {
-      fields[field] = value ? "True" : "False";
-    } else if constexpr (std::is_integral_v<T>) {
-      fields[field] = std::to_string(value);
-    } else {
-      fields[field] = number_text(static_cast<double>(value));
-    }
-  }
-  void put(const std::string& field, const char* text) { fields[field] = text ? text : ""; }
-  void put(const std::string& field, const nvinfer1::Dims& shape) {
-    if (shape.nbDims >= 0) fields[field] = shape_text(shape_of(shape));
-  }
-  void put(const std::string& field, const nvinfer1::Permutation& axes) {
-    fields[field + "_order"] = shape_text(dims(std::begin(axes.order), std::end(axes.order)));
-  }
-  void put(const std::string& field, const nvinfer1::Weights& values) {
-    const tensoracle_dtype dtype = element_type(values.type);
-    char digest[TENSORACLE_DIGEST_SIZE];
-    call(tensoracle_digest_bytes, values.values ? values.values : "",
-         values.values ? byte_count(dtype, values.count) : 0, digest);
-    // Python reads back only the types that NumPy has.
-    const bool shared = dtype == TENSORACLE_FLOAT32 || dtype == TENSORACLE_FLOAT16 ||
-                        dtype == TENSORACLE_INT32 || dtype == TENSORACLE_INT64;
-    if (shared && values.count) fields[field] = digest;
-    fields[field + "_bytes"] = dtype_text(dtype) + ' ' + std::string(digest, 16);
-  }
+template <class Layer>
+void record_quantization(layer_fields& record, const Layer& layer) {
+  record.put("axis", layer.getAxis());
+  record.put("to_type", layer.getToType());
+  if (layer.getBlockShape().nbDims >= 0) record.put("block_shape", layer.getBlockShape());
+}
 
-  // `members` are the enum's, in order.
-  template <class Enum>
-  void name(const std::string& field, Enum value, const std::string& prefix, const char* members) {
-    put(field, value);
-    std::istringstream words(members);
-    std::string word;
-    for (int index = 0; index <= static_cast<int>(value); ++index) {
-      if (!(words >> word)) return void(fields.erase(field));
-    }
-    fields[field] = prefix + word;
-  }
+inline void record_resize(layer_fields& record, const nvinfer1::IResizeLayer& layer) {
+  record.put("shape", layer.getOutputDimensions());
+  record.earlier["output_shape"] = record.fields["shape"];
+  record.put("resize_mode", layer.getResizeMode());
+  record.put("coordinate_transformation", layer.getCoordinateTransformation());
+  record.put("selector_for_single_pixel", layer.getSelectorForSinglePixel());
+  record.put("nearest_rounding", layer.getNearestRounding());
+  record.put("exclude_outside", layer.getExcludeOutside());
+  record.put("cubic_coeff", layer.getCubicCoeff());
+  std::vector<float> scales(static_cast<size_t>(std::max(layer.getScales(0, nullptr), 0)));
+  if (!scales.empty()) layer.getScales(static_cast<int32_t>(scales.size()), scales.data());
+  std::string listed;
+  for (const float scale : scales)
+    listed += (listed.empty() ? "" : ", ") + number_text(static_cast<double>(scale));
+  record.put("scales", '[' + listed + ']');
+}
 
-  template <class Layer>
-  void add_padding(const Layer& layer) {
-    put("stride_nd", layer.getStrideNd());
-    put("padding_nd", layer.getPaddingNd());
-    put("pre_padding", layer.getPrePadding());
-    put("post_padding", layer.getPostPadding());
-    put("padding_mode", layer.getPaddingMode());
-  }
-  template <class Layer>
-  void add_convolution(const Layer& layer) {
-    add_padding(layer);
-    put("kernel", layer.getKernelWeights());
-    put("bias", layer.getBiasWeights());
-    put("kernel_size_nd", layer.getKernelSizeNd());
-    put("dilation_nd", layer.getDilationNd());
-    put("num_output_maps", layer.getNbOutputMaps());
-    put("num_groups", layer.getNbGroups());
-  }
-  template <class Layer>
-  void add_quantization(const Layer& layer) {
-    put("axis", layer.getAxis());
-    put("to_type", layer.getToType());
-  }
+// Alpha and beta are each an integer or a real number. Asking for the wrong one is an error.
+inline void record_fill(layer_fields& record, const nvinfer1::IFillLayer& layer) {
+  record.put("shape", layer.getDimensions());
+  record.put("operation", layer.getOperation());
+  record.put("to_type", layer.getToType());
+  const bool whole = layer.isAlphaBetaInt64();
+  whole ? record.put("alpha", layer.getAlphaInt64()) : record.put("alpha", layer.getAlpha());
+  const complaints errors(complaints::silent);
+  whole ? record.put("beta", layer.getBetaInt64()) : record.put("beta", layer.getBeta());
+  if (errors.text.empty()) return;
+  whole ? record.put("other_beta", layer.getBeta()) : record.put("other_beta", layer.getBetaInt64());
+}
 
-  void add_settings(nvinfer1::ILayer& base) {
-    using namespace nvinfer1;
-    const auto is = [&](LayerType type) { return base.getType() == type ? &base : nullptr; };
-    if (auto* layer = static_cast<IConstantLayer*>(is(LayerType::kCONSTANT))) {
-      put("weights", layer->getWeights());
-      put("shape", layer->getDimensions());
+inline void record_loop(layer_fields& record, const nvinfer1::ILoopBoundaryLayer& layer) {
+  record.put("loop", *record.numbers.loops(layer.getLoop()));
+  record.put("loop.name", layer.getLoop()->getName());
+}
+
+inline void record_conditional(layer_fields& record, const nvinfer1::IIfConditionalBoundaryLayer& layer) {
+  record.put("conditional", *record.numbers.conditionals(layer.getConditional()));
+  record.put("conditional.name", layer.getConditional()->getName());
+}
+
+inline void record_attention(layer_fields& record, nvinfer1::IAttention& attention) {
+  record.put_common("attention.", attention);
+  record.put("attention.causal", attention.getCausal());
+  record.put("attention.causal_kind", attention.getCausalKind());
+  record.put("attention.decomposable", attention.getDecomposable());
+  record.put("attention.key_value_form", attention.getKeyValueForm());
+  record.put("attention.key_value_lengths", attention.getKeyValueLengths());
+  record.put("attention.mask", attention.getMask());
+  record.put("attention.norm_op", attention.getNormalizationOperation());
+  record.put("attention.normalization_quantize_scale", attention.getNormalizationQuantizeScale());
+  record.put("attention.normalization_quantize_to_type", attention.getNormalizationQuantizeToType());
+  record.put("attention.query_form", attention.getQueryForm());
+  record.put("attention.query_lengths", attention.getQueryLengths());
+}
+
+inline void record_attributes(layer_fields& record, nvinfer1::ILayer& base) {
+  using namespace nvinfer1;
+  switch (base.getType()) {
+    case LayerType::kCONVOLUTION:
+      return record_convolution(record, static_cast<IConvolutionLayer&>(base));
+    case LayerType::kDECONVOLUTION:
+      return record_convolution(record, static_cast<IDeconvolutionLayer&>(base));
+    case LayerType::kCAST:
+      return record.put("to_type", static_cast<ICastLayer&>(base).getToType());
+    case LayerType::kACTIVATION: {
+      auto& layer = static_cast<IActivationLayer&>(base);
+      record.put_type(layer.getActivationType());
+      record.put("alpha", layer.getAlpha());
+      record.put("beta", layer.getBeta());
+      return;
     }
-    if (auto* layer = static_cast<IConvolutionLayer*>(is(LayerType::kCONVOLUTION))) add_convolution(*layer);
-    if (auto* layer = static_cast<IDeconvolutionLayer*>(is(LayerType::kDECONVOLUTION)))
-      add_convolution(*layer);
-    if (auto* layer = static_cast<IQuantizeLayer*>(is(LayerType::kQUANTIZE))) add_quantization(*layer);
-    if (auto* layer = static_cast<IDequantizeLayer*>(is(LayerType::kDEQUANTIZE))) add_quantization(*layer);
-    if (auto* layer = static_cast<ICastLayer*>(is(LayerType::kCAST))) put("to_type", layer->getToType());
-    if (auto* layer = static_cast<ISoftMaxLayer*>(is(LayerType::kSOFTMAX))) put("axes", layer->getAxes());
-    if (auto* layer = static_cast<IOneHotLayer*>(is(LayerType::kONE_HOT))) put("axis", layer->getAxis());
-    if (auto* layer = static_cast<IEinsumLayer*>(is(LayerType::kEINSUM)))
-      put("equation", layer->getEquation());
-    if (auto* layer = static_cast<IConcatenationLayer*>(is(LayerType::kCONCATENATION)))
-      put("axis", layer->getAxis());
-    // In Python, an activation's and a pooling's `type` is its function.
-    if (auto* layer = static_cast<IActivationLayer*>(is(LayerType::kACTIVATION))) {
-      name("layer_type", layer->getActivationType(), "",
-           "RELU SIGMOID TANH LEAKY_RELU ELU SELU SOFTSIGN SOFTPLUS CLIP HARD_SIGMOID SCALED_TANH "
-           "THRESHOLDED_RELU GELU_ERF GELU_TANH");
-      put("alpha", layer->getAlpha());
-      put("beta", layer->getBeta());
+    case LayerType::kPOOLING: {
+      auto& layer = static_cast<IPoolingLayer&>(base);
+      record.put_type(layer.getPoolingType());
+      record_padding(record, layer);
+      record.put("window_size_nd", layer.getWindowSizeNd());
+      record.put("blend_factor", layer.getBlendFactor());
+      record.put("average_count_excludes_padding", layer.getAverageCountExcludesPadding());
+      return;
     }
-    if (auto* layer = static_cast<IPoolingLayer*>(is(LayerType::kPOOLING))) {
-      name("layer_type", layer->getPoolingType(), "", "MAX AVERAGE MAX_AVERAGE_BLEND");
-      add_padding(*layer);
-      put("window_size_nd", layer->getWindowSizeNd());
-      put("blend_factor", layer->getBlendFactor());
-      put("average_count_excludes_padding", layer->getAverageCountExcludesPadding());
+    case LayerType::kLRN: {
+      auto& layer = static_cast<ILRNLayer&>(base);
+      record.put("window_size", layer.getWindowSize());
+      record.put("alpha", layer.getAlpha());
+      record.put("beta", layer.getBeta());
+      record.put("k", layer.getK());
+      return;
     }
-    if (auto* layer = static_cast<IElementWiseLayer*>(is(LayerType::kELEMENTWISE))) {
-      name("op", layer->getOperation(), "ElementWiseOperation.",
-           "SUM PROD MAX MIN SUB DIV POW FLOOR_DIV AND OR XOR EQUAL GREATER LESS");
+    case LayerType::kSCALE: {
+      auto& layer = static_cast<IScaleLayer&>(base);
+      record.put("mode", layer.getMode());
+      record.put("shift", layer.getShift());
+      record.put("scale", layer.getScale());
+      record.put("power", layer.getPower());
+      record.put("channel_axis", layer.getChannelAxis());
+      return;
     }
-    if (auto* layer = static_cast<IUnaryLayer*>(is(LayerType::kUNARY))) {
-      name("op", layer->getOperation(), "UnaryOperation.",
-           "EXP LOG SQRT RECIP ABS NEG SIN COS TAN SINH COSH ASIN ACOS ATAN ASINH ACOSH ATANH CEIL FLOOR ERF "
-           "NOT "
-           "SIGN ROUND ISINF ISNAN");
+    case LayerType::kSOFTMAX:
+      return record.put("axes", static_cast<ISoftMaxLayer&>(base).getAxes());
+    case LayerType::kCONCATENATION:
+      return record.put("axis", static_cast<IConcatenationLayer&>(base).getAxis());
+    case LayerType::kELEMENTWISE:
+      return record.put("op", static_cast<IElementWiseLayer&>(base).getOperation());
+    case LayerType::kUNARY:
+      return record.put("op", static_cast<IUnaryLayer&>(base).getOperation());
+    case LayerType::kPADDING: {
+      auto& layer = static_cast<IPaddingLayer&>(base);
+      record.put("pre_padding_nd", layer.getPrePaddingNd());
+      record.put("post_padding_nd", layer.getPostPaddingNd());
+      return;
     }
-    if (auto* layer = static_cast<IMatrixMultiplyLayer*>(is(LayerType::kMATRIX_MULTIPLY))) {
-      for (const int side : {0, 1})
-        name(side ? "op1" : "op0", layer->getOperation(side), "MatrixOperation.", "NONE TRANSPOSE VECTOR");
+    case LayerType::kSHUFFLE: {
+      auto& layer = static_cast<IShuffleLayer&>(base);
+      record.put("first_transpose", layer.getFirstTranspose());
+      record.put("reshape_dims", layer.getReshapeDimensions());
+      record.put("second_transpose", layer.getSecondTranspose());
+      record.put("zero_is_placeholder", layer.getZeroIsPlaceholder());
+      return;
     }
-    if (auto* layer = static_cast<IReduceLayer*>(is(LayerType::kREDUCE))) {
-      name("op", layer->getOperation(), "ReduceOperation.", "SUM PROD MAX MIN AVG");
-      put("axes", layer->getReduceAxes());
-      put("keep_dims", layer->getKeepDimensions());
+    case LayerType::kREDUCE: {
+      auto& layer = static_cast<IReduceLayer&>(base);
+      record.put("op", layer.getOperation());
+      record.put("axes", layer.getReduceAxes());
+      record.put("keep_dims", layer.getKeepDimensions());
+      return;
     }
-    if (auto* layer = static_cast<ITopKLayer*>(is(LayerType::kTOPK))) {
-      name("op", layer->getOperation(), "TopKOperation.", "MAX MIN");
-      put("axes", layer->getReduceAxes());
-      put("k", layer->getK());
+    case LayerType::kTOPK: {
+      auto& layer = static_cast<ITopKLayer&>(base);
+      record.put("op", layer.getOperation());
+      record.put("k", layer.getK());
+      record.put("axes", layer.getReduceAxes());
+      record.put("indices_type", layer.getIndicesType());
+      return;
     }
-    if (auto* layer = static_cast<IShuffleLayer*>(is(LayerType::kSHUFFLE))) {
-      put("first_transpose", layer->getFirstTranspose());
-      put("reshape_dims", layer->getReshapeDimensions());
-      put("second_transpose", layer->getSecondTranspose());
-      put("zero_is_placeholder", layer->getZeroIsPlaceholder());
+    case LayerType::kGATHER: {
+      auto& layer = static_cast<IGatherLayer&>(base);
+      record.put("axis", layer.getGatherAxis());
+      record.put("num_elementwise_dims", layer.getNbElementWiseDims());
+      record.put("mode", layer.getMode());
+      return;
     }
-    if (auto* layer = static_cast<ISliceLayer*>(is(LayerType::kSLICE))) {
-      put("start", layer->getStart());
-      put("shape", layer->getSize());
-      put("stride", layer->getStride());
-      put("slice_axes", layer->getAxes());
-      put("mode", layer->getMode());
+    case LayerType::kMATRIX_MULTIPLY: {
+      auto& layer = static_cast<IMatrixMultiplyLayer&>(base);
+      record.put("op0", layer.getOperation(0));
+      record.put("op1", layer.getOperation(1));
+      return;
     }
-    if (auto* layer = static_cast<IGatherLayer*>(is(LayerType::kGATHER))) {
-      put("axis", layer->getGatherAxis());
-      put("num_elementwise_dims", layer->getNbElementWiseDims());
-      put("mode", layer->getMode());
+    case LayerType::kCONSTANT: {
+      auto& layer = static_cast<IConstantLayer&>(base);
+      record.put("weights", layer.getWeights());
+      record.put("shape", layer.getDimensions());
+      return;
     }
-    if (auto* layer = static_cast<IScatterLayer*>(is(LayerType::kSCATTER))) {
-      put("axis", layer->getAxis());
-      put("mode", layer->getMode());
+    case LayerType::kSLICE: {
+      auto& layer = static_cast<ISliceLayer&>(base);
+      record.put("start", layer.getStart());
+      record.put("shape", layer.getSize());
+      record.put("stride", layer.getStride());
+      record.put("mode", layer.getMode());
+      record.put("axes", layer.getAxes());
+      record.earlier["slice_axes"] = record.fields["axes"];
+      return;
     }
-    if (auto* layer = static_cast<INormalizationLayer*>(is(LayerType::kNORMALIZATION))) {
-      put("epsilon", layer->getEpsilon());
-      put("axes", layer->getAxes());
-      put("num_groups", layer->getNbGroups());
+    case LayerType::kRESIZE:
+      return record_resize(record, static_cast<IResizeLayer&>(base));
+    case LayerType::kFILL:
+      return record_fill(record, static_cast<IFillLayer&>(base));
+    case LayerType::kQUANTIZE:
+      return record_quantization(record, static_cast<IQuantizeLayer&>(base));
+    case LayerType::kDEQUANTIZE:
+      return record_quantization(record, static_cast<IDequantizeLayer&>(base));
+    case LayerType::kDYNAMIC_QUANTIZE: {
+      auto& layer = static_cast<IDynamicQuantizeLayer&>(base);
+      record.put("axis", layer.getAxis());
+      record.put("block_size", layer.getBlockSize());
+      record.put("block_shape", layer.getBlockShape());
+      record.put("to_type", layer.getToType());
+      record.put("scale_type", layer.getScaleType());
+      return;
     }
-    if (auto* layer = static_cast<IScaleLayer*>(is(LayerType::kSCALE))) {
-      put("shift", layer->getShift());
-      put("scale", layer->getScale());
-      put("power", layer->getPower());
-      put("channel_axis", layer->getChannelAxis());
-      put("mode", layer->getMode());
+    case LayerType::kSCATTER: {
+      auto& layer = static_cast<IScatterLayer&>(base);
+      record.put("axis", layer.getAxis());
+      record.put("mode", layer.getMode());
+      return;
     }
-    if (auto* layer = static_cast<IPaddingLayer*>(is(LayerType::kPADDING))) {
-      put("pre_padding_nd", layer->getPrePaddingNd());
-      put("post_padding_nd", layer->getPostPaddingNd());
+    case LayerType::kEINSUM:
+      return record.put("equation", static_cast<IEinsumLayer&>(base).getEquation());
+    case LayerType::kASSERTION:
+      return record.put("message", static_cast<IAssertionLayer&>(base).getMessage());
+    case LayerType::kONE_HOT:
+      return record.put("axis", static_cast<IOneHotLayer&>(base).getAxis());
+    case LayerType::kNON_ZERO:
+      return record.put("indices_type", static_cast<INonZeroLayer&>(base).getIndicesType());
+    case LayerType::kGRID_SAMPLE: {
+      auto& layer = static_cast<IGridSampleLayer&>(base);
+      record.put("interpolation_mode", layer.getInterpolationMode());
+      record.put("align_corners", layer.getAlignCorners());
+      record.put("sample_mode", layer.getSampleMode());
+      return;
     }
-    if (auto* layer = static_cast<IResizeLayer*>(is(LayerType::kRESIZE))) {
-      put("output_shape", layer->getOutputDimensions());
-      put("resize_mode", layer->getResizeMode());
-      put("coordinate_transformation", layer->getCoordinateTransformation());
-      put("nearest_rounding", layer->getNearestRounding());
+    case LayerType::kNMS: {
+      auto& layer = static_cast<INMSLayer&>(base);
+      record.put("bounding_box_format", layer.getBoundingBoxFormat());
+      record.put("topk_box_limit", layer.getTopKBoxLimit());
+      record.put("indices_type", layer.getIndicesType());
+      return;
     }
-    if (auto* layer = static_cast<ICumulativeLayer*>(is(LayerType::kCUMULATIVE))) {
-      put("exclusive", layer->getExclusive());
-      put("reverse", layer->getReverse());
+    case LayerType::kREVERSE_SEQUENCE: {
+      auto& layer = static_cast<IReverseSequenceLayer&>(base);
+      record.put("batch_axis", layer.getBatchAxis());
+      record.put("sequence_axis", layer.getSequenceAxis());
+      return;
     }
+    case LayerType::kNORMALIZATION: {
+      auto& layer = static_cast<INormalizationLayer&>(base);
+      record.put("epsilon", layer.getEpsilon());
+      record.put("axes", layer.getAxes());
+      record.put("num_groups", layer.getNbGroups());
+      record.put("is_v2", layer.isV2());
+      return;
+    }
+    case LayerType::kCUMULATIVE: {
+      auto& layer = static_cast<ICumulativeLayer&>(base);
+      record.put("op", layer.getOperation());
+      record.put("exclusive", layer.getExclusive());
+      record.put("reverse", layer.getReverse());
+      return;
+    }
+    case LayerType::kTRIP_LIMIT: {
+      auto& layer = static_cast<ITripLimitLayer&>(base);
+      record_loop(record, layer);
+      record.put("kind", layer.getTripLimit());
+      return;
+    }
+    case LayerType::kITERATOR: {
+      auto& layer = static_cast<IIteratorLayer&>(base);
+      record_loop(record, layer);
+      record.put("axis", layer.getAxis());
+      record.put("reverse", layer.getReverse());
+      return;
+    }
+    case LayerType::kLOOP_OUTPUT: {
+      auto& layer = static_cast<ILoopOutputLayer&>(base);
+      record_loop(record, layer);
+      record.put("kind", layer.getLoopOutput());
+      record.put("axis", layer.getAxis());
+      return;
+    }
+    case LayerType::kROTARY_EMBEDDING: {
+      auto& layer = static_cast<IRotaryEmbeddingLayer&>(base);
+      record.put("interleaved", layer.getInterleaved());
+      record.put("rotary_embedding_dim", layer.getRotaryEmbeddingDim());
+      return;
+    }
+    case LayerType::kKVCACHE_UPDATE: {
+      auto& layer = static_cast<IKVCacheUpdateLayer&>(base);
+      record.put("layer_type", "KV_CACHE_UPDATE");  // as Python spells it
+      record.put("cache_mode", layer.getCacheMode());
+      record.put("update_form", layer.getUpdateForm());
+      record.put("update_lengths", layer.getUpdateLengths());
+      return;
+    }
+    case LayerType::kMOE: {
+      auto& layer = static_cast<IMoELayer&>(base);
+      record.put("activation_type", layer.getActivationType());
+      record.put("quantization_to_type", layer.getQuantizationToType());
+      record.put("quantization_block_shape", layer.getQuantizationBlockShape());
+      record.put("dyn_q_output_scale_type", layer.getDynQOutputScaleType());
+      record.put("swiglu_param_limit", layer.getSwigluParamLimit());
+      record.put("swiglu_param_alpha", layer.getSwigluParamAlpha());
+      record.put("swiglu_param_beta", layer.getSwigluParamBeta());
+      return;
+    }
+    case LayerType::kRECURRENCE:
+      return record_loop(record, static_cast<ILoopBoundaryLayer&>(base));
+    case LayerType::kCONDITION:
+    case LayerType::kCONDITIONAL_INPUT:
+    case LayerType::kCONDITIONAL_OUTPUT:
+      return record_conditional(record, static_cast<IIfConditionalBoundaryLayer&>(base));
+    case LayerType::kATTENTION_INPUT:
+    case LayerType::kATTENTION_OUTPUT:
+      return record_attention(record, *static_cast<IAttentionBoundaryLayer&>(base).getAttention());
+    case LayerType::kPLUGIN_V2:
+      return record_plugin(record, static_cast<IPluginV2Layer&>(base).getPlugin());
+    case LayerType::kPLUGIN_V3:
+      return record_plugin(record, static_cast<IPluginV3Layer&>(base).getPlugin());
+    case LayerType::kIDENTITY:
+    case LayerType::kPARAMETRIC_RELU:
+    case LayerType::kRAGGED_SOFTMAX:
+    case LayerType::kSELECT:
+    case LayerType::kSHAPE:
+    case LayerType::kSQUEEZE:
+    case LayerType::kUNSQUEEZE:
+      return;
+    default:
+      return record.put("unreadable", "the attributes");
   }
-};
+}
+
+inline json record_layer(nvinfer1::ILayer& layer, network_numbering& numbers) {
+  layer_fields record(numbers);
+  std::vector<std::optional<size_t>> inputs, outputs;
+  for (int32_t index = 0; index < layer.getNbInputs(); ++index)
+    inputs.push_back(numbers.tensors(layer.getInput(index)));
+  for (int32_t index = 0; index < layer.getNbOutputs(); ++index) {
+    if (layer.getOutput(index)) outputs.push_back(numbers.tensors(layer.getOutput(index)));
+  }
+  record.fields = {{"inputs", inputs}, {"outputs", outputs}};
+  record.put_common("", layer);
+  record.put_type<96>(layer.getType());
+  record_attributes(record, layer);
+  return record.finish();
+}
 
 }  // namespace tensoracle::detail
+
+#pragma GCC diagnostic pop

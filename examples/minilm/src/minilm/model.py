@@ -60,7 +60,7 @@ class Model:
             raise ModelError(
                 f"{self.folder / 'config.json'} is not a BERT configuration: {error!r}"
             ) from None
-        # With no graph_version, this package's source and `config` identify the graph.
+        # With no graph_version, the network that the graph defines is its identity.
         self.graph = functools.partial(graph, config=config)
         tokens = Range((1, 1), (8, min(64, self.max_length)), (MAX_BATCH, self.max_length))
         self.options: EngineOptions = {

@@ -74,5 +74,5 @@ class Weights(Mapping[str, NDArray[Any]]):
 
     @property
     def metadata(self) -> dict[str, str]:
-        """The files' `__metadata__`. Where they disagree on a key, the first file wins."""
+        """The files' `__metadata__`. Where they disagree on a key, it has the value that sorts first."""
         return dict(json.loads(self._native.describe())["metadata"])

@@ -15,7 +15,7 @@ from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import dtype_code
 from tensoracle.core.weights import PathLike, path_list
 from tensoracle.runtime.backend.constants import dtype_name
-from tensoracle.runtime.graph_identity import encode_params, identify_graph
+from tensoracle.runtime.params import encode_params
 
 Shape = tuple[int, ...]
 
@@ -212,6 +212,11 @@ def make_request(
         name: path_list(given[name], name) if given.get(name) is not None else []
         for name in ("weights", "plugins", "graph_files")
     }
+    if paths["weights"] and not getattr(graph, "takes_weights", True):
+        raise ArgumentError(
+            "weights= is for a graph function; this model has its own weights, and would ignore those. "
+            "Leave it out, or export the model again with that checkpoint."
+        )
     # A graph such as from_onnx's brings its own files and version.
     paths["graph_files"] += [os.fspath(path) for path in getattr(graph, "graph_files", ())]
     inputs = given.get("inputs") or {}
@@ -223,15 +228,11 @@ def make_request(
             _profile(profile) for profile in (inputs if isinstance(inputs, list | tuple) else [inputs])
         ],
         "io": encode_io(given.get("io")),
-        "params": encode_params(given.get("params"), paths["graph_files"]),
+        "params": encode_params(given.get("params"), paths["graph_files"], paths["weights"]),
         "will_load": will_load,
     }
     if declaration["graph_version"] is None:
         declaration["graph_version"] = getattr(graph, "graph_version", None)
-    if declaration["graph_version"] is None:
-        declaration["graph_source"], declaration["graph_arguments"] = identify_graph(
-            graph, paths["graph_files"]
-        )
     request = _native.Request(to_json(declaration))
     for sample in given.get("samples") or ():
         _add_sample(request, sample)

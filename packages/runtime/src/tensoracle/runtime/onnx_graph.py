@@ -21,6 +21,7 @@ class OnnxGraph:
     """The model, then its external data."""
     # Change it if the same files could come to give another network.
     graph_version: ClassVar[str] = "onnx-1"
+    takes_weights: ClassVar[bool] = False
 
     @property
     def path(self) -> Path:
@@ -42,7 +43,7 @@ class OnnxGraph:
 
 
 def _allow_open_files(count: int) -> None:
-    """An open holds all its files, and an export with a file for each tensor can pass the usual limit of 1,024."""
+    """TensorRT's parser holds all of a model's files, and one for each tensor can pass the usual limit of 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * count + _SPARE_DESCRIPTORS
     if count > soft // 4 and 0 <= soft < wanted:

@@ -21,7 +21,7 @@ from tensoracle.core import (
 )
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.core.weights import PathLike, path_list
-from tensoracle.runtime.backend.builder import GraphFunction, build
+from tensoracle.runtime.backend.builder import Build, GraphFunction
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaration import (
@@ -43,7 +43,7 @@ _started_devices: set[int] = set()
 
 
 def _start_cuda(device: int | None) -> int:
-    """Initialises CUDA on another thread, while this one imports TensorRT and verifies the file."""
+    """Initialises CUDA on another thread, while this one finds the entry and verifies its file."""
     chosen: int = _native.gpu_current() if device is None else int(plain_option("device", device))
 
     def initialize() -> None:
@@ -62,14 +62,18 @@ def _resolve(
 ) -> _native.Entry:
     backend = active_backend()
     request = make_request(graph, options, backend.describe(), will_load=will_load)
+    build = Build(backend, graph, request)
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
         register_plugins(options.get("plugins") or ())
         device = options.get("device")
         with contextlib.nullcontext() if backend.is_rtx else DeviceScope(-1 if device is None else device):
-            build(backend, graph, request, Weights._adopt(weights), define_only)
+            build(Weights._adopt(weights), define_only)
 
-    return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
+    try:
+        return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
+    finally:
+        build.release()
 
 
 def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
@@ -94,9 +98,10 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
 def open_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Engine:
     """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
 
-    `graph(network, weights)` defines the network, and is called only to build. An exception from it reaches the
-    caller as it is, and leaves nothing behind. An engine that cannot be saved is returned all the same, with a
-    warning in the log. See EngineOptions for the keywords, and tensoracle.core for the errors.
+    `graph(network, weights)` defines the network. With a `graph_version` it is called only to build; without one,
+    once on every open, and its network enters the key. An exception from it reaches the caller as it is, and leaves
+    nothing behind. An engine that cannot be saved is returned all the same, with a warning in the log.
+    See EngineOptions for the keywords, and tensoracle.core for the errors.
     """
     device = _start_cuda(options.get("device"))
     remote = remote_tier(options)

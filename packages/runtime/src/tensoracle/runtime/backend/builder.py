@@ -78,7 +78,7 @@ def build_with_timings(builder: Any, network: Any, config: Any, request: _native
     return plan
 
 
-def _define(graph: GraphFunction, network: Any, weights: Weights, errors: Errors) -> None:
+def _run(graph: GraphFunction, network: Any, weights: Weights, errors: Errors) -> None:
     try:
         graph(network, weights)
     except Exception as error:
@@ -90,34 +90,50 @@ def _define(graph: GraphFunction, network: Any, weights: Weights, errors: Errors
         raise BuildError(errors.explain("TensorRT refused part of the network"))
 
 
-def build(
-    backend: Backend, graph: GraphFunction, request: _native.Request, weights: Weights, define_only: bool
-) -> None:
-    """The request's build callback: delivers the network and, unless `define_only`, the plan."""
-    trt = backend.module
-    identity = json.loads(request.describe())["identity"]
-    with Errors() as errors:
-        try:
-            builder = trt.Builder(backend.logger)
-        except TypeError:
-            raise BuildError(errors.explain("TensorRT could not create a builder")) from None
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        retaining = RetainingNetwork(network)
-        errors.messages.clear()
-        try:
-            _define(graph, retaining, weights, errors)
-            request.set_network(json.dumps(record_network(retaining)))
-            if define_only:
-                return
-            config = _configure(trt, builder, network, identity)
+class Build:
+    """A request's build callback. It runs the graph function once, and keeps the network until `release`."""
+
+    def __init__(self, backend: Backend, graph: GraphFunction, request: _native.Request) -> None:
+        self._backend, self._graph, self._request = backend, graph, request
+        self._builder: Any = None
+        self._network: RetainingNetwork | None = None
+
+    def __call__(self, weights: Weights, define_only: bool) -> None:
+        """Delivers the network, if it has not yet, and unless `define_only` the plan."""
+        network = self._define(weights) if self._network is None else self._network
+        if not define_only:
+            self._request.set_plan(self._build(network._network))
+            self.release()
+
+    def release(self) -> None:
+        if self._network is not None:
+            held_arrays(self._network).clear()
+        self._builder = self._network = None
+
+    def _define(self, weights: Weights) -> RetainingNetwork:
+        trt = self._backend.module
+        with Errors() as errors:
+            try:
+                self._builder = trt.Builder(self._backend.logger)
+            except TypeError:
+                raise BuildError(errors.explain("TensorRT could not create a builder")) from None
+            flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+            self._network = RetainingNetwork(self._builder.create_network(flags))
+            errors.messages.clear()
+            _run(self._graph, self._network, weights, errors)
+        self._request.set_network(json.dumps(record_network(self._network)))
+        return self._network
+
+    def _build(self, network: Any) -> Any:
+        identity = json.loads(self._request.describe())["identity"]
+        with Errors() as errors:
+            config = _configure(self._backend.module, self._builder, network, identity)
             with BuildProgress(identity["name"]) as progress:
                 config.progress_monitor = progress.monitor
-                if backend.is_rtx:
-                    plan = builder.build_serialized_network(network, config)
+                if self._backend.is_rtx:
+                    plan = self._builder.build_serialized_network(network, config)
                 else:
-                    plan = build_with_timings(builder, network, config, request)
-        finally:
-            held_arrays(retaining).clear()
-    if plan is None:
-        raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
-    request.set_plan(plan)
+                    plan = build_with_timings(self._builder, network, config, self._request)
+        if plan is None:
+            raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
+        return plan

@@ -1,6 +1,22 @@
 """The network that a graph function sees."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
+
+# Calls that change nothing, or whose effect can be read back from the network.
+_READABLE = ("_", "add_", "get_", "is_", "are_", "has_")
+_READABLE_MARKS = {"mark_output", "unmark_output", "mark_debug", "unmark_debug"}
+_UNREADABLE_LAYERS = {"add_dist_collective"}
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    layers_before: int
 
 
 class RetainingNetwork:
@@ -8,23 +24,24 @@ class RetainingNetwork:
 
     After `layer.bias = array` the bindings keep the array alive only as long as that object, which for a local
     variable is long before the build. TensorRT would then read freed memory, and build a wrong engine silently.
+
+    It also notes, in `_calls`, each call whose effect TensorRT has no getter for.
     """
 
     def __init__(self, network: Any) -> None:
-        vars(self).update(_network=network, _retained=[])
+        vars(self).update(_network=network, _retained=[], _calls=[])
 
     def __getattr__(self, name: str) -> Any:
         # This also forwards pybind11's conduit, by which functions such as trt.OnnxParser accept this object.
         attribute = getattr(self._network, name)
-        if not name.startswith(("add_", "get_layer")):
+        if not callable(attribute):
             return attribute
-
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            layer = attribute(*arguments, **keywords)
-            self._retained.append(layer)
-            return layer
-
-        return call
+        if name in _UNREADABLE_LAYERS or not (name.startswith(_READABLE) or name in _READABLE_MARKS):
+            attribute = functools.partial(_noting, self._calls, self._network, name)
+        if name.startswith(("add_", "get_layer")):
+            # Kept, so that the next use does not come here.
+            attribute = vars(self)[name] = functools.partial(_retaining, self._retained, attribute)
+        return attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._network, name, value)
@@ -42,3 +59,23 @@ class RetainingNetwork:
     def __class__(self) -> type:
         """So that isinstance(network, trt.INetworkDefinition) holds."""
         return type(self._network)
+
+
+def _retaining(retained: list[Any], method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    retained.append(method(*arguments, **keywords))
+    return retained[-1]
+
+
+def _noting(calls: list[Call], network: Any, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+    def frozen(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    call = Call(
+        method,
+        tuple(map(frozen, arguments)),
+        {name: frozen(value) for name, value in keywords.items()},
+        network.num_layers,
+    )
+    result = getattr(network, method)(*arguments, **keywords)
+    calls.append(call)
+    return result

@@ -74,7 +74,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("graph functions").add_argument
     add("--weights", **repeated, metavar="PATH", help="a safetensors file, folder or index; repeatable")
     add("--param", **repeated, type=_param, metavar="NAME=VALUE", help="a keyword argument; repeatable")
-    add("--graph-version", metavar="TEXT", help="stands for the function's source in the identity")
+    add(
+        "--graph-version",
+        metavar="TEXT",
+        help="stands for the function's network in the identity, so that a hit does not call it",
+    )
     add(
         "--graph-file",
         **repeated,
