@@ -18,8 +18,17 @@ from tensoracle.core import ArgumentError, CacheMissError, CorruptEngineError, d
 def test_a_cache_that_does_not_exist_is_empty_and_is_not_created(run, private_cache):
     assert run("dir").out == f"{private_cache}\n"
     assert run("list", "--json").json()["entries"] == []
-    assert [run(*words).code for words in (["list"], ["verify"], ["prune", "--max-size", "0"])] == [0, 0, 0]
+    assert [run(*words).code for words in (["list"], ["prune", "--max-size", "0"])] == [0, 0]
     assert not private_cache.exists()
+
+
+def test_verify_fails_for_a_folder_that_is_not_there(run, private_cache, tmp_path, monkeypatch):
+    assert f"no cache folder '{private_cache}'" in run("verify").err
+    assert run("verify", "--cache-dir", tmp_path).code == 0
+    monkeypatch.setenv("TENSORACLE_CACHE_LAYERS", str(tmp_path))
+    assert [run("verify").code, run("verify", "--cache-dir", tmp_path / "typo").code] == [0, 1]
+    monkeypatch.setenv("TENSORACLE_CACHE_LAYERS", str(tmp_path / "typo"))
+    assert run("verify", "--cache-dir", tmp_path).code == 1
 
 
 def test_shared_options_go_before_or_after_the_command(run, tmp_path):

@@ -5,7 +5,6 @@ import logging
 import os
 import pty
 import random
-import socket
 import subprocess
 import sys
 import time
@@ -21,71 +20,7 @@ from tensoracle.core import ArgumentError, CacheMissError, CorruptEngineError, S
 
 fsspec = pytest.importorskip("fsspec")
 VERSION_1 = Path(__file__).parent / "data" / "version_1.toa"
-
-
-@pytest.fixture(autouse=True)
-def refusing_endpoint(monkeypatch):
-    """S3 is a port of this test's own, which refuses connections until it listens. No real account is in reach."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-        monkeypatch.delenv(name)
-    monkeypatch.setattr(fsspec.config, "conf", {})
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        settings = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{reserved.getsockname()[1]}",
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        for name, value in settings.items():
-            monkeypatch.setenv(name, value)
-        yield reserved
-
-
-@pytest.fixture(scope="module")
-def s3_server():
-    pytest.importorskip("s3fs")
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
-@pytest.fixture
-def s3(s3_server, refusing_endpoint, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
-    fs = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
-    bucket = uuid.uuid4().hex
-    fs.mkdir(bucket)
-    return SimpleNamespace(fs=fs, bucket=bucket, root=f"{bucket}/team", url=f"s3://{bucket}/team")
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return SimpleNamespace(
-        fs=fsspec.filesystem("file"), root=str(tmp_path / "shared"), url=str(tmp_path / "shared")
-    )
-
-
-@pytest.fixture(params=["s3", "folder"])
-def store(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
-def other(tmp_path):
-    return Cache(tmp_path / "other")
-
-
-@pytest.fixture
-def warnings(caplog):
-    return lambda: [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+pytestmark = pytest.mark.usefixtures("refusing_endpoint")
 
 
 def stored(store):

@@ -20,6 +20,7 @@ from tensoracle.cache.progress import transfer
 from tensoracle.core import (
     ArgumentError,
     CorruptEngineError,
+    FileError,
     IncompatibleEngineError,
     MissingFileError,
 )
@@ -57,10 +58,30 @@ def _check_replaceable(path: Path) -> None:
         raise ArgumentError(f"{os.fspath(path)!r} exists and is not an archive; it is left as it is")
 
 
-def write_archive(path: Path, parcels: Sequence[Parcel]) -> None:
-    """The archive appears whole or not at all, and replaces nothing but an archive."""
-    files = list({file.name: file for parcel in parcels for file in parcel.files}.values())
-    _check_replaceable(path)
+def write_archive(path: Path, parcels: Sequence[Parcel]) -> list[Parcel]:
+    """Writes those of the parcels that no prune takes first, and returns them. With none, it writes nothing.
+
+    The archive appears whole or not at all, and replaces nothing but an archive.
+    """
+    remaining = _remaining(parcels)
+    while remaining:
+        _check_replaceable(path)
+        try:
+            _write(path, list({file.name: file for parcel in remaining for file in parcel.files}.values()))
+            break
+        except FileError:
+            # The manifest comes first, so it starts again without what has gone.
+            attempted, remaining = remaining, _remaining(remaining)
+            if remaining == attempted:
+                raise
+    return remaining
+
+
+def _remaining(parcels: Sequence[Parcel]) -> list[Parcel]:
+    return list(filter(None, map(Parcel.remaining, parcels)))
+
+
+def _write(path: Path, files: Sequence[OutgoingFile]) -> None:
     checksum = hashlib.sha256()
     with atomic_write(path) as out, transfer("exporting", sum(file.size for file in files)) as advance:
         for block in _encode(files):

@@ -22,7 +22,7 @@ from tensoracle.cache.entries import (
     sample_verdicts,
     select,
 )
-from tensoracle.cache.parcel import Parcel, gather
+from tensoracle.cache.parcel import Parcel, gather, report_pruned
 from tensoracle.cache.prune import PrunePlan, PruneReport, encode_rule, make_plan
 from tensoracle.core import (
     ArgumentError,
@@ -75,6 +75,7 @@ class Cache:
         layers = located["layers"]
         if cache_layers is not None:
             layers = [_locate(layer)["path"] for layer in path_list(cache_layers, "cache_layers") if layer]
+        self._named = cache_dir is not None
         self.path = Path(located["path"])
         self.layers = tuple(Path(layer) for layer in layers if layer != located["path"])
 
@@ -138,13 +139,24 @@ class Cache:
         identities = (json.dumps(self.show(selector).identity) for selector in (before, after))
         return [Difference(**found) for found in json.loads(_native.cache_diff(*identities))]
 
+    def _require_folders(self) -> None:
+        # Behind layers, the default cache is made only when something is first written to it.
+        for folder in self.layers if self.layers and not self._named else (*self.layers, self.path):
+            if not folder.is_dir():
+                raise MissingFileError(
+                    f"there is no cache folder {os.fspath(folder)!r}, so nothing was verified"
+                )
+
     def verify(self, *selectors: PathLike) -> list[Verification]:
         """Checks every byte of the chosen entries and their side files, or of the engine files at paths.
 
-        With no selector it checks all entries, and the plugin libraries too.
+        With no selector it checks all entries, and the plugin libraries too. Raises MissingFileError if the
+        cache or a layer does not exist.
         """
         given = [user_path(selector) for selector in selectors if _is_path(selector)]
         named = [str(selector) for selector in selectors if not _is_path(selector)]
+        if not selectors:
+            self._require_folders()
         entries = self.entries(*named) if named or not given else []
         paths = [path for entry in entries for path in (entry.path, *self.side_files(entry))]
         if not selectors:
@@ -198,20 +210,28 @@ class Cache:
         for entry in sorted(self.entries(*selectors), key=lambda entry: entry.problem is not None):
             chosen.setdefault(entry.key, entry)
         caches = (*self.layers, self.path)
-        return [gather(entry.path, self.side_files(entry), caches, libraries) for entry in chosen.values()]
+        parcels = []
+        for entry in chosen.values():
+            try:
+                parcels.append(gather(entry.path, self.side_files(entry), caches, libraries))
+            except MissingFileError:
+                if entry.path.exists():
+                    raise
+                report_pruned(entry.name, entry.key)
+        return parcels
 
     def export_archive(
         self, path: PathLike, *selectors: str, plugins: PathLike | Iterable[PathLike] = ()
     ) -> list[str]:
         """Writes the chosen entries, or all, with their kernel caches and plugin libraries. Returns their keys.
 
-        `plugins` are more places to look for a library that has moved since the build. Raises CorruptEngineError,
-        SampleCheckError for an engine that has given wrong answers here, and MissingFileError.
+        `plugins` are more places to look for a library that has moved since the build. An entry that is pruned
+        meanwhile is skipped, with a warning. Raises CorruptEngineError, SampleCheckError for an engine that has
+        given wrong answers here, and MissingFileError.
         """
-        parcels = self._parcels(selectors, plugins)
+        parcels = write_archive(user_path(path), self._parcels(selectors, plugins))
         if not parcels:
             raise CacheMissError(f"{os.fspath(self.path)!r} has no entries to export")
-        write_archive(user_path(path), parcels)
         return [parcel.key for parcel in parcels]
 
     def import_archive(self, path: PathLike) -> list[str]:

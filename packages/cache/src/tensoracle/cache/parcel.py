@@ -4,8 +4,8 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -18,6 +18,7 @@ from tensoracle.core import (
     TensoracleError,
     _native,
 )
+from tensoracle.core.errors import file_errors
 
 _log = logging.getLogger("tensoracle")
 
@@ -31,15 +32,19 @@ class OutgoingFile:
     size: int
     inode: int
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with self.source.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if (status.st_size, status.st_ino) != (self.size, self.inode):
-                raise FileError(
-                    f"{os.fspath(self.source)!r} was replaced meanwhile; try again", kind="changed"
-                )
-            yield file
+    def open(self) -> BinaryIO:
+        """Raises MissingFileError, and a FileError of the kind "changed"."""
+        with file_errors("read", self.source):
+            file = self.source.open("rb")
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_ino) != (self.size, self.inode):
+            file.close()
+            raise FileError(f"{os.fspath(self.source)!r} was replaced meanwhile; try again", kind="changed")
+        return file
+
+
+def report_pruned(name: str, key: str) -> None:
+    _log.warning("engine %r (%s) was removed from the cache meanwhile; skipped", name, key[:SHORT_KEY])
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,27 @@ class Parcel:
     name: str
     key: str
     files: tuple[OutgoingFile, ...]
+
+    def open(self, stack: contextlib.ExitStack) -> dict[OutgoingFile, BinaryIO]:
+        """Opens the files, which no prune can then take away. If the engine has gone, it warns and gives none."""
+        opened = {}
+        for file in self.files:
+            try:
+                opened[file] = stack.enter_context(file.open())
+            except FileError as error:
+                if not self.files[-1].source.exists():
+                    report_pruned(self.name, self.key)
+                    return {}
+                if not file.name.endswith(".kernels"):
+                    raise
+                _log.warning("%s; going on without it", error)
+        return opened
+
+    def remaining(self) -> "Parcel | None":
+        """The parcel as `open` would find it now."""
+        with contextlib.ExitStack() as stack:
+            files = tuple(self.open(stack))
+        return replace(self, files=files) if files else None
 
 
 def plugin_files(header: Mapping[str, Any]) -> list[str]:
@@ -89,7 +115,8 @@ def gather(
 
     Raises CorruptEngineError, SampleCheckError if it has given wrong answers here, and MissingFileError.
     """
-    status = engine.stat()
+    with file_errors("read", engine):
+        status = engine.stat()
     facts = inspect_file(engine, verify=True)
     header = facts["header"]
     label = f"engine {header['identity']['name']!r} ({header['key'][:SHORT_KEY]})"

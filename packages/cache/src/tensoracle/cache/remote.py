@@ -1,5 +1,6 @@
 """A cache that machines share. It has a local cache's layout, at any URL that fsspec can reach."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -9,13 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensoracle.cache.cache import Cache
 from tensoracle.cache.entries import SHORT_KEY, as_time, inspect_file, select
-from tensoracle.cache.parcel import Arrivals, Parcel, has_kernels, plugin_files
+from tensoracle.cache.parcel import Arrivals, OutgoingFile, Parcel, has_kernels, plugin_files
 from tensoracle.cache.progress import transfer
-from tensoracle.cache.remote_files import RemoteFile, RemoteFiles, without_secrets
+from tensoracle.cache.remote_files import RemoteFile, RemoteFiles, decode_file_url, without_secrets
 from tensoracle.core import (
     ArgumentError,
     CorruptEngineError,
@@ -115,6 +116,7 @@ class Remote:
         """For messages: it has no password."""
         if not self._url:
             raise ArgumentError("no remote is set; give its URL, or set TENSORACLE_REMOTE")
+        self._url = decode_file_url(self._url)
         if "://" not in self._url and not os.path.isabs(self._url):
             raise ArgumentError(
                 f"the remote {self.url!r} is neither a URL like s3://bucket/engines nor an absolute path"
@@ -131,17 +133,22 @@ class Remote:
 
     def entries(self, *selectors: str) -> list[RemoteEntry]:
         """The chosen entries, or all, from their headers."""
+        return self._entries(self._files.listing("engines"), selectors)
+
+    def _entries(self, listed: Iterable[RemoteFile], selectors: Sequence[str]) -> list[RemoteEntry]:
         sizes: dict[str, int] = {}
         engines = []
-        for file in self._files.listing("engines"):
+        for file in listed:
             named = _FILE.fullmatch(file.name)
             if named and (not selectors or any(_could_match(named, selector) for selector in selectors)):
                 sizes[named["key"]] = sizes.get(named["key"], 0) + file.size
                 if file.name.endswith(".engine"):
                     engines.append((file, named))
-        heads = self._files.read((file.name, 0, min(file.size, _HEAD_SIZES[0])) for file, _ in engines)
+        heads = self._files.heads((file for file, _ in engines), _HEAD_SIZES[0])
         entries = []
         for (file, named), head in zip(engines, heads, strict=True):
+            if head is None:
+                continue
             try:
                 identity, problem = self._header(file, head)["identity"], None
             except CorruptEngineError as error:
@@ -158,52 +165,78 @@ class Remote:
         except CorruptEngineError:
             if len(head) >= file.size:
                 raise
-        (longer,) = self._files.read(iter([(file.name, 0, min(file.size, _HEAD_SIZES[1]))]))
-        return _header_of(longer, file.size, file.name)
-
-    def _kernels(self, engine: str) -> list[RemoteFile]:
-        listed = self._files.listing("engines", f"{Path(engine).stem}.")
-        return [file for file in listed if file.name.endswith(".kernels") and _FILE.fullmatch(file.name)]
+        (longer,) = self._files.heads([file], _HEAD_SIZES[1])
+        return _header_of(longer or head, file.size, file.name)
 
     def push(
         self, cache: Cache, *selectors: str, force: bool = False, plugins: PathLike | Iterable[PathLike] = ()
     ) -> list[Transfer]:
         """Uploads the chosen entries, or all, with their kernel caches and plugin libraries.
 
-        What the remote has is left alone unless `force`, or unless it is a smaller kernel cache. Every entry is
-        verified before any is sent, with the errors of `Cache.export_archive`.
+        What the remote has is left alone unless `force`, or unless it is damaged or a smaller kernel cache. Every
+        entry is verified before any is sent, with the errors of `Cache.export_archive`. One that is pruned
+        meanwhile is skipped, with a warning.
         """
-        return [self._send(parcel, force) for parcel in cache._parcels(selectors, plugins)]
+        pushed = []
+        for parcel in cache._parcels(selectors, plugins):
+            with contextlib.ExitStack() as stack:
+                if sources := parcel.open(stack):
+                    pushed.append(self._send(parcel, sources, force))
+        return pushed
 
-    def _send(self, parcel: Parcel, force: bool) -> Transfer:
-        wanted = []
-        for file in parcel.files:
-            there = self._files.find(file.name)
-            grows = file.name.endswith(".kernels")
-            if force or there is None or there.size < (file.size if grows else 1):
-                wanted.append(file)
+    def _send(self, parcel: Parcel, sources: Mapping[OutgoingFile, BinaryIO], force: bool) -> Transfer:
+        wanted = [file for file, source in sources.items() if force or self._lacks(file, source)]
         size = sum(file.size for file in wanted)
         with transfer(f"pushing {parcel.name} ({parcel.key[:SHORT_KEY]})", size) as advance:
             for file in wanted:
-                with file.open() as source:
-                    self._files.upload(file.name, source, file.size, advance)
+                self._files.upload(file.name, sources[file], file.size, advance)
         return Transfer(parcel.name, parcel.key, size)
+
+    def _lacks(self, file: OutgoingFile, source: BinaryIO) -> bool:
+        there = self._files.find(file.name)
+        if there is None or (file.name.endswith(".kernels") and there.size < file.size):
+            return True
+        if self._files.is_copy_of(there, source):
+            return False
+        # Two builds of one key differ, and either will do.
+        with tempfile.TemporaryDirectory() as scratch, Arrivals(Path(scratch)) as arrivals:
+            try:
+                self._receive(there, arrivals, "checking")
+            except CorruptEngineError as error:
+                _log.warning("in the remote %s, %s; replacing it", self.url, str(error).rstrip("."))
+                return True
+            except IncompatibleEngineError:
+                _log.info("the remote's %r is in a later format, and is left alone", file.name)
+        return False
 
     def pull(self, cache: Cache, *selectors: str, force: bool = False) -> list[Transfer]:
         """Downloads the chosen entries, or all. A sound engine in the cache is kept unless `force`.
 
         Each is verified and checked against its key before it is added. Raises CorruptEngineError at the first
-        that fails; those before it stay.
+        that fails; those before it stay. A remote that does not exist is a RemoteError.
         """
+        listed = self._files.listing("engines")
+        if not listed:
+            self._files.require_folder()
+        neighbours: dict[str, list[RemoteFile]] = {}
+        for file in listed:
+            neighbours.setdefault(file.name.rsplit(".", 2)[0], []).append(file)
         pulled = []
-        for entry in self.entries(*selectors):
-            size = self.fetch(cache, entry.file, force=force)
-            if size is not None:
+        for entry in self._entries(listed, selectors):
+            size = self._fetch(
+                cache, entry.file, force, neighbours.get(entry.file.removesuffix(".engine"), [])
+            )
+            if size is None:
+                _log.warning("%s (%s) left the remote meanwhile; skipped", entry.name, entry.key[:SHORT_KEY])
+            else:
                 pulled.append(Transfer(entry.name, entry.key, size))
         return pulled
 
     def fetch(self, cache: Cache, file: str, *, force: bool = False) -> int | None:
         """Pulls one entry by its engine's path within a cache. Returns the bytes moved, or None if it is not there."""
+        return self._fetch(cache, file, force, None)
+
+    def _fetch(self, cache: Cache, file: str, force: bool, side_files: list[RemoteFile] | None) -> int | None:
         named = _FILE.fullmatch(file)
         if not named or not file.endswith(".engine"):
             raise ArgumentError(f"{file!r} is not of the form engines/<name>.<key>.engine")
@@ -221,13 +254,13 @@ class Remote:
                 raise type(error)(
                     f"the remote {self.url} has an unusable {label}: {error}", kind=error.kind
                 ) from None
-            moved += self._receive_kernels(file, cache, arrivals)
+            moved += self._receive_kernels(file, side_files, cache, arrivals)
             arrivals.commit()
         return sum(one.size for one in moved)
 
-    def _receive(self, file: RemoteFile, arrivals: Arrivals) -> dict[str, Any]:
+    def _receive(self, file: RemoteFile, arrivals: Arrivals, verb: str = "pulling") -> dict[str, Any]:
         short = re.sub(f"(?<=[./][0-9a-f]{{{SHORT_KEY}}})[0-9a-f]+", "", file.name)
-        with transfer(f"pulling {short}", file.size) as advance:
+        with transfer(f"{verb} {short}", file.size) as advance:
             return arrivals.add(file.name, self._files.download(file, advance))
 
     def _receive_plugins(self, names: Sequence[str], cache: Cache, arrivals: Arrivals) -> list[RemoteFile]:
@@ -242,12 +275,17 @@ class Remote:
             moved.append(library)
         return moved
 
-    def _receive_kernels(self, engine: str, cache: Cache, arrivals: Arrivals) -> list[RemoteFile]:
+    def _receive_kernels(
+        self, engine: str, side_files: list[RemoteFile] | None, cache: Cache, arrivals: Arrivals
+    ) -> list[RemoteFile]:
         """They only save time, so the engine is not given up for their sake."""
         moved = []
         try:
-            for file in self._kernels(engine):
-                if not has_kernels(cache.path / file.name, file.size):
+            if side_files is None:
+                side_files = self._files.listing("engines", f"{Path(engine).stem}.")
+            for file in side_files:
+                is_kernels = file.name.endswith(".kernels") and _FILE.fullmatch(file.name)
+                if is_kernels and not has_kernels(cache.path / file.name, file.size):
                     self._receive(file, arrivals)
                     moved.append(file)
         except TensoracleError as error:
