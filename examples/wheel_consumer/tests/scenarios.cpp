@@ -63,6 +63,18 @@ tensoracle::sample sample(float last) {
 
 void build_plain() { note(build_engine(affine_options(), affine)); }
 
+void build_without_a_version() {
+  builder_options options = affine_options();
+  options.graph_version = "";
+  int calls = 0;
+  note(build_engine(options, [&](auto& network, auto& weights, auto& constants) {
+    ++calls;
+    affine(network, weights, constants);
+    if (const char* name = std::getenv("ROWS")) network.getInput(0)->setDimensionName(0, name);
+  }));
+  report["calls"] = calls;
+}
+
 void build_with_every_option() {
   builder_options options = affine_options();
   options.params = {{"int", -3},    {"whole", 2.0},    {"small", 1e-7},      {"large", 1e22},
@@ -317,11 +329,11 @@ void use_after_a_fork() {
 
 int main(int, char** arguments) {
   const std::map<std::string, void (*)()> scenarios{
-      SCENARIO(build_plain),          SCENARIO(build_with_every_option), SCENARIO(build_many_layers),
-      SCENARIO(throw_from_the_graph), SCENARIO(make_mistakes),           SCENARIO(open_without_a_gpu),
-      SCENARIO(run_on_the_host),      SCENARIO(enqueue_own_buffers),     SCENARIO(load_three_ways),
-      SCENARIO(check_samples),        SCENARIO(run_on_threads),          SCENARIO(refuse_a_shape_tensor),
-      SCENARIO(use_after_a_fork)};
+      SCENARIO(build_without_a_version), SCENARIO(build_plain),          SCENARIO(build_with_every_option),
+      SCENARIO(build_many_layers),       SCENARIO(throw_from_the_graph), SCENARIO(make_mistakes),
+      SCENARIO(open_without_a_gpu),      SCENARIO(run_on_the_host),      SCENARIO(enqueue_own_buffers),
+      SCENARIO(load_three_ways),         SCENARIO(check_samples),        SCENARIO(run_on_threads),
+      SCENARIO(refuse_a_shape_tensor),   SCENARIO(use_after_a_fork)};
   path = arguments[2];
   attempt("outcome", scenarios.at(arguments[1]));
   std::puts(json(report).c_str());

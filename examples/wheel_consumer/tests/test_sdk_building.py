@@ -63,6 +63,8 @@ def declaration(name, weights):
     plain = {"graph": affine, "name": "affine", "graph_version": "1", "weights": weights, "inputs": profiles}
     if name == "build_plain":
         return plain
+    if name == "build_without_a_version":
+        return plain | {"graph_version": None}
     sample = Sample({"x": np.ones((1, 4), np.float32)}, {"y": np.float32([[11, 22, 33, 44]])}, 1e-5, 0.25)
     params = {"int": -3, "whole": 2.0, "small": 1e-7, "large": 1e22, "flag": True, "none": None}
     return plain | {
@@ -76,7 +78,7 @@ def declaration(name, weights):
     }
 
 
-SHARED = ["build_plain", "build_with_every_option", "build_many_layers"]
+SHARED = ["build_plain", "build_without_a_version", "build_with_every_option", "build_many_layers"]
 
 
 @pytest.mark.parametrize("name", SHARED)
@@ -100,6 +102,12 @@ def test_check_graph_finds_a_changed_constant(scenario):
     assert found["outcome"].startswith("14: ")
     assert "layer 0" in found["outcome"]
     assert "kernel" in found["outcome"]
+
+
+def test_without_a_version_the_function_runs_once_and_a_change_is_a_miss(scenario, weights):
+    found = [scenario("build_without_a_version", weights, **changes) for changes in ({}, {"ROWS": "n"}, {})]
+    assert [(one["built"], one["calls"]) for one in found] == [(True, 1), (True, 1), (False, 1)]
+    assert found[1]["reason"] == "tensor.x: (none) -> {'dimension_names': 'n, '}"
 
 
 def test_a_miss_gives_its_reason(scenario, weights):

@@ -1,12 +1,14 @@
 """Networks for the tests, each with its answer in NumPy. Child processes import this too."""
 
 import functools
+import re
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from tensoracle.runtime import Range, constant, tensorrt_dtype, trt
+from tensoracle.core import CacheMissError
+from tensoracle.runtime import Range, build_engine, constant, tensorrt_dtype, trt
 
 # Cycles for torch.cuda._sleep.
 MILLISECOND = 2_000_000
@@ -17,6 +19,14 @@ ROWS = Range((1, WIDTH), (4, WIDTH), (256, WIDTH))
 def finish(network, tensor, name="y"):
     tensor.name = name
     network.mark_output(tensor)
+
+
+def key_of(graph, **options):
+    """The start of the key that a graph has, without building it."""
+    try:
+        return build_engine(graph, **{"name": "m"} | options, no_build=True).key[:12]
+    except CacheMissError as error:
+        return re.search(r"\((\w{12})\)", str(error))[1]
 
 
 def affine(network, weights, rows=-1):

@@ -87,7 +87,7 @@ class _Encoder:
             raise _UncoveredError(f"{where} contains itself, or nests deeper than {_MAX_DEPTH} levels")
         self._open.append(id(value))
         try:
-            found = self._leaf(value, where) or self._container(value, where) or self._record(value, where)
+            found = self._leaf(value, where) or self._container(value, where) or self.record(value, where)
         finally:
             self._open.pop()
         if found is None:
@@ -144,7 +144,7 @@ class _Encoder:
             encoded["$default"] = self.encode(value.default_factory(), f"{where}'s default")
         return encoded if kind is dict else encoded | {"$class": kind.__qualname__}
 
-    def _record(self, value: Any, where: str) -> dict[str, object] | None:
+    def record(self, value: Any, where: str) -> dict[str, object] | None:
         named_tuple = isinstance(value, tuple) and hasattr(value, "_asdict")
         state = value._asdict() if named_tuple else _state(value)
         if state is None:
@@ -169,19 +169,18 @@ class _Encoder:
 
 
 def encode_params(
-    params: Mapping[str, object] | None, graph_files: Sequence[str], weights: Sequence[str] = ()
+    params: object, graph_files: Sequence[str], weights: Sequence[str] = ()
 ) -> dict[str, object]:
     """Strings, booleans, numbers and None stay as they are, so that C++ can declare the same."""
     if params is None:
         return {}
-    if not isinstance(params, Mapping):
-        state = _state(params)
-        if state is not None:
-            params = state | {name: getattr(params, name) for name in _class_attributes(type(params))}
-    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise ArgumentError("params must be a mapping with strings as keys, or an object for plain data")
+    encoder = _Encoder(graph_files, weights)
     try:
-        return _Encoder(graph_files, weights).fields(params, "params")
+        if isinstance(params, Mapping) and all(isinstance(name, str) for name in params):
+            return encoder.fields(params, "params")
+        if (encoded := encoder.record(params, "params")) is not None:
+            return encoded
+        raise ArgumentError("params must be a mapping with strings as keys, or an object for plain data")
     except _UncoveredError as error:
         raise ArgumentError(
             f"{error}. params takes plain data, enums, dtypes, NumPy arrays, namespaces, and dataclass, attrs and "

@@ -1,5 +1,6 @@
 """The shared remote tier. tensoracle-cache moves the files, and is imported only after a miss."""
 
+import contextlib
 import importlib
 import json
 import logging
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tensoracle.core import ArgumentError, TensoracleError, _native
+from tensoracle.core import ArgumentError, CacheMissError, TensoracleError, _native
 from tensoracle.core.paths import user_path
 from tensoracle.runtime.declaration import EngineOptions
 from tensoracle.runtime.entry import Entry
@@ -53,10 +54,18 @@ class RemoteTier:
     def fetch(self, request: _native.Request) -> None:
         wanted = json.loads(request.describe())
         file = Path(wanted["path"]).relative_to(wanted["cache_dir"]).as_posix()
-        self._attempt(
-            lambda package, remote: remote.fetch(package.Cache(wanted["cache_dir"]), file),
-            "going on without it",
-        )
+
+        def pull(package: Any, remote: Any) -> None:
+            cache, identity = package.Cache(wanted["cache_dir"]), wanted["identity"]
+            if remote.fetch(cache, file) is not None or not wanted["needs_earlier_entry"]:
+                return
+            # The key that an earlier release gave it cannot be worked out, so the core chooses among these.
+            with contextlib.suppress(CacheMissError):
+                for entry in remote.entries(identity["name"]):
+                    if (entry.backend, entry.target) == (identity["backend"], identity["target"]):
+                        remote.fetch(cache, entry.file)
+
+        self._attempt(pull, "going on without it")
 
     def will_push(self, entry: Entry) -> bool:
         return self._pushes and entry.built and entry.path is not None and not self._failed

@@ -1,5 +1,6 @@
 """Arrays handed to TensorRT, which reads them only when it builds and never copies them before that."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -36,12 +37,18 @@ def held_arrays(network: Any) -> list[tuple[int, NDArray[Any]]]:
     return _held.setdefault(network, [])
 
 
+@functools.cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works the name out in Python each time, and a graph with no version asks on every open."""
+    return dtype.name
+
+
 def dtype_name(dtype: Any) -> str:
     """The NumPy name of a trt.DataType, or of anything that names a NumPy or ml_dtypes type."""
     if type(dtype).__name__ == "DataType":
         return _NAMES.get(dtype.name, str(dtype.name))
     try:
-        return numpy_dtype(dtype).name if isinstance(dtype, str) else np.dtype(dtype).name
+        return _numpy_name(numpy_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype))
     except TypeError:
         raise ArgumentError(
             f"{dtype!r} is not a tensor type; use a name such as 'float16' or 'int32'"

@@ -10,17 +10,18 @@ from tensoracle.runtime.backend.constants import dtype_name
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.plugin_record import record_plugin
-from tensoracle.runtime.backend.weights_address import weights_address
+from tensoracle.runtime.backend.unbound import weights_address
 
 Fields = dict[str, Any]
 _RECORDED_ELSEWHERE = {"type", "num_inputs", "num_outputs"}
 
 
 @functools.cache
-def _layer_class(kind: int) -> Any:
-    """None for a kind of layer that the bindings have no class for."""
-    name = trt.LayerType(kind).name.replace("_", "").replace("CONDITIONAL", "IFCONDITIONAL")
-    return next((getattr(trt, found) for found in dir(trt) if found.upper() == f"I{name}LAYER"), None)
+def _layer_classes() -> dict[int, Any]:
+    """By trt.LayerType. A kind of layer that the bindings have no class for is left out."""
+    classes = {name.upper().replace("IFCOND", "COND"): name for name in dir(trt) if name.endswith("Layer")}
+    kinds = {f"I{name.replace('_', '')}LAYER": int(kind) for name, kind in trt.LayerType.__members__.items()}
+    return {kind: getattr(trt, classes[name]) for name, kind in kinds.items() if name in classes}
 
 
 @functools.cache
@@ -65,6 +66,7 @@ class LayerRecorder:
     def __init__(self, errors: Errors) -> None:
         self.tensors = Numbering()
         self._errors = errors
+        self._classes, self._type_of = _layer_classes(), trt.ILayer.type.fget
         self._plain = {bool, int, float, str, list, type(None), trt.Dims, trt.Permutation}
         self._groups = {trt.ILoop: Numbering(), trt.IIfConditional: Numbering()}
 
@@ -78,7 +80,7 @@ class LayerRecorder:
                 if (found := number(layer.get_output(index))) is not None
             ],
         }
-        kind = _layer_class(int(trt.ILayer.type.fget(layer)))
+        kind = self._classes.get(int(self._type_of(layer)))
         if kind is None:
             fields["unreadable"] = "the attributes"
         else:

@@ -10,7 +10,7 @@ from tensoracle.runtime.backend.layer_record import Fields, LayerRecorder, array
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 from tensoracle.runtime.backend.retaining_network import Call, RetainingNetwork
-from tensoracle.runtime.backend.weights_address import weights_address
+from tensoracle.runtime.backend.unbound import weights_address
 
 _PRODUCTS = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "EINSUM", "ATTENTION_INPUT"}
 

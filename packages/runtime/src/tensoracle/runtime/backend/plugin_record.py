@@ -2,42 +2,43 @@
 
 from typing import Any
 
-import numpy as np
-
 from tensoracle.core import _native
 from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.backend.unbound import PluginField, compiled_plugin_fields
+
+_UNREADABLE = {"unreadable": "the plugin's fields"}
 
 
-def _field_bytes(field: Any) -> bytes:
-    data = field.data
-    return (
-        data.tobytes()
-        if isinstance(data, np.ndarray)
-        else b""
-        if field.size == 0
-        else memoryview(data).tobytes()
-    )
+def _serialized_fields(runtime: Any) -> list[PluginField] | None:
+    if runtime.api_language == trt.APILanguage.CPP:
+        return compiled_plugin_fields(runtime, trt.PluginFieldType)
+    return [
+        PluginField(
+            field.name, field.type.name, field.size, memoryview(field.data).tobytes() if field.size else b""
+        )
+        for field in runtime.get_fields_to_serialize()
+    ]
 
 
-def _fields_of(plugin: Any) -> dict[str, str]:
-    if hasattr(plugin, "serialize"):
+def _record(plugin: Any) -> dict[str, str]:
+    if isinstance(plugin, trt.IPluginV2):
         return {
             "plugin": f"{plugin.plugin_namespace}::{plugin.plugin_type} {plugin.plugin_version}",
             "plugin.state": _native.digest_bytes(bytes(plugin.serialize())),
         }
     core = plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
-    runtime = plugin.get_capability_interface(trt.PluginCapabilityType.RUNTIME)
-    record = {"plugin": f"{core.plugin_namespace}::{core.plugin_name} {core.plugin_version}"}
-    for index, field in enumerate(runtime.get_fields_to_serialize()):
-        record[f"plugin.{index}.{field.name}"] = (
-            f"{field.size} of {field.type.name}, {_native.digest_bytes(_field_bytes(field))}"
-        )
-    return record
+    fields = _serialized_fields(plugin.get_capability_interface(trt.PluginCapabilityType.RUNTIME))
+    if fields is None:
+        return _UNREADABLE
+    return {"plugin": f"{core.plugin_namespace}::{core.plugin_name} {core.plugin_version}"} | {
+        f"plugin.{index}.{field.name}": f"{field.length} of {field.type}, {_native.digest_bytes(field.content)}"
+        for index, field in enumerate(fields)
+    }
 
 
 def record_plugin(plugin: Any) -> dict[str, str]:
-    """Fields for the plugin's layer. The bindings cannot ask every kind of plugin; that is then marked."""
+    """Fields for the plugin's layer. One of a kind that cannot be asked is marked as unreadable."""
     try:
-        return _fields_of(plugin)
+        return _record(plugin)
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        return {"unreadable": "the plugin's fields"}
+        return _UNREADABLE

@@ -7,7 +7,7 @@ from typing import Any
 
 # Calls that change nothing, or whose effect can be read back from the network.
 _READABLE = ("_", "add_", "get_", "is_", "are_", "has_")
-_READABLE_MARKS = {"mark_output", "unmark_output", "mark_debug", "unmark_debug"}
+_READABLE_MARKS = {"mark_output", "unmark_output", "mark_debug", "unmark_debug", "remove_tensor"}
 _UNREADABLE_LAYERS = {"add_dist_collective"}
 
 
