@@ -132,9 +132,7 @@ class RemoteFiles:
         self._fs, root = self._call(lambda: fsspec.core.url_to_fs(url, **options))
         self._root = root.rstrip("/")
         if self._is_s3:
-            client = self._call(self._fs.connect)
-            s3.retry_server_errors(client, self._timeout)
-            s3.refuse_web_pages(client)
+            s3.retry_server_errors(self._call(self._fs.connect), self._timeout)
 
     def _wait(self, future: Future[_Result]) -> _Result:
         try:

@@ -24,23 +24,16 @@ def retry_server_errors(client: Any, seconds: float) -> None:
     def pause(response: Any, attempts: int, request_dict: Mapping[str, Any], **_: object) -> float | None:
         if response is None or response[0].status_code not in _PASSING_FAILURES:
             return None
+        # botocore reports an answer of 200 that it cannot parse as a 500.
+        is_page = response[0].headers.get("content-type", "").startswith("text/html")
+        if is_page and getattr(response[0].raw, "status", None) == 200:
+            raise OSError(WEB_PAGE)
         wait = min(_FIRST_PAUSE * 2.0 ** min(attempts - 1, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1)
         # The last answer must still be in time, so that it is reported and not a time-out.
         return wait if time.monotonic() + 2 * wait < request_dict["context"]["deadline"] else None
 
     client.meta.events.register("request-created.s3", start)
     client.meta.events.register_first("needs-retry.s3", pause)
-
-
-def refuse_web_pages(client: Any) -> None:
-    """botocore would take a listing that it cannot parse for a passing failure of the server's."""
-
-    def check(response_dict: Mapping[str, Any], **_: object) -> None:
-        start = response_dict["body"].lstrip()[:16].lower()
-        if response_dict["status_code"] == 200 and start.startswith((b"<!doctype html", b"<html")):
-            raise OSError(WEB_PAGE)
-
-    client.meta.events.register_first("before-parse.s3.ListObjectsV2", check)
 
 
 def _page(fs: Any, request: Mapping[str, Any]) -> Mapping[str, Any]:
