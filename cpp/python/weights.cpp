@@ -8,8 +8,8 @@
 namespace tensoracle::python {
 namespace {
 
-held_weights open_weights(const std::vector<std::filesystem::path>& paths) {
-  const auto opened = std::make_shared<const weights>(paths);
+held_weights open_weights(const std::vector<std::filesystem::path>& paths, const std::string& variant) {
+  const auto opened = std::make_shared<const weights>(paths, variant);
   return {*opened, opened};
 }
 
@@ -29,7 +29,7 @@ const part weight_files([](nb::module_& m) {
           "name"_a)
       .def("describe", [](const held_weights& self) { return std::string(self.view.describe().json()); })
       .def("get", &get, "name"_a, "The dtype's name, the shape, and the bytes as a read-only NumPy array.");
-  m.def("open_weights", &open_weights, "paths"_a, without_gil());
+  m.def("open_weights", &open_weights, "paths"_a, "variant"_a = "", without_gil());
 });
 
 }  // namespace

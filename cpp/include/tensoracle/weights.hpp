@@ -52,12 +52,15 @@ class weights_view {
 };
 
 // Files, folders of them, or sharded indexes. Copies share the mappings.
+// `variant`, such as "fp16", chooses among a folder's files.
 class weights : public weights_view {
  public:
-  explicit weights(const std::vector<std::filesystem::path>& paths) : weights_view(nullptr) {
+  explicit weights(const std::vector<std::filesystem::path>& paths, const std::string& variant = {})
+      : weights_view(nullptr) {
     std::vector<const char*> names;
     for (const std::filesystem::path& path : paths) names.push_back(path.c_str());
-    owner_.reset(detail::result_of<tensoracle_weights*>(tensoracle_weights_open, names.data(), names.size()),
+    owner_.reset(detail::result_of<tensoracle_weights*>(tensoracle_weights_open_variant, names.data(),
+                                                        names.size(), variant.c_str()),
                  tensoracle_weights_destroy);
     handle_ = owner_.get();
   }

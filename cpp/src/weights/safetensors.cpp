@@ -17,7 +17,9 @@ template <class... Parts>
 void refuse_other_formats(std::string_view content, const std::string& path) {
   if (content.empty()) refuse("empty", path, "is empty. Download or save it again.");
   // A header's size can begin with any of the signatures below; the brace after it tells them apart.
-  if (content.size() > 8 && content.substr(4, 5) == std::string_view("\0\0\0\0{", 5)) return;
+  const size_t first = content.find_first_not_of(" \t\r\n", 8);
+  const bool brace = first != content.npos && content[first] == '{';
+  if (brace && content.substr(4, 4) == std::string_view("\0\0\0\0", 4)) return;
   if (starts_with(content, "version https://git-lfs")) {
     refuse("lfs_pointer", path,
            "is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.");
@@ -31,7 +33,7 @@ void refuse_other_formats(std::string_view content, const std::string& path) {
   if (starts_with(content, "<!") || starts_with(content, "<html") || starts_with(content, "<?xml")) {
     refuse("foreign", path, "is a web page, not safetensors. The download probably failed.");
   }
-  if (content.size() > 8 && content[8] != '{') refuse("foreign", path, "is not a safetensors file.");
+  if (first != content.npos && !brace) refuse("foreign", path, "is not a safetensors file.");
 }
 
 std::string_view header_of(std::string_view content, const std::string& path) {

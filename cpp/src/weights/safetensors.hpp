@@ -2,7 +2,7 @@
 //
 //   file   = size:u64 header:size data
 //   header = JSON {name: {"dtype", "shape", "data_offsets": [begin, end]}..., "__metadata__"?: {text: text}},
-//            padded with spaces
+//            with white space before or after it
 //   data   = the tensors, with no gap or overlap, and nothing after them
 #pragma once
 

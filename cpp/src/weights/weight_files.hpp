@@ -16,8 +16,9 @@ struct WeightFile {
   std::vector<std::string> promised;
 };
 
-// Each file once, however often it is named. Reads no weights file, only indexes, and leaves none open.
-std::vector<WeightFile> find_weight_files(const std::vector<std::string>& paths);
+// Each file once, however often it is named. It leaves none open. `variant` applies to folders.
+std::vector<WeightFile> find_weight_files(const std::vector<std::string>& paths,
+                                          const std::string& variant = "");
 
 [[noreturn]] void fail_changed(const std::string& path);
 

@@ -119,11 +119,16 @@ bool tensoracle_weights::any_handed_out() const {
 
 tensoracle_status tensoracle_weights_open(const char* const* paths, size_t count,
                                           tensoracle_weights** weights, tensoracle_error** error) {
+  return tensoracle_weights_open_variant(paths, count, nullptr, weights, error);
+}
+
+tensoracle_status tensoracle_weights_open_variant(const char* const* paths, size_t count, const char* variant,
+                                                  tensoracle_weights** weights, tensoracle_error** error) {
   return guard(error, [&] {
     required(weights, "weights");
     std::vector<std::string> named;
     for (size_t i = 0; i < count; ++i) named.emplace_back(required(required(paths, "paths")[i], "a path"));
-    *weights = new tensoracle_weights(find_weight_files(named));
+    *weights = new tensoracle_weights(find_weight_files(named, variant ? variant : ""));
   });
 }
 

@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 
 from tensoracle.core import _native
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.core.errors import MissingTensorError
+from tensoracle.core.errors import ArgumentError, MissingTensorError
 from tensoracle.core.paths import PathLike as PathLike
 from tensoracle.core.paths import path_list as path_list
 
 
 class Weights(Mapping[str, NDArray[Any]]):
     """The tensors of safetensors files, folders of them, or sharded `*.index.json` files.
+
+    Of a folder it takes the files that transformers or diffusers would, with `variant` as theirs: "fp16" takes
+    model.fp16.safetensors.
 
     An array is a read-only view of the mapped file, and keeps the mapping alive. Two kinds are copies: a tensor
     that is misaligned in its file, and a 4- or 6-bit one, which NumPy holds in a byte for each element.
@@ -28,8 +31,10 @@ class Weights(Mapping[str, NDArray[Any]]):
     raises MissingTensorError, a KeyError that suggests the nearest names.
     """
 
-    def __init__(self, paths: PathLike | Iterable[PathLike]) -> None:
-        self._native = _native.open_weights(path_list(paths, "weights"))
+    def __init__(self, paths: PathLike | Iterable[PathLike], *, variant: str | None = None) -> None:
+        if variant is not None and not (isinstance(variant, str) and variant.isprintable()):
+            raise ArgumentError(f"variant is {variant!r}; it must be a word such as 'fp16'")
+        self._native = _native.open_weights(path_list(paths, "weights"), variant or "")
 
     @classmethod
     def _adopt(cls, native: _native.Weights) -> Self:
