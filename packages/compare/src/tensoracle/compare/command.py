@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 
 from tensoracle.compare.files import open_pair
 from tensoracle.compare.measure import checked_threads
-from tensoracle.compare.named import NamedComparison, compare_named_outputs
+from tensoracle.compare.named import NamedComparison
+from tensoracle.compare.raw import RawRules
 from tensoracle.compare.report import as_json, as_text
 from tensoracle.compare.tolerance import Tolerance
 from tensoracle.core import ArgumentError, frame
@@ -24,9 +26,11 @@ _LIMITS = [field.name for field in fields(Tolerance)]
 def _parser() -> argparse.ArgumentParser:
     parser = frame.make_parser(
         "tensoracle-compare",
-        "Compare saved outputs with a reference: .npy, .npz, .safetensors, or folders of them.",
+        "Compare saved outputs with a reference: .npy, .npz, .safetensors, Polygraphy's or trtexec's JSON, "
+        "raw .bin dumps, or folders of them.",
         epilog="Exits with 1 outside the limits, and for a NaN or infinity, unequal integers, different shapes, "
-        "a name on one side only or an unreadable file. With no limits, floating errors are only measured.",
+        "a name on one side only or an unreadable file, or one in a folder that is not read and differs. "
+        "With no limits, floating errors are only measured.",
     )
     add = parser.add_argument
     add("candidate", help="the outputs under test")
@@ -42,6 +46,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TYPE",
         help="the type of arrays that NumPy saved without one, such as bfloat16",
     )
+    for flag, value in (("--raw-dtype", "TYPE"), ("--raw-shape", "2x5")):
+        summary = "of raw dumps, or of those with a name or pattern; by default the other side's; repeatable"
+        add(flag, action="append", default=[], metavar=f"[NAME:]{value}", help=summary)
     add("--threads", type=int, metavar="N", help="default: all cores")
     add = parser.add_argument_group("limits").add_argument
     add("--atol", type=float, help="each element must have abs(c - r) <= atol + rtol * abs(r)")
@@ -68,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         help="accept a NaN or infinity that both sides have",
     )
     add("--allow-missing", action="store_true", help="accept names that are on one side only")
+    add("--allow-unread", action="store_true", help="accept files that are not read, even if they differ")
     return parser
 
 
@@ -83,6 +91,18 @@ def _named_tolerance(text: str, default: Tolerance) -> tuple[str, Tolerance]:
             f"--tolerance is {text!r}; write it as 'logits:atol=0.01,rtol=0', with any of {', '.join(_LIMITS)}"
         )
     return name, replace(default, **limits)
+
+
+def _raw_rules(dtypes: Sequence[str], shapes: Sequence[str]) -> RawRules:
+    def by_name(texts: Sequence[str]) -> dict[str, str]:
+        return {name or "*": value for name, _, value in (text.rpartition(":") for text in texts)}
+
+    sizes = {}
+    for name, text in by_name(shapes).items():
+        if not re.fullmatch(r"scalar|-?[0-9]{1,18}([x,]-?[0-9]{1,18})*", text):
+            raise ArgumentError(f"--raw-shape has {text!r}; write it as 2x5, or as logits:2x5")
+        sizes[name] = [int(size) for size in re.findall("-?[0-9]+", text)]
+    return RawRules(by_name(dtypes), sizes)
 
 
 def _check_plot(path: Path) -> None:
@@ -112,6 +132,7 @@ def _execute(options: argparse.Namespace) -> frame.Outcome:
     try:
         default = Tolerance(**{name: getattr(options, name) for name in _LIMITS})
         tolerances = dict(_named_tolerance(text, default) for text in options.tolerance)
+        rules = _raw_rules(options.raw_dtype, options.raw_shape)
         checked_threads(options.threads)
         if options.void_dtype is not None:
             numpy_dtype(options.void_dtype)
@@ -119,17 +140,16 @@ def _execute(options: argparse.Namespace) -> frame.Outcome:
             _check_plot(options.plot)
     except ArgumentError as error:
         raise frame.UsageError(str(error)) from None
-    with open_pair(options.candidate, options.reference, options.void_dtype) as (candidate, reference):
-        result = compare_named_outputs(
-            candidate,
-            reference,
+    with open_pair(options.candidate, options.reference, options.void_dtype, rules) as pair:
+        result = pair.compare(
+            allow_unread=options.allow_unread,
             tolerance=default,
             tolerances=tolerances,
             allow_matching_nonfinite=options.allow_matching_nonfinite,
             allow_missing=options.allow_missing,
             threads=options.threads,
         )
-        drawn = not options.plot or _plot(options.plot, candidate, reference, result)
+        drawn = not options.plot or _plot(options.plot, pair.candidate, pair.reference, result)
     return frame.Outcome(as_json(result), as_text(result).split("\n"), result.passed and drawn)
 
 

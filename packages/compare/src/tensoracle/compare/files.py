@@ -1,38 +1,73 @@
-"""Saved tensors: .npy, .npz and .safetensors files, and folders of them. Nothing is ever unpickled."""
+"""Comparing saved tensors: files, and folders of them. Nothing is ever unpickled."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tensoracle.compare.listing import Side, Source, list_side, pair_up
 from tensoracle.compare.named import NamedComparison, compare_named_outputs
+from tensoracle.compare.raw import RawDtype, RawDump, RawRules, RawShape
+from tensoracle.compare.unread import UnreadFile, account_for
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.core.paths import user_path
-from tensoracle.core.tensor_files import SavedTensor, list_tensors
+from tensoracle.core.paths import PathLike, user_path
+from tensoracle.core.tensor_files import OpenArchives, SavedTensor
 
-_SUFFIXES = (".npy", ".npz", ".safetensors")
+
+def _in_the_kind_of(array: NDArray[Any], other: NDArray[Any]) -> NDArray[Any]:
+    """For numbers that were printed with no type: whole ones may have been floats or booleans."""
+    if array.dtype.kind != "i" or other.dtype.kind in "iu":
+        return array
+    if other.dtype.kind != "b":
+        return array.astype(np.float32)
+    return array.astype(bool) if np.isin(array, (0, 1)).all() else array
 
 
 class _Tensors(Mapping[str, NDArray[Any]]):
     """Reads each array when it is asked for, so that one pair is in memory at a time."""
 
-    def __init__(self, saved: dict[str, SavedTensor], void_dtype: str | None) -> None:
-        self._saved = saved
+    def __init__(self, side: Side, other: Side, void_dtype: str | None) -> None:
+        self._sources, self._others = side.tensors, other.tensors
         self._void_dtype = None if void_dtype is None else numpy_dtype(void_dtype)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._saved)
+        return iter(self._sources)
 
     def __len__(self) -> int:
-        return len(self._saved)
+        return len(self._sources)
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        saved = self._saved[name]
+        return self._read(self._sources[name], self._others.get(name))
+
+    def _read(self, source: Source, other: Source | None) -> NDArray[Any]:
+        if isinstance(source, SavedTensor):
+            array = self._read_saved(source)
+            return (
+                array if source.typed or other is None else _in_the_kind_of(array, self._model(other, array))
+            )
+        if isinstance(other, RawDump):
+            shape = other.shape if source.shape is None else source.shape
+            return RawDump(source.path, other.dtype if source.dtype is None else source.dtype, shape).read(
+                None
+            )
+        if other is not None and not other.typed and source.dtype is None:
+            raise ArgumentError(
+                f"neither {str(source.path)!r} nor {other.label} has a type; give --raw-dtype"
+            )
+        return source.read(None if other is None else self._read_saved(other))
+
+    def _model(self, other: Source, otherwise: NDArray[Any]) -> NDArray[Any]:
+        """An array of the other side's type."""
+        if isinstance(other, SavedTensor):
+            return self._read_saved(other)
+        return otherwise if other.dtype is None else np.empty(0, other.dtype)
+
+    def _read_saved(self, saved: SavedTensor) -> NDArray[Any]:
         array = saved.read()
         if array.dtype.type is not np.void or array.dtype.names:
             return array
@@ -45,66 +80,48 @@ class _Tensors(Mapping[str, NDArray[Any]]):
         return array.view(self._void_dtype)
 
 
-def _raise(error: OSError) -> None:
-    raise error
+@dataclass(frozen=True)
+class SavedPair:
+    """Both sides' tensors, named so that counterparts meet."""
 
+    candidate: Mapping[str, NDArray[Any]]
+    reference: Mapping[str, NDArray[Any]]
+    unread: tuple[UnreadFile, ...]
 
-def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            if name.lower().endswith(_SUFFIXES) and not name.startswith("."):
-                yield Path(parent, name)
-
-
-def _list(root: Path, qualify: bool, stack: ExitStack) -> dict[str, SavedTensor]:
-    """The tensors by name. With `qualify`, a key gets its file's name in front."""
-    listed: dict[str, SavedTensor] = {}
-    folder = root.is_dir()
-    for path in _files_under(root) if folder else [root]:
-        stem = path.relative_to(root).with_suffix("").as_posix() if folder else path.stem
-        for saved in list_tensors(path, stack):
-            name = stem if saved.key is None else f"{stem}/{saved.key}" if qualify else saved.key
-            if name in listed:
-                raise ArgumentError(
-                    f"{str(listed[name].path)!r} and {str(path)!r} both give a tensor named {name!r}; "
-                    "compare one of those files instead"
-                )
-            listed[name] = saved
-    if not listed:
-        raise ArgumentError(f"{str(root)!r} holds no tensors in .npy, .npz or .safetensors form")
-    return listed
+    def compare(self, *, allow_unread: bool = False, **options: Any) -> NamedComparison:
+        result = compare_named_outputs(self.candidate, self.reference, **options)
+        return replace(result, unread=self.unread, allow_unread=allow_unread)
 
 
 @contextmanager
 def open_pair(
-    candidate: str | os.PathLike[str], reference: str | os.PathLike[str], void_dtype: str | None = None
-) -> Iterator[tuple[Mapping[str, NDArray[Any]], Mapping[str, NDArray[Any]]]]:
-    """Both sides' tensors, named so that counterparts meet."""
+    candidate: PathLike, reference: PathLike, void_dtype: str | None, rules: RawRules
+) -> Iterator[SavedPair]:
     roots = user_path(candidate, "the candidate"), user_path(reference, "the reference")
     with ExitStack() as stack:
-        left, right = (_list(root, all(map(Path.is_dir, roots)), stack) for root in roots)
-        if len(left) == len(right) == 1:
-            # A lone .npy file's name says nothing about its array.
-            ((left_name, first),), ((right_name, second),) = left.items(), right.items()
-            if first.key is None and first.path == roots[0]:
-                left = {right_name: first}
-            elif second.key is None and second.path == roots[1]:
-                right = {left_name: second}
-        yield _Tensors(left, void_dtype), _Tensors(right, void_dtype)
+        archives = OpenArchives(stack)
+        left, right = (list_side(root, all(map(Path.is_dir, roots)), rules, archives) for root in roots)
+        pair_up(left, right)
+        unread = account_for(roots, right.unread | left.unread)
+        yield SavedPair(_Tensors(left, right, void_dtype), _Tensors(right, left, void_dtype), unread)
 
 
 def compare_files(
-    candidate: str | os.PathLike[str],
-    reference: str | os.PathLike[str],
+    candidate: PathLike,
+    reference: PathLike,
     *,
     void_dtype: str | None = None,
+    raw_dtype: RawDtype = None,
+    raw_shape: RawShape = None,
+    allow_unread: bool = False,
     **options: Any,
 ) -> NamedComparison:
     """`compare_named_outputs`, with its options, on two files or folders.
 
-    `void_dtype` is the type of arrays that NumPy saved without one, such as "bfloat16". Raises a
-    TensoracleError that is also a ValueError for a file that is missing, damaged or pickled.
+    `void_dtype` is the type of arrays that NumPy saved without one, such as "bfloat16". `raw_dtype` and `raw_shape`
+    describe all raw dumps, or map names and patterns to a type or shape; by default those are the other side's.
+    A file that is not read and differs prevents a pass, unless `allow_unread`. Raises a TensoracleError that is
+    also a ValueError for a file that is missing, damaged or pickled.
     """
-    with open_pair(candidate, reference, void_dtype) as (left, right):
-        return compare_named_outputs(left, right, **options)
+    with open_pair(candidate, reference, void_dtype, RawRules(raw_dtype, raw_shape)) as pair:
+        return pair.compare(allow_unread=allow_unread, **options)

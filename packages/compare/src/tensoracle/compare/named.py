@@ -8,6 +8,7 @@ from typing import Any
 from tensoracle.compare.measure import OutputComparison, checked_threads, checked_tolerance, measure
 from tensoracle.compare.operand import borrow
 from tensoracle.compare.tolerance import Tolerance, failures
+from tensoracle.compare.unread import UnreadFile
 from tensoracle.core import ArgumentError
 
 
@@ -32,10 +33,22 @@ class NamedComparison:
     only_in_candidate: tuple[str, ...]
     only_in_reference: tuple[str, ...]
     allow_missing: bool = False
+    unread: tuple[UnreadFile, ...] = ()
+    """The files in compared folders that were not read."""
+    allow_unread: bool = False
+
+    @property
+    def doubts(self) -> tuple[UnreadFile, ...]:
+        """The unread files that prevent a pass."""
+        return tuple(
+            one for one in self.unread if not self.allow_unread and one.prevents_pass(self.allow_missing)
+        )
 
     @property
     def passed(self) -> bool:
-        """Whether something was compared, all of it passed, and no name is missing unless that is allowed."""
+        """Whether something was compared, all of it passed, and nothing is missing or in doubt unless allowed."""
+        if self.doubts:
+            return False
         if not self.allow_missing and (self.only_in_candidate or self.only_in_reference):
             return False
         return bool(self.outputs) and all(verdict.passed for verdict in self.outputs.values())

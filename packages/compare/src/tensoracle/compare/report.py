@@ -38,6 +38,7 @@ def problems(result: NamedComparison) -> list[str]:
     for side, names in (("candidate", result.only_in_candidate), ("reference", result.only_in_reference)):
         if names:
             lines.append(printable(f"only in the {side}: {', '.join(map(str, names))}"))
+    lines += [printable(f"not read: {one.name} ({one.state}): {one.reason}") for one in result.unread]
     if not result.outputs:
         lines.append("no name is on both sides, so nothing was compared")
     return lines
@@ -84,6 +85,10 @@ def as_text(result: NamedComparison) -> str:
     )
     if missing := len(result.only_in_candidate) + len(result.only_in_reference):
         summary += f", {missing} on one side only"
+    if result.unread:
+        summary += f", {len(result.unread)} file{'s' * (len(result.unread) > 1)} not read"
+        if doubts := len(result.doubts):
+            summary += f" ({doubts} not the same on both sides; --allow-unread accepts that)"
     if unjudged := outcomes.count("no limit"):
         summary += f", {unjudged} only measured (set limits with --atol and --rtol)"
     sections = ["\n".join(line.rstrip() for line in table) if outcomes else "", "\n".join(problems(result))]
@@ -106,4 +111,5 @@ def as_json(result: NamedComparison) -> dict[str, Any]:
         },
         "only_in_candidate": result.only_in_candidate,
         "only_in_reference": result.only_in_reference,
+        "unread": [asdict(one) for one in result.unread],
     }

@@ -10,6 +10,7 @@ from tensoracle.convert.records import SourceFile
 from tensoracle.convert.tree import Checkpoint
 from tensoracle.convert.zip_format import Archive
 from tensoracle.core.errors import file_errors
+from tensoracle.core.tensor_files import starts_safetensors
 
 Format = Literal["zip", "legacy", "index"]
 
@@ -57,7 +58,7 @@ def identify(path: Path) -> Format:
             head = file.read(512)
     if not head:
         raise CheckpointError(f"{quote(path)} is empty (0 bytes); fetch or save it again", kind="empty")
-    if head[4:9] == b"\0\0\0\0{":
+    if starts_safetensors(head):
         raise CheckpointError(f"{quote(path)} is already safetensors; use it as it is", kind="safetensors")
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return "zip"

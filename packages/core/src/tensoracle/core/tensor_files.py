@@ -1,4 +1,4 @@
-"""The tensors in one .npy, .npz or .safetensors file. Nothing is ever unpickled."""
+"""The tensors in one .npy, .npz, .safetensors or JSON file. Nothing is ever unpickled."""
 
 import functools
 import zipfile
@@ -14,13 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core.errors import ArgumentError, MissingFileError
+from tensoracle.core.json_tensors import list_json_tensors
 from tensoracle.core.weights import Weights
 
 # What NumPy and zipfile raise for a damaged file. A header can claim any size, hence MemoryError.
 _DAMAGE = (
     *(ValueError, TypeError, EOFError, OverflowError, MemoryError, SyntaxError, TokenError),
-    *(OSError, RuntimeError, zipfile.BadZipFile, zlib.error),
+    *(KeyError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error),
 )
+_NUMPY, _ZIP, _LFS = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"version https://git-lfs"
+_TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_HEAD = 512
+_MOST_OPEN = 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class SavedTensor:
     path: Path
     key: str | None  # None in a .npy file, whose array has no name
     _load: Callable[[], NDArray[Any]]
+    runner: str = ""  # of several in a file of Polygraphy's; the key then starts with it
+    typed: bool = True  # False where the numbers were printed with no type
 
     @property
     def label(self) -> str:
@@ -48,8 +55,26 @@ class SavedTensor:
             ) from error
 
 
-def _read_member(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
-    with archive.open(member) as stream:
+class OpenArchives:
+    """The few archives last read, open until `stack` closes. A folder can have more than a process may open."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._open: dict[Path, zipfile.ZipFile] = {}
+        stack.callback(self._close_all_but, 0)
+
+    def __getitem__(self, path: Path) -> zipfile.ZipFile:
+        archive = self._open.pop(path) if path in self._open else zipfile.ZipFile(path)
+        self._open[path] = archive
+        self._close_all_but(_MOST_OPEN)
+        return archive
+
+    def _close_all_but(self, count: int) -> None:
+        while len(self._open) > count:
+            self._open.pop(next(iter(self._open))).close()
+
+
+def _read_member(archives: OpenArchives, path: Path, member: str) -> NDArray[Any]:
+    with archives[path].open(member) as stream:
         array: NDArray[Any] = np.lib.format.read_array(stream, allow_pickle=False)
         # zipfile checks the CRC only at the member's end.
         if stream.read(1):
@@ -57,15 +82,18 @@ def _read_member(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:
     return array
 
 
-def _list_archive(path: Path, stack: ExitStack) -> list[SavedTensor]:
+def _list_archive(path: Path, archives: OpenArchives) -> list[SavedTensor]:
     try:
-        archive = stack.enter_context(zipfile.ZipFile(path))
+        archive = archives[path]
     except _DAMAGE as error:
         raise ArgumentError(f"{str(path)!r} is a truncated or damaged archive: {error}") from error
     members = [name for name in archive.namelist() if name.endswith(".npy") and "__MACOSX/" not in name]
     if any(name.endswith("data.pkl") for name in archive.namelist()):
         raise _pickle_refusal(path)
-    return [SavedTensor(path, name[:-4], functools.partial(_read_member, archive, name)) for name in members]
+    return [
+        SavedTensor(path, name[:-4], functools.partial(_read_member, archives, path, name))
+        for name in members
+    ]
 
 
 def _pickle_refusal(path: Path) -> ArgumentError:
@@ -75,23 +103,59 @@ def _pickle_refusal(path: Path) -> ArgumentError:
     )
 
 
-def list_tensors(path: Path, stack: ExitStack) -> list[SavedTensor]:
+def _list_json(path: Path) -> list[SavedTensor]:
+    try:
+        found = list_json_tensors(path.read_bytes())
+    except ValueError as error:
+        raise ArgumentError(f"{str(path)!r} is truncated or damaged JSON: {error}") from None
+    if not found:
+        raise ArgumentError(
+            f"{str(path)!r} is JSON, but holds no tensors as Polygraphy or trtexec saves them"
+        )
+    return [
+        SavedTensor(
+            path, f"{one.runner}/{one.name}" if one.runner else one.name, one.load, one.runner, one.typed
+        )
+        for one in found
+    ]
+
+
+def starts_safetensors(head: bytes) -> bool:
+    """Whether a file's first bytes are a header's size, and the start of a JSON object."""
+    return head[4:8] == bytes(4) and head[8:].lstrip(b" \t\r\n").startswith(b"{")
+
+
+def has_known_header(path: Path) -> bool:
+    """Whether the file starts in a way that raw numbers would not by chance."""
+    with path.open("rb") as file:
+        head = file.read(_HEAD)
+    safetensors = (
+        starts_safetensors(head) and head[8:].lstrip()[1:].lstrip().startswith(b'"') and b'":' in head
+    )
+    return safetensors or head.startswith((_NUMPY, *_ZIP, _LFS)) or _TORCH_LEGACY in head[:24]
+
+
+def list_tensors(path: Path, stack: ExitStack | OpenArchives) -> list[SavedTensor]:
     """Goes by the content, since names mislead. The tensors can be read until `stack` closes."""
     if not path.is_file():
         if path.exists():
             raise ArgumentError(f"{str(path)!r} is neither a regular file nor a folder")
         raise MissingFileError(f"{str(path)!r} does not exist")
     with path.open("rb") as file:
-        head = file.read(32)
-    if head.startswith(b"\x93NUMPY"):
+        head = file.read(_HEAD)
+    if head.startswith(_NUMPY):
         return [SavedTensor(path, None, lambda: np.load(path, mmap_mode="r", allow_pickle=False))]
-    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        return _list_archive(path, stack)
-    if head[8:9] == b"{" or path.name.lower().endswith((".safetensors", ".safetensors.index.json")):
+    if head.startswith(_ZIP):
+        return _list_archive(path, stack if isinstance(stack, OpenArchives) else OpenArchives(stack))
+    if starts_safetensors(head) or path.name.lower().endswith((".safetensors", ".safetensors.index.json")):
         weights = Weights([path])
         return [SavedTensor(path, name, functools.partial(weights.__getitem__, name)) for name in weights]
     if head.startswith(b"\x80"):
         raise _pickle_refusal(path)
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(_LFS):
         raise ArgumentError(f"{str(path)!r} is a Git LFS pointer; fetch the file with `git lfs pull`")
-    raise ArgumentError(f"{str(path)!r} is {'not a .npy, .npz or .safetensors file' if head else 'empty'}")
+    if head.lstrip().startswith((b"{", b"[")) or (head and path.suffix.lower() == ".json"):
+        return _list_json(path)
+    raise ArgumentError(
+        f"{str(path)!r} is {'not a .npy, .npz or .safetensors file, nor JSON' if head else 'empty'}"
+    )
