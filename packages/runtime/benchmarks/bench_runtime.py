@@ -46,8 +46,8 @@ def _measure(part: str, folder: Path, minilm: str) -> Any:
 
     if part == "startup":
         runs = {
-            "initialised": {"floor": 7, "tensoracle": 7, "usual": 1},
-            "process": {"floor": 3, "tensoracle": 3, "usual": 1},
+            "initialised": {"floor": 7, "tensoracle": 7, "no version": 7, "usual": 1},
+            "process": {"floor": 3, "tensoracle": 3, "no version": 3, "usual": 1},
         }
         times = measure_startup("bert", folder, runs)
         rows = [

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 Arrays = dict[str, Any]
+# Our contenders. With no version, the graph function runs on every open.
+VERSIONS = {"tensoracle": "1", "no version": None}
 
 
 def _anonymous_memory() -> int:
@@ -52,7 +54,7 @@ def _plain(way: str, backend: str, stem: Path, inputs: Arrays) -> Callable[[], A
     return first_result
 
 
-def _ours(stem: Path, inputs: Arrays) -> Callable[[], Any]:
+def _ours(way: str, stem: Path, inputs: Arrays) -> Callable[[], Any]:
     import bench_models
 
     from tensoracle.runtime import open_engine
@@ -60,7 +62,7 @@ def _ours(stem: Path, inputs: Arrays) -> Callable[[], Any]:
     model = getattr(bench_models, stem.name)(stem.parent)
 
     def first_result() -> Any:
-        engine = open_engine(model.graph, **model.options, no_build=True)
+        engine = open_engine(model.graph, **model.options, graph_version=VERSIONS[way], no_build=True)
         execution = engine.create_execution()
         (result,) = execution.run(inputs).values()
         return result, execution
@@ -70,8 +72,8 @@ def _ours(stem: Path, inputs: Arrays) -> Callable[[], Any]:
 
 def _child(way: str, backend: str, stem: Path, mode: str) -> None:
     inputs = dict(np.load(stem.with_suffix(".npz")))
-    first_result = _ours(stem, inputs) if way == "tensoracle" else _plain(way, backend, stem, inputs)
-    if way != "tensoracle" or mode != "process":
+    first_result = _ours(way, stem, inputs) if way in VERSIONS else _plain(way, backend, stem, inputs)
+    if way not in VERSIONS or mode != "process":
         from bench_plain import start_cuda
 
         importlib.import_module(backend)
@@ -118,11 +120,13 @@ def measure_startup(
     from tensoracle.runtime import build_engine
 
     stem, model = folder / model_name, getattr(bench_models, model_name)(folder)
-    entry = build_engine(model.graph, **model.options)
+    ours = [way for way in VERSIONS if any(way in runs for runs in modes.values())]
+    for way in ours:
+        entry = build_engine(model.graph, **model.options, graph_version=VERSIONS[way])
     write_bare_plan(entry.path, stem.with_suffix(".plan"))
     np.savez(stem.with_suffix(".npz"), **model.inputs(1))
     results: list[list[float]] = []
-    for way in ("prepare", "tensoracle"):
+    for way in ("prepare", *ours):
         _measure(way, stem, "process", results)
     medians = {}
     for mode, runs in modes.items():
