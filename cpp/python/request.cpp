@@ -74,11 +74,38 @@ held_entry resolve(held_request& request, nb::handle build, nb::handle fetch) {
   return {decltype(held_entry::handle)(entry)};
 }
 
-template <auto Function>
-void pass_bytes(held_request& self, nb::handle data) {
-  const byte_view bytes(data);
+void set_plan(held_request& self, nb::handle plan) {
+  const byte_view bytes(plan);
   const nb::gil_scoped_release release;
-  detail::call(Function, self.handle.get(), bytes.data(), bytes.size());
+  detail::call(tensoracle_request_set_plan, self.handle.get(), bytes.data(), bytes.size());
+}
+
+// The GIL is held throughout: TensorRT's bindings release it while they build.
+void build_with_timings(const held_request& request, nb::handle backend) {
+  struct job {
+    nb::handle backend;
+    nb::bytes merged;
+    detail::callback_barrier barrier;
+  } work{backend, {}, {}};
+  tensoracle_timing_callbacks callbacks{sizeof callbacks, &work, nullptr, nullptr, nullptr};
+  callbacks.attach = [](void* user, const void* data, size_t size, int32_t* accepted) {
+    job& self = *static_cast<job*>(user);
+    return self.barrier.run(
+        [&] { *accepted = nb::cast<bool>(self.backend.attr("attach")(nb::bytes(data, size))); });
+  };
+  callbacks.build = [](void* user, int32_t* built) {
+    job& self = *static_cast<job*>(user);
+    return self.barrier.run([&] { *built = nb::cast<bool>(self.backend.attr("build")()); });
+  };
+  callbacks.merge = [](void* user, const void* data, size_t size, const void** merged, size_t* merged_size) {
+    job& self = *static_cast<job*>(user);
+    return self.barrier.run([&] {
+      self.merged = nb::cast<nb::bytes>(self.backend.attr("merge")(nb::bytes(data, size)));
+      *merged = self.merged.data();
+      *merged_size = self.merged.size();
+    });
+  };
+  work.barrier.call(tensoracle_request_build_with_timings, request.handle.get(), &callbacks);
 }
 
 const part requests([](nb::module_& m) {
@@ -97,13 +124,10 @@ const part requests([](nb::module_& m) {
             detail::call(tensoracle_request_set_network, self.handle.get(), network);
           },
           "network"_a)
-      .def("set_plan", &pass_bytes<tensoracle_request_set_plan>, "plan"_a)
-      .def("read_timings",
-           [](const held_request& self) {
-             return take_blob(
-                 detail::result_of<tensoracle_blob*>(tensoracle_request_read_timings, self.handle.get()));
-           })
-      .def("write_timings", &pass_bytes<tensoracle_request_write_timings>, "data"_a);
+      .def("set_plan", &set_plan, "plan"_a)
+      .def("build_with_timings", &build_with_timings, "backend"_a,
+           "Calls `backend.attach(bytes) -> bool`, `.build() -> bool` and `.merge(bytes) -> bytes` as "
+           "needed.");
 });
 
 }  // namespace

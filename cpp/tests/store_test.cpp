@@ -15,6 +15,9 @@ namespace {
 
 using Entry = owned<tensoracle_entry, tensoracle_entry_destroy>;
 
+constexpr char kNetwork[] =
+    R"({"tensors": [{"name": "y", "input": false, "dtype": "float32", "shape": [1]}]})";
+
 Entry resolve(const std::string& cache, std::atomic<int>& builds, const Json& changes = Json::object()) {
   Json declaration = {{"name", "test"},
                       {"graph_version", "1"},
@@ -26,8 +29,7 @@ Entry resolve(const std::string& cache, std::atomic<int>& builds, const Json& ch
   tensoracle_request_callbacks callbacks{sizeof callbacks, &builds, nullptr, nullptr, nullptr};
   callbacks.build = [](void* user, tensoracle_request* self, const tensoracle_weights*, int32_t) -> int {
     ++*static_cast<std::atomic<int>*>(user);
-    const char* network = R"({"tensors": [{"name": "y", "input": false, "dtype": "float32", "shape": [1]}]})";
-    return tensoracle_request_set_network(self, network, nullptr) ||
+    return tensoracle_request_set_network(self, kNetwork, nullptr) ||
            tensoracle_request_set_plan(self, "plan", 4, nullptr);
   };
   return Entry(result_of<tensoracle_entry*>(tensoracle_request_resolve, request.get(), &callbacks));
@@ -52,6 +54,67 @@ TEST(of_many_threads_one_builds_and_all_get_the_plan) {
   for (std::thread& thread : threads) thread.join();
   CHECK(builds == 1 && served == 16);
   CHECK(resolve(cache.path, builds, {{"tf32", true}})->reason == "settings.tf32: false -> true");
+}
+
+TEST(timings_are_merged_with_the_latest_and_refused_ones_are_replaced) {
+  // A timing cache here is a string, to which a build adds a letter.
+  struct Builder {
+    std::string adds, meanwhile, refuses;
+    std::string held = "", attached = "";
+    tensoracle_request* request = nullptr;
+  };
+  const tensoracle::test::TemporaryFolder cache;
+  const auto attached_by = [&](Builder builder) {
+    const Json declaration = {{"name", "test"},
+                              {"graph_version", builder.adds},
+                              {"cache_dir", cache.path},
+                              {"backend", {{"name", "tensorrt_rtx"}, {"version", "1"}}}};
+    const owned<tensoracle_request, tensoracle_request_destroy> request(
+        result_of<tensoracle_request*>(tensoracle_request_create, dump_json(declaration).c_str()));
+    builder.request = request.get();
+    tensoracle_request_callbacks callbacks{sizeof callbacks, &builder, nullptr, nullptr, nullptr};
+    callbacks.build = [](void* state, tensoracle_request* wish, const tensoracle_weights*, int32_t) -> int {
+      tensoracle_timing_callbacks timing{sizeof timing, state, nullptr, nullptr, nullptr};
+      timing.attach = [](void* user, const void* data, size_t size, int32_t* accepted) {
+        Builder& self = *static_cast<Builder*>(user);
+        self.held = self.attached = std::string(static_cast<const char*>(data), size);
+        *accepted = self.held.empty() || self.held != self.refuses;
+        return 0;
+      };
+      timing.build = [](void* user, int32_t* built) -> int {
+        Builder& self = *static_cast<Builder*>(user);
+        self.held += self.adds;
+        *built = 1;
+        if (self.meanwhile.empty()) return 0;
+        return tensoracle_request_write_timings(self.request, self.meanwhile.data(), self.meanwhile.size(),
+                                                nullptr);
+      };
+      timing.merge = [](void* user, const void* data, size_t size, const void** merged, size_t* merged_size) {
+        Builder& self = *static_cast<Builder*>(user);
+        const std::string latest(static_cast<const char*>(data), size);
+        if (latest != self.attached && latest != self.refuses) self.held += latest;
+        *merged = self.held.data();
+        *merged_size = self.held.size();
+        return 0;
+      };
+      return tensoracle_request_set_network(wish, kNetwork, nullptr) ||
+             tensoracle_request_build_with_timings(wish, &timing, nullptr) ||
+             tensoracle_request_set_plan(wish, "plan", 4, nullptr);
+    };
+    Entry(result_of<tensoracle_entry*>(tensoracle_request_resolve, request.get(), &callbacks));
+    return builder.attached;
+  };
+  CHECK(attached_by({"a", "", ""}) == "");
+  CHECK(attached_by({"b", "X", ""}) == "a");
+  CHECK(attached_by({"c", "", ""}) == "abX");
+  CHECK(attached_by({"d", "", "abXc"}) == "");
+  CHECK(attached_by({"e", "", ""}) == "d");
+}
+
+TEST(with_no_version_an_incomplete_description_of_the_network_is_refused) {
+  const tensoracle::test::TemporaryFolder cache;
+  std::atomic<int> builds{0};
+  CHECK_FAILS(resolve(cache.path, builds, {{"graph_version", nullptr}}), "Give it a graph_version");
 }
 
 TEST(an_entry_stays_readable_while_it_is_replaced) {

@@ -50,10 +50,6 @@ Json records_of(const std::vector<SourceDigest>& sources) {
   return records;
 }
 
-void check_callback(int result, const char* name) {
-  if (result != 0) fail(TENSORACLE_CALLBACK_FAILED, "the ", name, " callback failed");
-}
-
 }  // namespace
 
 tensoracle_request::tensoracle_request(EngineDeclaration declared)

@@ -10,6 +10,14 @@
 #include "store/samples.hpp"
 #include "weights/weights.hpp"
 
+namespace tensoracle::core {
+
+inline void check_callback(int result, const char* name) {
+  if (result != 0) fail(TENSORACLE_CALLBACK_FAILED, "the ", name, " callback failed");
+}
+
+}  // namespace tensoracle::core
+
 struct tensoracle_request {
   using Json = tensoracle::core::Json;
   using Entry = std::unique_ptr<tensoracle_entry>;

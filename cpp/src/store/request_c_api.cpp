@@ -1,5 +1,4 @@
 #include "store/request.hpp"
-#include "store/side_file.hpp"
 
 using namespace tensoracle::core;
 
@@ -57,21 +56,5 @@ tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const
   return guard(error, [&] {
     read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
               [&] { required(request, "request")->set_plan(bytes_of(plan, size)); });
-  });
-}
-
-tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,
-                                                  tensoracle_blob** timings, tensoracle_error** error) {
-  return guard(error, [&] {
-    required(timings, "timings");
-    *timings = make_blob(read_side_file(required(request, "request")->timings_path(false), "timings", true));
-  });
-}
-
-tensoracle_status tensoracle_request_write_timings(const tensoracle_request* request, const void* data,
-                                                   size_t size, tensoracle_error** error) {
-  return guard(error, [&] {
-    write_side_file(required(request, "request")->timings_path(true), "timings", Json::object(),
-                    bytes_of(data, size));
   });
 }

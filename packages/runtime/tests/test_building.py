@@ -15,7 +15,6 @@ from tensoracle.core import (
     BuildError,
     MissingTensorError,
     SignatureError,
-    _native,
 )
 from tensoracle.runtime import (
     Range,
@@ -291,13 +290,15 @@ def test_timings_are_shared_among_entries_of_one_target(options, private_cache, 
     from tensoracle.runtime.backend import builder
 
     seen = []
-    read = _native.Request.read_timings
-    monkeypatch.setattr(_native.Request, "read_timings", lambda self: seen.append(read(self)) or seen[-1])
+    attach = builder.TimedBuild.attach
+    monkeypatch.setattr(
+        builder.TimedBuild, "attach", lambda self, saved: seen.append(saved) or attach(self, saved)
+    )
     monkeypatch.setattr(builder.Backend, "is_rtx", False)
     monkeypatch.setattr("tensoracle.runtime.opening.DeviceScope", contextlib.nullcontext)
     build_engine(affine, **options)
     (file,) = private_cache.glob("timings/*.timings")
-    assert seen[0] is None
+    assert seen == [b""]
     seen.clear()
     build_engine(affine, **options | {"name": "other"})
     assert seen[0]

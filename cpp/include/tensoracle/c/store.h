@@ -133,7 +133,28 @@ TENSORACLE_API tensoracle_status tensoracle_request_set_network(tensoracle_reque
 TENSORACLE_API tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan,
                                                              size_t size, tensoracle_error** error);
 
-/* TensorRT's timing cache, shared by the builds for one backend version and target. As for kernels above. */
+/* A builder's side of a build with a timing cache. All three are required, and return as the callbacks above
+ * do. `data` is a serialised timing cache that lives for the call; a `size` of 0 means an empty one. */
+typedef struct tensoracle_timing_callbacks {
+  size_t struct_size;
+  void* user;
+  /* Gives the builder a timing cache with this content, and says whether it took it. */
+  int (*attach)(void* user, const void* data, size_t size, int32_t* accepted);
+  /* Builds and keeps the plan, and says whether there is one. */
+  int (*build)(void* user, int32_t* built);
+  /* Adds this content to the attached cache, and serialises that. `*merged` stays the caller's, and must live
+   * until tensoracle_request_build_with_timings returns. A `*merged_size` of 0 saves nothing. */
+  int (*merge)(void* user, const void* data, size_t size, const void** merged, size_t* merged_size);
+} tensoracle_timing_callbacks;
+
+/* For the build callback, with TensorRT: builds with the timings of earlier builds for this backend version
+ * and target, and adds this build's to them. Timings that are damaged, refused or cannot be saved are no
+ * failure. */
+TENSORACLE_API tensoracle_status
+tensoracle_request_build_with_timings(const tensoracle_request* request,
+                                      const tensoracle_timing_callbacks* callbacks, tensoracle_error** error);
+
+/* That timing cache, for a caller with a policy of its own. As for kernels above. */
 TENSORACLE_API tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,
                                                                  tensoracle_blob** timings,
                                                                  tensoracle_error** error);

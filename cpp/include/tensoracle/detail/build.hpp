@@ -6,6 +6,7 @@
 #include "tensoracle/constants.hpp"
 #include "tensoracle/detail/backend.hpp"
 #include "tensoracle/detail/network_record.hpp"
+#include "tensoracle/detail/timed_build.hpp"
 #include "tensoracle/entry.hpp"
 
 namespace tensoracle::detail {
@@ -62,41 +63,6 @@ inline void apply_settings(nvinfer1::IBuilderConfig& config, const document& req
   if (const std::string wanted = request.string(settings + "hardware_compatibility"); !wanted.empty())
     config.setHardwareCompatibilityLevel(wanted == "ampere_plus" ? level::kAMPERE_PLUS
                                                                  : level::kSAME_COMPUTE_CAPABILITY);
-#endif
-}
-
-using host_memory = std::unique_ptr<nvinfer1::IHostMemory>;
-
-// TensorRT builds with the timings of earlier builds, and adds this one's to them.
-inline host_memory build_plan(nvinfer1::IBuilder& builder, nvinfer1::INetworkDefinition& network,
-                              nvinfer1::IBuilderConfig& config,
-                              [[maybe_unused]] tensoracle_request* request) {
-#ifdef TRT_MAJOR_RTX
-  return host_memory(builder.buildSerializedNetwork(network, config));
-#else
-  const auto saved_timings = [&] {
-    const blob saved(result_of<tensoracle_blob*>(tensoracle_request_read_timings, request));
-    return std::unique_ptr<nvinfer1::ITimingCache>(
-        saved ? config.createTimingCache(tensoracle_blob_data(saved.get()), tensoracle_blob_size(saved.get()))
-              : nullptr);
-  };
-  std::unique_ptr<nvinfer1::ITimingCache> timings;
-  {
-    const complaints ignored;
-    timings = saved_timings();
-    if (!timings || !config.setTimingCache(*timings, false)) {
-      timings.reset(config.createTimingCache(nullptr, 0));
-      if (timings && !config.setTimingCache(*timings, false)) timings.reset();
-    }
-  }
-  host_memory plan(builder.buildSerializedNetwork(network, config));
-  if (!plan || !timings) return plan;
-  const complaints ignored;
-  // Other processes may have added to the file meanwhile.
-  if (const auto latest = saved_timings()) timings->combine(*latest, false);
-  if (const host_memory content(timings->serialize()); content && content->size())
-    call(tensoracle_request_write_timings, request, content->data(), content->size());
-  return plan;
 #endif
 }
 

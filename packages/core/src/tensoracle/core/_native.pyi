@@ -219,9 +219,10 @@ class Request:
 
     def set_plan(self, plan: object) -> None: ...
 
-    def read_timings(self) -> bytes | None: ...
-
-    def write_timings(self, data: object) -> None: ...
+    def build_with_timings(self, backend: object) -> None:
+        """
+        Calls `backend.attach(bytes) -> bool`, `.build() -> bool` and `.merge(bytes) -> bytes` as needed.
+        """
 
 class Runner:
     def __init__(self, signature: Signature, device: int, workspace_size: int, cuda_graphs: bool, specializes: bool, max_shape_changes: int, make_context: object, make_allocator: object) -> None: ...

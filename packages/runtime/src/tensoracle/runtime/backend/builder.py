@@ -7,10 +7,11 @@ from typing import Any
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.runtime.backend.constants import held_arrays
 from tensoracle.runtime.backend.library import Backend
-from tensoracle.runtime.backend.log import ERRORS, Errors
+from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.backend.timed_build import TimedBuild
 
 GraphFunction = Callable[[Any, Weights], object]
 
@@ -52,30 +53,6 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any]) -
         _set_capabilities(trt, config, capabilities)
     _add_profiles(builder, config, network, identity)
     return config
-
-
-def _timing_cache(config: Any, request: _native.Request) -> Any:
-    """The shared timing cache, or an empty one if TensorRT will not have it."""
-    with Errors(quiet=ERRORS):
-        for content in (request.read_timings() or b"", b""):
-            cache = config.create_timing_cache(content)
-            if cache is not None and config.set_timing_cache(cache, False):
-                return cache
-    return None
-
-
-def build_with_timings(builder: Any, network: Any, config: Any, request: _native.Request) -> Any:
-    """Builds with the timings of earlier builds, and adds this one's to them."""
-    cache = _timing_cache(config, request)
-    plan = builder.build_serialized_network(network, config)
-    if plan is not None and cache is not None:
-        # Other processes may have added to the file meanwhile.
-        with Errors(quiet=ERRORS):
-            if (latest := config.create_timing_cache(request.read_timings() or b"")) is not None:
-                cache.combine(latest, False)
-            if (content := cache.serialize()) is not None and content.nbytes:
-                request.write_timings(content)
-    return plan
 
 
 def _run(graph: GraphFunction, network: Any, weights: Weights, errors: Errors) -> None:
@@ -133,7 +110,9 @@ class Build:
                 if self._backend.is_rtx:
                     plan = self._builder.build_serialized_network(network, config)
                 else:
-                    plan = build_with_timings(self._builder, network, config, self._request)
+                    timed = TimedBuild(self._builder, network, config)
+                    self._request.build_with_timings(timed)
+                    plan = timed.plan
         if plan is None:
             raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
         return plan
