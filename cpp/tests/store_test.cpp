@@ -27,10 +27,11 @@ Entry resolve(const std::string& cache, std::atomic<int>& builds, const Json& ch
   const owned<tensoracle_request, tensoracle_request_destroy> request(
       result_of<tensoracle_request*>(tensoracle_request_create, dump_json(declaration).c_str()));
   tensoracle_request_callbacks callbacks{sizeof callbacks, &builds, nullptr, nullptr, nullptr};
-  callbacks.build = [](void* user, tensoracle_request* self, const tensoracle_weights*, int32_t) -> int {
+  callbacks.build = [](void* user, tensoracle_request* self, const tensoracle_weights*,
+                       int32_t define_only) -> int {
     ++*static_cast<std::atomic<int>*>(user);
     return tensoracle_request_set_network(self, kNetwork, nullptr) ||
-           tensoracle_request_set_plan(self, "plan", 4, nullptr);
+           (!define_only && tensoracle_request_set_plan(self, "plan", 4, nullptr));
   };
   return Entry(result_of<tensoracle_entry*>(tensoracle_request_resolve, request.get(), &callbacks));
 }

@@ -1,6 +1,8 @@
 #include "identity/network.hpp"
 
+#include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "digest/content_digest.hpp"
 #include "platform/threads.hpp"
@@ -29,7 +31,28 @@ bool is_structural(const Constant& constant) {
               "uncovered");
 }
 
+std::string trimmed_permutation(const std::string& listed) {
+  std::istringstream words(listed);
+  Shape axes, longest;
+  int64_t axis = 0;
+  // Each number follows a bracket or a comma.
+  for (char separator; words >> separator >> axis;) {
+    if (axis < 0 || std::count(axes.begin(), axes.end(), axis)) break;
+    axes.push_back(axis);
+    const auto last = static_cast<int64_t>(axes.size()) - 1;
+    if (axis != last && *std::max_element(axes.begin(), axes.end()) == last) longest = axes;
+  }
+  return format_shape(longest);
+}
+
 }  // namespace
+
+void trim_transposes(Json& fields) {
+  for (const char* name :
+       {"first_transpose", "second_transpose", "first_transpose_order", "second_transpose_order"}) {
+    if (const auto found = fields.find(name); found != fields.end()) *found = trimmed_permutation(*found);
+  }
+}
 
 Constant::Constant(const Json& description)
     : dtype(tensoracle_dtype_from_name(description.at("dtype").get_ref<const std::string&>().c_str())),
@@ -142,6 +165,7 @@ Json Network::fields_of(const Json& described, Values values) const {
       fields[field] = value.get<std::string>();
     }
   }
+  trim_transposes(fields);
   return fields;
 }
 

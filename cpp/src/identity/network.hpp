@@ -19,6 +19,10 @@ namespace tensoracle::core {
 inline constexpr int kNetworkFormat = 2;
 inline bool is_complete(const Json& record) { return record.value("format", 1) == kNetworkFormat; }
 
+// A layer's transposes come as eight axes, and those past the tensor's rank may be uninitialised memory. This
+// cuts each down to the axes that it moves.
+void trim_transposes(Json& fields);
+
 // Memory of the backend's that a layer takes as weights.
 struct Constant {
   explicit Constant(const Json& description);

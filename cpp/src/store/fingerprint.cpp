@@ -18,6 +18,7 @@ Json shared_fields(const Json& record, const Json& other) {
   for (const auto& field : record.items()) {
     if (other.contains(field.key())) shared[field.key()] = field.value();
   }
+  trim_transposes(shared);
   return shared;
 }
 

@@ -22,7 +22,11 @@ def model(network, weights, alpha=0.1, value=2.0, tensor="kernel", touch=None):
     layer = network.add_activation(layer.get_output(0), trt.ActivationType.LEAKY_RELU)
     layer.alpha = alpha
     factor = network.add_cast(constant(network, [[[[value]]]], "bfloat16"), trt.float32).get_output(0)
-    _finish(network, network.add_elementwise(layer.get_output(0), factor, trt.ElementWiseOperation.PROD))
+    scaled = network.add_elementwise(layer.get_output(0), factor, trt.ElementWiseOperation.PROD).get_output(0)
+    layer = network.add_shuffle(scaled)
+    layer.set_input(1, network.add_shape(scaled).get_output(0))
+    layer.second_transpose = (0, 1, 3, 2)
+    _finish(network, layer)
     if touch:
         touch(network)
 

@@ -1,6 +1,7 @@
 """The fingerprint of a network sees everything that the installed backend lets a graph say."""
 
 import functools
+import itertools
 import random
 
 import layer_catalogue as catalogue
@@ -168,6 +169,10 @@ STATEMENTS = {
         )
         for op in ("ALL_REDUCE", "REDUCE_SCATTER")
     ],
+    "transposes": [
+        lambda s, order=order: setattr(s.network.add_shuffle(s.image), "first_transpose", order)
+        for order in itertools.permutations(range(4))
+    ],
     "which loop": [functools.partial(loops, second=second) for second in (0, 1)],
     "commas in names": [functools.partial(commas, order=order) for order in (0, 2)],
     "a constant's type": [
@@ -201,6 +206,18 @@ def test_everything_else_that_a_graph_can_say_is_seen():
             found = key(statement)
             assert found == key(statement)
             assert seen.setdefault(found, (name, index)) == (name, index)
+
+
+def test_what_a_transpose_holds_past_the_rank_does_not_count():
+    """The ONNX parser leaves that memory uninitialised."""
+
+    def key(*order):
+        def graph(network, weights):
+            network.add_shuffle(catalogue.Scene(network).matrix).second_transpose = order
+
+        return key_of(graph)
+
+    assert key(1, 0) == key(1, 0, 619830064, 32581, -7) == key(1, 0, 2, 1) != key(0, 1, 619830064)
 
 
 def test_the_backend_has_no_other_way_to_change_a_network():

@@ -38,7 +38,8 @@ inline std::string dimension_names(const nvinfer1::ITensor& input) {
 inline json record_settings(const nvinfer1::INetworkDefinition& network, const nvinfer1::ITensor& tensor) {
   constexpr nvinfer1::TensorFormats every_format = (1u << nvinfer1::EnumMax<nvinfer1::TensorFormat>()) - 1;
   json::object fields{{"name", tensor.getName()}};
-  if (tensor.getAllowedFormats() != every_format)
+  // A shape tensor is linear without anyone having said so.
+  if (tensor.getAllowedFormats() != every_format && !tensor.isShapeTensor())
     fields["allowed_formats"] = std::to_string(tensor.getAllowedFormats());
   if (network.isDebugTensor(tensor)) fields["debug"] = "True";
   if (!tensor.isNetworkInput()) return fields;

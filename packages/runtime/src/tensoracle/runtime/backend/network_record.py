@@ -32,7 +32,8 @@ def _all_tensors(network: Any, tensors: list[Any]) -> list[Fields]:
     every_format = (1 << len(trt.TensorFormat.__members__)) - 1
     records: list[Fields] = [{"name": tensor.name} for tensor in tensors]
     for tensor, record in zip(tensors, records, strict=True):
-        if tensor.allowed_formats != every_format:
+        # A shape tensor is linear without anyone having said so.
+        if tensor.allowed_formats != every_format and not tensor.is_shape_tensor:
             record["allowed_formats"] = str(tensor.allowed_formats)
         if network.is_debug_tensor(tensor):
             record["debug"] = "True"
