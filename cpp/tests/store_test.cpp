@@ -115,7 +115,13 @@ TEST(timings_are_merged_with_the_latest_and_refused_ones_are_replaced) {
 TEST(with_no_version_an_incomplete_description_of_the_network_is_refused) {
   const tensoracle::test::TemporaryFolder cache;
   std::atomic<int> builds{0};
-  CHECK_FAILS(resolve(cache.path, builds, {{"graph_version", nullptr}}), "Give it a graph_version");
+  std::string kind;
+  try {
+    resolve(cache.path, builds, {{"graph_version", nullptr}});
+  } catch (const tensoracle::error& failure) {
+    kind = failure.kind();
+  }
+  CHECK(kind == "uncovered");
 }
 
 TEST(an_entry_stays_readable_while_it_is_replaced) {
