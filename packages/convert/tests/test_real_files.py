@@ -31,7 +31,6 @@ CONVERTED = {
     "numpy_scalars.pth": ["NumPy scalar"],
 }
 REFUSED = {
-    "whole_model.pt": ("whole_model", "model.state_dict()"),
     "duplicate_flat_name.pt": ("duplicate_name", "both become"),
     "no_tensors.pt": ("no_tensors", "no tensors were found"),
     "sparse_coo.pt": ("sparse", "' is sparse; save `tensor.to_dense()`"),

@@ -67,7 +67,7 @@ def test_names_and_structures_that_cannot_be_written(forge):
         ({"__metadata__": tensor}, "reserved_name", "__metadata__"),
         ({"\ud800": tensor}, "reserved_name", "UTF-8"),
         (tensor, "no_tensors", "a bare tensor"),
-        ([tensor, tensor], "no_tensors", "list, holding 2 tensors"),
+        (forge.call("lab.Bag", tensor, tensor), "no_tensors", "lab.Bag, holding 2 tensors"),
         ({"w": forge.call("torch._utils._rebuild_meta_tensor_no_storage")}, "no_data", "'w' has no data"),
         ({"w": forge.view(forge.storage(np.ones(0)), 0, (2,), (1,))}, "no_data", "'w' has no data"),
         ({"w": forge.call("torch._utils._rebuild_tensor_v9")}, "needs_torch", "--use-torch"),

@@ -152,7 +152,6 @@ def test_tensors_with_attributes(forge):
         (lambda: torch.empty(2, device="meta"), "no_data"),
         (nn.UninitializedParameter, "no_data"),
         (lambda: torch.ones(2, dtype=torch.complex32), "dtype"),
-        (lambda: nn.Linear(2, 2), "whole_model"),
     ],
 )
 def test_what_cannot_be_written_is_named_from_files_and_from_memory(forge, make, kind):
@@ -219,3 +218,50 @@ def test_use_torch_checks_the_checksums_and_the_version(forge, monkeypatch):
     assert forge.refusal(forge.path, use_torch=True).kind == "checksum"
     monkeypatch.setattr(torch, "__version__", "2.5.1+cpu")
     assert "2.6 or later" in str(forge.refusal(forge.path, use_torch=True))
+
+
+def detector():
+    """With what a state dict omits, repeats and renames."""
+    shared = nn.Linear(2, 2, bias=False)
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2), shared, shared, nn.LSTM(2, 2), nn.ReLU())
+    model.append(nn.ParameterList([nn.Parameter(torch.randn(3))]))
+    model.append(nn.ModuleDict({"head": nn.utils.spectral_norm(nn.Linear(2, 2)), "absent": None}))
+    model[0].register_buffer("anchors", torch.randn(3), persistent=False)
+    model[0].register_buffer("unset", None)
+    model[0].stride_tensor = torch.ones(3)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("protocol", "zipped"), [(1, True), (2, False), (2, True), (4, True)])
+def test_a_pickled_module_gives_its_state_dict(forge, protocol, zipped):
+    model = detector()
+    content = {"epoch": 3, "ema": model, "best_fitness": torch.ones(1)}
+    torch.save(content, forge.path, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    for source in (forge.path, content):
+        pth_to_safetensors(source, forge.output, select="ema", strict=True)
+        check(forge, model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_module_converts_and_a_quantized_one_is_refused(forge):
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    torch.save(traced, forge.path)
+    pth_to_safetensors(forge.path, forge.output)
+    check(forge, traced.state_dict())
+    for layer in (torch.ao.nn.quantized.Linear(2, 2), torch.ao.nn.quantized.Conv2d(1, 1, 1)):
+        content = {"model": nn.Sequential(nn.LayerNorm(2), layer)}
+        torch.save(content, forge.path)
+        assert [forge.refusal(source).kind for source in (forge.path, content)] == ["quantized"] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_way_out_of_a_distributed_checkpoint_works(forge, tmp_path, monkeypatch):
+    import torch.distributed.checkpoint.format_utils
+
+    monkeypatch.chdir(tmp_path)
+    tensors = nn.Linear(2, 3).state_dict()
+    torch.distributed.checkpoint.save(tensors, checkpoint_id=tmp_path / "step", no_dist=True)
+    eval(str(forge.refusal(tmp_path / "step")).split("`")[1])
+    pth_to_safetensors("whole.pt", forge.output)
+    check(forge, tensors)

@@ -21,7 +21,9 @@ def _parser() -> argparse.ArgumentParser:
     add("destination", nargs="?", help="the .safetensors file to write")
     add("--list", action="store_true", help="show the contents and write nothing")
     add(
-        "--select", metavar="PATH", help="keep one part, such as state_dict, and drop its path from the names"
+        "--select",
+        metavar="PATH",
+        help="keep one part, such as state_dict or 0, and drop its path from the names",
     )
     add(
         "--strip-prefix", action="append", default=[], metavar="TEXT", help="remove it from names; repeatable"

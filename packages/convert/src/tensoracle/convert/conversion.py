@@ -141,6 +141,7 @@ def pth_to_safetensors(
 ) -> Conversion:
     """Writes every tensor that mappings with text keys lead to, with nested keys joined by ".".
 
+    If there is none, it writes the state dicts of pickled modules, or else what lists and integer keys lead to.
     `source` is a file that torch.save wrote, a sharded checkpoint's index, or a state dict in memory.
     What is left out, and what overflows `dtype`, is in the result and, unless `quiet`, on stderr; `strict`
     refuses instead. `select` keeps one part, such as "state_dict", and drops that path from the names. Each
@@ -174,6 +175,8 @@ def pth_to_safetensors(
     if flat.left_out:
         # What holds tensors is what a reader would miss.
         notes.append(_listing("left out:", sorted(flat.left_out, key=lambda entry: not entry.tensor_count)))
+    if any(entry.tensor_count for entry in flat.left_out):
+        notes.append("--select PATH reaches into a list, integer keys or a pickled model")
     if overflows:
         notes.append(_listing(f"values that overflowed {dtype} and are now infinite:", overflow_lines))
     if notes and not quiet:

@@ -6,7 +6,7 @@ from tensoracle.core import TensoracleError
 
 
 class CheckpointError(TensoracleError, ValueError):
-    """A checkpoint cannot be converted. `kind` names the cause, such as "checksum" or "whole_model"."""
+    """A checkpoint cannot be converted. `kind` names the cause, such as "checksum" or "sparse"."""
 
 
 def quote(name: str | Path) -> str:

@@ -1,15 +1,16 @@
 """Names the tensors of a checkpoint, and accounts for everything else. No I/O."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensoracle.convert import limits
+from tensoracle.convert.containers import Modules, Pairs, mapping_pairs, sequence_items
 from tensoracle.convert.errors import CheckpointError, quote
+from tensoracle.convert.partitions import find_optimizer_partition, find_placeholders
 from tensoracle.convert.tree import Name, Object, Tensor, TypedStorage, Unconvertible
 
-_SAVE_STATE_DICT = "where its code is installed, save its weights with `torch.save(model.state_dict(), path)`"
-_WHOLE_MODEL = "a whole pickled model"
-_USER_DICTS = ("collections.UserDict", "UserDict.IterableUserDict", "UserDict.UserDict")
+_MOST_SEARCHED = 2 * limits.PICKLE_INSTRUCTIONS
 _FRIENDLY = {"multiarray.scalar": "NumPy scalar", "multiarray._reconstruct": "NumPy array"}
 _FRIENDLY |= {"numeric._frombuffer": "NumPy array", "_codecs.encode": "bytes"}
 
@@ -37,21 +38,19 @@ class Flattened:
     unused_prefixes: list[str] = field(default_factory=list)
 
 
-def _pairs(value: object) -> list[tuple[object, object]] | None:
-    """The entries of a mapping of any class, else None."""
-    if not isinstance(value, Object):
-        return None
-    if value.type_name in _USER_DICTS and isinstance(value.state, Object):
-        data = next((item for key, item in (value.state.pairs or [])[:8] if key == "data"), None)
-        return data.pairs if isinstance(data, Object) else None
-    return value.pairs
+class _Reach(enum.IntEnum):
+    """What a walk enters, each with all before it. A checkpoint gets the first that finds a tensor."""
+
+    TEXT_KEYS = enum.auto()
+    WAY_TO_SELECTION = enum.auto()
+    MODULES = enum.auto()
+    EVERYTHING = enum.auto()
 
 
-def _describe(value: object) -> str:
+def _describe(value: object, modules: Modules) -> str:
     if isinstance(value, Object):
-        attributes = value.state.pairs if isinstance(value.state, Object) else None
-        if any(key == "_modules" for key, _ in (attributes or [])[:200]):
-            return f"{_WHOLE_MODEL} ({value.type_name})"
+        if modules.attributes(value) is not None:
+            return f"a whole pickled model ({value.type_name})"
         return _FRIENDLY.get(".".join(value.type_name.split(".")[-2:]), value.type_name)
     if isinstance(value, Name):
         return f"a reference to {value.dotted}"
@@ -63,7 +62,8 @@ def _describe(value: object) -> str:
 
 
 class _Walk:
-    def __init__(self, select: str | None, prefixes: Sequence[str]) -> None:
+    def __init__(self, select: str | None, prefixes: Sequence[str], reach: _Reach) -> None:
+        self._reach, self._modules = reach, Modules()
         self.result = Flattened(unused_prefixes=list(dict.fromkeys(prefixes)))
         self.selected_any = False
         self._select, self._prefixes = select, prefixes
@@ -80,16 +80,34 @@ class _Walk:
         if not selected and keys and not f"{self._select}.".startswith(f"{path}."):
             return
         self.selected_any |= selected
-        if (pairs := _pairs(value)) is not None:
-            self._visit_mapping(value, pairs, keys, selected)
+        reach = _Reach.EVERYTHING if not selected and self._reach > _Reach.TEXT_KEYS else self._reach
+        if (pairs := mapping_pairs(value)) is not None:
+            self._visit_entries(value, pairs, keys, selected, integers=reach is _Reach.EVERYTHING)
         elif keys and isinstance(value, Tensor | Unconvertible):
             if selected:
                 self._add(value, keys, path)
+        elif reach >= _Reach.MODULES and isinstance(value, Object) and self._modules.attributes(value):
+            members = self._modules.members(value)
+            present = [pair for pair in members if pair[1] is not None]
+            self._entries += len(members) - len(present)
+            self._visit_entries(value, present, keys, selected, integers=False)
+        elif reach is _Reach.EVERYTHING and (items := sequence_items(value)) is not None:
+            self._visit_sequence(value, items, keys, selected)
         else:
-            self.leave_out(path, _describe(value), value)
+            self.leave_out(path, _describe(value, self._modules), value)
 
-    def _visit_mapping(
-        self, mapping: object, pairs: list[tuple[object, object]], keys: tuple[str, ...], selected: bool
+    def _visit_sequence(
+        self, sequence: object, items: Sequence[object], keys: tuple[str, ...], selected: bool
+    ) -> None:
+        """One with no tensor, such as a history of losses, is left out whole."""
+        path = ".".join(keys)
+        if not selected or self._count_tensors(sequence) or self._searched >= _MOST_SEARCHED:
+            self._visit_entries(sequence, list(enumerate(items)), keys, selected, integers=True)
+        else:
+            self.result.left_out.append(LeftOut(path, _describe(sequence, self._modules)))
+
+    def _visit_entries(
+        self, mapping: object, pairs: Pairs, keys: tuple[str, ...], selected: bool, *, integers: bool
     ) -> None:
         if id(mapping) in self._ancestors:
             raise CheckpointError(
@@ -107,6 +125,8 @@ class _Walk:
         for key, value in pairs:
             if isinstance(key, str):
                 self.visit(value, (*keys, key))
+            elif integers and type(key) is int and key.bit_length() <= 64:
+                self.visit(value, (*keys, str(key)))
             else:
                 unnamed.append(value)
         self._ancestors.remove(id(mapping))
@@ -115,9 +135,12 @@ class _Walk:
             self.leave_out(".".join(keys), f"{what} not text", unnamed)
 
     def leave_out(self, path: str, what: str, value: object) -> None:
+        self.result.left_out.append(LeftOut(path, what, self._count_tensors(value)))
+
+    def _count_tensors(self, value: object) -> int:
         pending, seen, count = [value], set(), 0
-        # The count is a courtesy, so it stops short where shared containers would make it slow.
-        while pending and self._searched < 2 * limits.PICKLE_INSTRUCTIONS:
+        # It stops short where shared containers would make it slow.
+        while pending and self._searched < _MOST_SEARCHED:
             item = pending.pop()
             if not isinstance(item, Tensor | Unconvertible | Object | list | tuple) or id(item) in seen:
                 continue
@@ -130,7 +153,7 @@ class _Walk:
             )
             self._searched += len(inside)
             pending += inside
-        self.result.left_out.append(LeftOut(path, what, count))
+        return count
 
     def _rename(self, path: str, keys: tuple[str, ...]) -> str:
         name = path
@@ -166,16 +189,10 @@ class _Walk:
 
 
 def _nothing_found(label: str, left_out: list[LeftOut]) -> CheckpointError:
-    for entry in left_out:
-        if entry.what.startswith(_WHOLE_MODEL):
-            verb = f"holds, at {quote(entry.name)}," if entry.name else "is"
-            return CheckpointError(
-                f"{label} {verb} {entry.what}, not a state dict; {_SAVE_STATE_DICT}", kind="whole_model"
-            )
     fullest = max(left_out, key=lambda entry: entry.tensor_count, default=None)
     if fullest and fullest.tensor_count:
         return CheckpointError(
-            f"no tensors were found under text keys in {label}, only {str(fullest)[:300]}; "
+            f"no tensors were found in the mappings, lists or modules of {label}, only {str(fullest)[:300]}; "
             "save a mapping such as `{'name': tensor}`",
             kind="no_tensors",
         )
@@ -187,13 +204,26 @@ def _nothing_found(label: str, left_out: list[LeftOut]) -> CheckpointError:
 
 def flatten(root: object, label: str, select: str | None, prefixes: Sequence[str]) -> Flattened:
     """`label` names the checkpoint in messages. Raises CheckpointError for a cycle, a limit or a bad `select`."""
-    walk = _Walk(select, prefixes)
-    walk.visit(root, ())
-    result = walk.result
+    for reach in _Reach:
+        if reach is _Reach.WAY_TO_SELECTION and select is None:
+            continue
+        walk = _Walk(select, prefixes, reach)
+        walk.visit(root, ())
+        result = walk.result
+        if result.tensors or result.problems:
+            break
     if not walk.selected_any and not result.left_out:
-        keys = [quote(key) for key, _ in _pairs(root) or [] if isinstance(key, str)]
+        top = mapping_pairs(root) or enumerate(sequence_items(root) or ())
+        keys = [
+            quote(str(key)) for key, _ in top if isinstance(key, str) or (type(key) is int and key >> 64 == 0)
+        ]
         known = ", ".join(keys[:12]) + (", ..." if len(keys) > 12 else "")
         raise CheckpointError(f"{label} has nothing at {select!r}; its top level has {known}", kind="select")
+    partition = (
+        find_optimizer_partition(root, label) if reach is _Reach.EVERYTHING and select is None else None
+    )
+    if problem := partition or find_placeholders(root, result.tensors, label):
+        result.problems.insert(0, problem)
     if not result.tensors and not result.problems:
         result.problems.append(_nothing_found(label, result.left_out))
     return result

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tensoracle.convert.errors import CheckpointError, quote, truncated
 from tensoracle.convert.legacy_format import has_magic, load_legacy
+from tensoracle.convert.partitions import refuse_distributed
 from tensoracle.convert.records import SourceFile
 from tensoracle.convert.tree import Checkpoint
 from tensoracle.convert.zip_format import Archive
@@ -48,6 +49,7 @@ def identify(path: Path) -> Format:
     """Raises CheckpointError, with the way out, for anything else."""
     with file_errors("read", path):
         mode = path.stat().st_mode
+        refuse_distributed(path)
         if stat.S_ISDIR(mode):
             raise _refuse_folder(path)
         if not stat.S_ISREG(mode):

@@ -15,6 +15,7 @@ from tensoracle.convert.tree import Checkpoint, Object, Tensor, Unconvertible, e
 from tensoracle.convert.zip_format import Archive
 
 _CHUNK = 4 << 20
+_MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "_packed_params")
 
 
 def _import_torch() -> Any:
@@ -91,7 +92,8 @@ def from_memory(root: object) -> Checkpoint:
                 made = _tensor(torch, value)
                 gpus.update([value.device] if value.is_cuda else [])
             elif isinstance(value, torch.nn.Module):
-                made = Object(name, state=Object("dict", pairs=[("_modules", None)]))
+                tables = {table: getattr(value, table) for table in _MODULE_TABLES if hasattr(value, table)}
+                made = Object(name, state=mirror(tables))
             else:
                 made = Object("dict" if isinstance(value, Mapping) else name)
                 unfilled.append((value, made))
@@ -103,7 +105,7 @@ def from_memory(root: object) -> Checkpoint:
         value, made = unfilled.pop()
         if isinstance(value, Mapping):
             made.pairs = [(mirror(key), mirror(item)) for key, item in value.items()]
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | set):
             made.items = [mirror(item) for item in value]
     # Other threads will copy the tensors, and know nothing of the caller's stream.
     for gpu in gpus:
