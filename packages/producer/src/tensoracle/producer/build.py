@@ -14,7 +14,7 @@ from typing import Any
 from tensoracle.bundle.bundle import MANIFEST_NAME, StrPath
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.paths import user_path
-from tensoracle.producer import folder
+from tensoracle.producer import folder, standard_headers
 from tensoracle.producer.compiler import FIXED_OPTIONS, check_target, compile_kernel, describe_compiler
 from tensoracle.producer.embedding import embedding_source
 from tensoracle.producer.sources import SourceSet, read_file
@@ -73,9 +73,10 @@ def _adopt(spec: KernelSpec) -> _Product:
     return _Product(_entry(spec, code, facts), code, "ready-made")
 
 
-def _inputs_digest(spec: KernelSpec, sources: SourceSet, target: Target) -> str:
+def _inputs_digest(spec: KernelSpec, sources: SourceSet, target: Target, standard: bool) -> str:
     # The texts show which header each include resolved to, which the files' digests alone do not.
-    texts = {name: hashlib.sha256(text).hexdigest() for name, text in sources.texts().items()}
+    given = (standard_headers.HEADERS if standard else {}) | sources.texts()
+    texts = {name: hashlib.sha256(text).hexdigest() for name, text in given.items()}
     declared = [spec.symbol or spec.name, [kind for _, kind in spec.declaration()["signature"]]]
     inputs = [
         describe_compiler(),
@@ -92,15 +93,19 @@ def _inputs_digest(spec: KernelSpec, sources: SourceSet, target: Target) -> str:
 
 def _produce(spec: KernelSpec, sources: SourceSet, target: Target, earlier: _Earlier) -> _Product:
     facts: dict[str, Any] = {"architecture": target.spelled(), "options": spec.compiler_options()}
-    if found := earlier.get(_inputs_digest(spec, sources, target)):
-        entry, code = found
+    digests = (_inputs_digest(spec, sources, target, standard) for standard in (False, True))
+    if digest := next(filter(earlier.__contains__, digests), None):
+        entry, code = earlier[digest]
         facts |= {name: entry[name] for name in ("symbol", "sources", "inputs", "spilled_bytes")}
         return _Product(_entry(spec, code, facts), code, "reused")
     # Each target may find other computed includes.
     sources = copy.deepcopy(sources)
     compiled = compile_kernel(sources, spec.symbol or spec.name, spec.compiler_options(), target)
     facts |= {"symbol": compiled.symbol, "spilled_bytes": compiled.spilled_bytes}
-    facts |= {"sources": sources.digests(), "inputs": _inputs_digest(spec, sources, target)}
+    facts |= {
+        "sources": sources.digests(),
+        "inputs": _inputs_digest(spec, sources, target, compiled.used_standard_headers),
+    }
     entry = _entry(spec, compiled.code, facts)
     # PTX also tells a float from an integer of the same size.
     _native.check_cubin(json.dumps(entry), compiled.ptx or None, _label(spec))

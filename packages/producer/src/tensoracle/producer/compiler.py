@@ -12,6 +12,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tensoracle.core import ArgumentError, TensoracleError
+from tensoracle.producer import standard_headers
 from tensoracle.producer.sources import SourceSet
 from tensoracle.producer.targets import Target
 
@@ -40,6 +41,7 @@ class Compiled:
     symbol: str
     spilled_bytes: int  # the stores of one thread
     log: str
+    used_standard_headers: bool
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -130,12 +132,19 @@ def _spilled_bytes(log: str, symbol: str) -> int:
 
 
 def compile_kernel(sources: SourceSet, name: str, options: Sequence[str], target: Target) -> Compiled:
-    """Compiles for one target. `sources` gains the headers that macros turn out to name."""
+    """Compiles for one target. `sources` gains the headers that macros turn out to name.
+
+    The standard headers are added only once the source has failed without them, so one that brings its own
+    definitions, or asks `__has_include`, compiles as under plain NVRTC.
+    """
     flags = [f"--gpu-architecture={target.spelled('_')}", *FIXED_OPTIONS, *options]
     flags += [f"--include-path={folder}" for folder in header_folders()]
+    standard: dict[str, bytes] = {}
     while True:
-        main, *names = map(os.fsencode, sources.texts())
-        text, *headers = sources.texts().values()
+        # The main file stays first, and a header of the project's wins.
+        texts = sources.texts() | standard | sources.texts()
+        main, *names = map(os.fsencode, texts)
+        text, *headers = texts.values()
         program = _call(nvrtc.nvrtcCreateProgram, text, main, len(headers), headers, names)
         try:
             _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
@@ -146,12 +155,21 @@ def compile_kernel(sources: SourceSet, name: str, options: Sequence[str], target
                 symbol = _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode()
                 ptx = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0")
                 code = ptx if target.ptx else _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-                return Compiled(code, ptx, symbol, _spilled_bytes(log, symbol), _readable(log, sources))
+                return Compiled(
+                    code, ptx, symbol, _spilled_bytes(log, symbol), _readable(log, sources), bool(standard)
+                )
         finally:
             nvrtc.nvrtcDestroyProgram(program)
         missing = _NOT_FOUND.search(log)
-        if not missing or not sources.add_computed_include(missing[1], missing[2]):
+        if missing and sources.add_computed_include(missing[1], missing[2]):
+            continue
+        implicit = [f"--pre-include={header}" for header in sorted(standard_headers.implicit_headers(log))]
+        implicit = [flag for flag in implicit if flag not in flags]
+        if not implicit and (standard or not missing or missing[2] not in standard_headers.HEADERS):
+            advice = standard_headers.advice_for(missing[2]) if missing else ""
             raise CompileError(
                 f"{name!r} in {os.fspath(sources.files[sources.main].path)!r} did not compile for "
-                f"{target.spelled()}:\n{_readable(log, sources) or status.name}"
+                f"{target.spelled()}:\n{_readable(log, sources) or status.name}\n{advice}".rstrip()
             )
+        standard = standard_headers.HEADERS
+        flags += implicit

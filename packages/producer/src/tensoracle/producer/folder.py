@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.bundle.bundle import MANIFEST_NAME
-from tensoracle.core import ArgumentError
+from tensoracle.core import ArgumentError, FileError
 from tensoracle.core.atomic_file import atomic_write
-from tensoracle.core.errors import file_errors
 from tensoracle.producer.embedding import BANNER
 
 EMBEDDING_NAME = "bundle.cpp"
@@ -88,7 +87,7 @@ def _write(path: Path, content: bytes) -> None:
 
 def replace_bundle(root: Path, files: Mapping[str, bytes]) -> None:
     """Writes the files, the manifest last, and then removes the cubins of earlier builds."""
-    with file_errors("write the bundle", root):
+    try:
         root.mkdir(parents=True, exist_ok=True)
         with _locked(root):
             for name in sorted(files, key=lambda name: (name == MANIFEST_NAME, name == EMBEDDING_NAME)):
@@ -96,3 +95,6 @@ def replace_bundle(root: Path, files: Mapping[str, bytes]) -> None:
             for name in os.listdir(root):
                 if name not in files and _CUBIN_NAME.fullmatch(name):
                     (root / name).unlink()
+    except OSError as error:
+        cause = getattr(error.__cause__ or error, "strerror", error)
+        raise FileError(f"cannot write the bundle {os.fspath(root)!r}: {cause}") from None
