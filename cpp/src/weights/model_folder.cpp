@@ -201,6 +201,16 @@ std::vector<std::string> choose_beside(const std::string& folder, const Candidat
   return names_of(taken);
 }
 
+// The file that config.json tells transformers to load, or "".
+std::string configured_name(const std::string& folder) {
+  std::string name;
+  guard(nullptr, [&] {
+    const std::string config = File(folder + "/config.json").read_all(kMaxSafetensorsHeader);
+    name = parse_json(config, TENSORACLE_BAD_WEIGHTS, "config.json").value("transformers_weights", "");
+  });
+  return name;
+}
+
 [[noreturn]] void fail_empty(const std::string& folder, const std::vector<std::string>& names) {
   const char* advice = "";
   for (const std::string& name : names) {
@@ -241,6 +251,11 @@ std::vector<std::string> choose_from_folder(const std::string& folder, const std
     if (std::optional<Candidate> found = parse_name(name)) all.push_back(std::move(*found));
   }
   if (all.empty()) fail_empty(folder, names);
+  if (variant.empty() && all.size() > 1) {
+    const std::string configured = configured_name(folder);
+    const Candidates named = those(all, [&](const Candidate& one) { return one.name == configured; });
+    if (!named.empty()) return names_of(named);
+  }
   const Candidates pool = variant.empty() ? without_variants(all, folder) : of_variant(all, folder, variant);
   const Candidates indexes = those(pool, [](const Candidate& one) { return one.kind == Candidate::index; });
   if (!indexes.empty()) return choose_with_index(folder, pool, indexes);

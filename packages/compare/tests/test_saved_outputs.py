@@ -206,3 +206,14 @@ def test_more_archives_than_descriptors():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert (len(found), [name for name in found if found[name]]) == (301, ["149/y"])
+
+
+def test_a_pipe_or_a_dead_link_in_a_folder_is_only_unread():
+    os.symlink("gone", "a/config.json")
+    for side in "ab":
+        os.mkfifo(f"{side}/stream.bin")
+    unread = compare_files("a", "b").unread
+    assert [(one.name, one.state) for one in unread] == [
+        ("config.json", "only in the candidate"),
+        ("stream.bin", "different"),
+    ]

@@ -134,7 +134,7 @@ def test_every_tensor_of_a_nest_is_named_by_its_path(forge, nest):
 def test_zero_3s_placeholders_are_refused(forge):
     empty, whole = forge.tensor(np.ones(0, "f2")), forge.tensor(np.ones(3, "f2"))
     shapes = [OrderedDict(kernel=forge.call("torch.Size", (3, 4)))]
-    by_hand = {"a.weight": empty, "a.bias": whole, "norm.weight": whole}
+    by_hand = {"a.weight": empty, "b.weight": empty, "a.bias": whole, "norm.weight": whole}
     for content, select in (
         ({"module": {"kernel": empty}, "param_shapes": shapes}, None),
         ({"module": {"kernel": forge.tensor([1.0])}, "param_shapes": shapes}, "module"),
@@ -145,6 +145,7 @@ def test_zero_3s_placeholders_are_refused(forge):
         assert (error.kind, "zero_to_fp32.py" in str(error)) == ("distributed", True)
     stage_2 = {"module": {"kernel": forge.tensor(np.ones((3, 4))), "min_val": empty}, "param_shapes": shapes}
     assert len(forge.convert(stage_2).tensors) == 2
+    assert len(forge.convert({"a.weight": whole, "pruned.weight": empty}).tensors) == 2
 
 
 def test_distributed_folders_are_named_with_the_way_out(forge, tmp_path):

@@ -87,6 +87,13 @@ def test_two_whole_checkpoints_get_a_warning_that_names_both(tmp_path, save, cap
     assert f"'{taken}' is taken, and not '{whole if taken == index else index}'" in warning
 
 
+def test_the_file_that_the_configuration_names_comes_first(tmp_path, save):
+    save(1, "model.safetensors")
+    save(2, "tuned.safetensors")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors"}')
+    assert values(tmp_path) == {"a": 2, "b": 2}
+
+
 def test_an_index_of_the_whole_file_is_one_checkpoint(tmp_path, save, caplog):
     save(1, "model.safetensors", index=INDEX)
     assert (values(tmp_path), caplog.text) == ({"a": 1, "b": 1}, "")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensoracle.compare import raw
 from tensoracle.compare.raw import RawDump, RawRules
-from tensoracle.core import ArgumentError
+from tensoracle.core import ArgumentError, TensoracleError
 from tensoracle.core.tensor_files import OpenArchives, SavedTensor, has_known_header, list_tensors
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -50,7 +50,7 @@ def _tensors_in(path: Path, side: Side, archives: OpenArchives) -> list[SavedTen
         return []
     try:
         return list_tensors(path, archives)
-    except ArgumentError as error:
+    except (TensoracleError, OSError) as error:
         side.pass_over(path, str(error).removeprefix(f"{str(path)!r} is "))
         return []
 

@@ -1,11 +1,12 @@
 """The files in compared folders that were not read, and whether they stand in the way of a pass."""
 
-import filecmp
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal
+
+from tensoracle.core import digest_file
 
 # For people: two runs are expected to differ in these.
 _NOTES = (".log", ".md", ".rst")
@@ -41,6 +42,14 @@ class UnreadFile:
         return self.state != "identical" and suffix in _TENSOR_FORMATS and not allow_missing
 
 
+def _same(first: Path, second: Path) -> bool:
+    """What cannot be read is not known to be the same."""
+    try:
+        return first.stat().st_size == second.stat().st_size and digest_file(first) == digest_file(second)
+    except OSError:
+        return False
+
+
 def account_for(roots: tuple[Path, Path], reasons: Mapping[str, str]) -> tuple[UnreadFile, ...]:
     """`reasons` says, for each name within either root, why the file was not read."""
     unread = []
@@ -51,10 +60,7 @@ def account_for(roots: tuple[Path, Path], reasons: Mapping[str, str]) -> tuple[U
         elif not os.path.lexists(candidate):
             unread.append(UnreadFile(name, "only in the reference", reason))
         else:
-            same = (
-                candidate.is_file()
-                and reference.is_file()
-                and filecmp.cmp(candidate, reference, shallow=False)
+            unread.append(
+                UnreadFile(name, "identical" if _same(candidate, reference) else "different", reason)
             )
-            unread.append(UnreadFile(name, "identical" if same else "different", reason))
     return tuple(unread)

@@ -53,7 +53,8 @@ def find_placeholders(root: object, tensors: Mapping[str, Tensor], label: str) -
         # A buffer may rightly be empty, and so may the odd weight. Small parameters stay whole under ZeRO-3.
         weights = [name for name in tensors if name.endswith("weight")]
         empty = [name for name in weights if tensors[name].shape == (0,)]
-        names = empty if 3 * len(empty) >= len(weights) else []
+        biases = [name for name in tensors if name.endswith("bias") and tensors[name].shape == (0,)]
+        names = empty if 3 * len(empty) >= len(weights) and len(empty) + len(biases) > 1 else []
     if not names:
         return None
     return CheckpointError(
