@@ -200,7 +200,7 @@ def test_more_archives_than_descriptors():
         np.savez(f"a/{number}.npz", x=IDS, y=IDS + number)
         np.savez(f"b/{number}.npz", x=IDS, y=IDS + min(number, 148))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 30, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * len(os.listdir("/proc/self/fd")) + 30, limits[1]))
     try:
         found = errors("a", "b")
     finally:

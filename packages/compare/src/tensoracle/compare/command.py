@@ -150,7 +150,9 @@ def _execute(options: argparse.Namespace) -> frame.Outcome:
             threads=options.threads,
         )
         drawn = not options.plot or _plot(options.plot, pair.candidate, pair.reference, result)
-    return frame.Outcome(as_json(result), as_text(result).split("\n"), result.passed and drawn)
+    # Only one form is made: each takes a while for thousands of tensors.
+    document, lines = (as_json(result), []) if options.json else ({}, as_text(result).split("\n"))
+    return frame.Outcome(document, lines, result.passed and drawn)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """The tensors in one .npy, .npz, .safetensors or JSON file. Nothing is ever unpickled."""
 
 import functools
+import os
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -25,7 +26,6 @@ _DAMAGE = (
 _NUMPY, _ZIP, _LFS = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06"), b"version https://git-lfs"
 _TORCH_LEGACY = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _HEAD = 512
-_MOST_OPEN = 8
 
 
 @dataclass(frozen=True)
@@ -56,16 +56,17 @@ class SavedTensor:
 
 
 class OpenArchives:
-    """The few archives last read, open until `stack` closes. A folder can have more than a process may open."""
+    """The archives last read, open until `stack` closes. A folder can have more than a process may open."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._open: dict[Path, zipfile.ZipFile] = {}
+        self._most = max(os.sysconf("SC_OPEN_MAX") // 4, 2)
         stack.callback(self._close_all_but, 0)
 
     def __getitem__(self, path: Path) -> zipfile.ZipFile:
         archive = self._open.pop(path) if path in self._open else zipfile.ZipFile(path)
         self._open[path] = archive
-        self._close_all_but(_MOST_OPEN)
+        self._close_all_but(self._most)
         return archive
 
     def _close_all_but(self, count: int) -> None:
