@@ -13,7 +13,20 @@ using namespace nb::literals;
 
 namespace tensoracle::python {
 
-using without_gil = nb::call_guard<nb::gil_scoped_release>;
+// Lets other threads run Python. Unlike nanobind's, it survives the interpreter's end: Python ends a daemon
+// thread that asks for the GIL then by unwinding its stack, which aborts the process in a destructor.
+class released_gil {
+ public:
+  released_gil() noexcept : state_(PyEval_SaveThread()) {}
+  ~released_gil();
+  released_gil(const released_gil&) = delete;
+  released_gil& operator=(const released_gil&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
+
+using without_gil = nb::call_guard<released_gil>;
 
 // The bytes of an object with the buffer protocol, held for this object's lifetime. Needs the GIL at both
 // ends.

@@ -71,7 +71,7 @@ void launch(const named_kernel& self, nb::args values, nb::handle grid, nb::hand
   options.stream = arguments.stream();
   options.device = arguments.device();
   // A launch blocks when the GPU's queue is full.
-  const nb::gil_scoped_release released;
+  const released_gil released;
   self.code.launch_packed(options, arguments.data(), arguments.size());
 }
 
@@ -113,7 +113,7 @@ void bind_kernel(nb::module_& m) {
           [](const named_kernel& self, const std::string& variant, optional_device device) {
             std::optional<document> found;
             {
-              const nb::gil_scoped_release released;
+              const released_gil released;
               found = self.code.attributes(variant, device.value_or(-1));
             }
             return to_dict(*found);

@@ -24,7 +24,7 @@ struct held_staged_file {
 
 void write_staged(held_staged_file& self, nb::handle data) {
   const byte_view bytes(data);
-  const nb::gil_scoped_release release;
+  const released_gil release;
   detail::call(tensoracle_staged_file_write, self.handle.get(), bytes.data(), bytes.size());
 }
 

@@ -10,28 +10,45 @@ namespace {
   throw error(TENSORACLE_INVALID_ARGUMENT, slot.label + " " + why);
 }
 
+// Runs an array's library, which refuses to export what has no dense memory: meta and sparse tensors, for
+// some.
+template <class Export>
+auto exporting(const tensor_slot& slot, Export&& body) {
+  try {
+    return body();
+  } catch (const nb::python_error& failure) {
+    for (PyObject* kind : {PyExc_BufferError, PyExc_RuntimeError, PyExc_ValueError, PyExc_TypeError}) {
+      if (!failure.matches(kind)) continue;
+      const std::string why = nb::str(failure.value()).c_str();
+      refuse(slot, "cannot be read as dense memory on the host or a GPU (" + why.substr(0, why.find('\n')) +
+                       "); pass an ordinary array");
+    }
+    throw;
+  }
+}
+
 }  // namespace
 
 call_arrays::~call_arrays() {
   for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
 }
 
-bool call_arrays::survey(nb::handle array, const tensor_slot& slot) {
-  if (is_numpy(array)) return false;
+call_arrays::place call_arrays::survey(nb::handle array, const tensor_slot& slot) {
+  return is_numpy(array) ? place::host : exporting(slot, [&] { return survey_foreign(array); });
+}
+
+call_arrays::place call_arrays::survey_foreign(nb::handle array) {
   if (const std::optional<uintptr_t> stream = current_stream_of(array)) {
     if (std::find(library_streams_.begin(), library_streams_.end(), *stream) == library_streams_.end())
       library_streams_.push_back(*stream);
-    return true;
+    return place::gpu;
   }
-  if (exchange_api_of(array)) return false;
-  if (!nb::hasattr(array, "__dlpack_device__")) {
-    refuse(slot,
-           std::string("is a ") + nb::inst_name(array).c_str() + "; pass a NumPy, torch, CuPy or JAX array");
-  }
+  if (exchange_api_of(array)) return place::host;
+  if (!nb::hasattr(array, "__dlpack_device__")) return place::not_an_array;
   const bool on_gpu =
       borrowed_array::is_gpu(nb::cast<int32_t>(nb::int_(array.attr("__dlpack_device__")()[0])));
   host_must_wait_ = host_must_wait_ || on_gpu;
-  return on_gpu;
+  return on_gpu ? place::gpu : place::host;
 }
 
 uintptr_t call_arrays::choose_stream(nb::handle requested, uintptr_t own) {
@@ -43,7 +60,17 @@ uintptr_t call_arrays::choose_stream(nb::handle requested, uintptr_t own) {
 void call_arrays::borrow(nb::handle array, const tensor_slot& slot, access mode,
                          tensoracle_binding& binding) {
   if (is_numpy(array)) return borrow_numpy(array, slot, mode, binding);
-  const borrowed_array borrowed(array, stream_, slot.label.c_str());
+  if (mode != access::write_new && is_negated(array)) {
+    if (mode == access::write) refuse(slot, "is a lazily negated view; pass an ordinary tensor");
+    return borrow_foreign(array.attr("resolve_neg")(), slot, mode, binding);
+  }
+  borrow_foreign(array, slot, mode, binding);
+}
+
+void call_arrays::borrow_foreign(nb::handle array, const tensor_slot& slot, access mode,
+                                 tensoracle_binding& binding) {
+  const borrowed_array borrowed =
+      exporting(slot, [&] { return borrowed_array(array, stream_, slot.label.c_str()); });
   if (borrowed.on_gpu() && borrowed.device() != device_) {
     refuse(slot, "is on GPU " + std::to_string(borrowed.device()) + "; this engine is on GPU " +
                      std::to_string(device_));

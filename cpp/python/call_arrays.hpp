@@ -15,11 +15,13 @@ struct tensor_slot {
   std::string label;  // "input 'ids'"
   nb::object numpy_dtype;
   tensoracle_dtype dtype;
+  bool shape_tensor;
 };
 
 class call_arrays {
  public:
   enum class access { read, write, write_new };
+  enum class place { host, gpu, not_an_array };
 
   call_arrays(nb::handle ndarray_type, int device) : ndarray_type_(ndarray_type), device_(device) {}
   ~call_arrays();
@@ -28,8 +30,8 @@ class call_arrays {
     return PyType_IsSubtype(Py_TYPE(array.ptr()), reinterpret_cast<PyTypeObject*>(ndarray_type_.ptr())) != 0;
   }
 
-  // Looks at an array before the stream is chosen. Says whether it is on a GPU.
-  bool survey(nb::handle array, const tensor_slot& slot);
+  // Looks at a value before the stream is chosen, and says where it is.
+  place survey(nb::handle array, const tensor_slot& slot);
   // The caller's stream if there is one, else the one that the arrays' library is using, else `own`.
   uintptr_t choose_stream(nb::handle requested, uintptr_t own);
   void borrow(nb::handle array, const tensor_slot& slot, access mode, tensoracle_binding& binding);
@@ -37,6 +39,8 @@ class call_arrays {
   void finish() const;
 
  private:
+  place survey_foreign(nb::handle array);
+  void borrow_foreign(nb::handle array, const tensor_slot& slot, access mode, tensoracle_binding& binding);
   void borrow_numpy(nb::handle array, const tensor_slot& slot, access mode, tensoracle_binding& binding);
 
   nb::handle ndarray_type_;

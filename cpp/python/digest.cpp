@@ -15,7 +15,7 @@ std::string digest_file(const std::filesystem::path& path, uint32_t threads) {
 
 std::string digest_bytes(nb::handle data) {
   const byte_view bytes(data);
-  const nb::gil_scoped_release release;
+  const released_gil release;
   char digest[TENSORACLE_DIGEST_SIZE];
   detail::call(tensoracle_digest_bytes, bytes.data(), bytes.size(), digest);
   return digest;

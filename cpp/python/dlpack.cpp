@@ -30,6 +30,7 @@ struct array_type {
   PyObject* type = nullptr;
   const dl_exchange_api* api = nullptr;
   PyObject* cupy_stream = nullptr;
+  PyObject* is_neg = nullptr;
 };
 
 const array_type& type_of(nb::handle array) {
@@ -50,11 +51,13 @@ const array_type& type_of(nb::handle array) {
   if (!cupy.is_none() && nb::isinstance(array, cupy.attr("ndarray"))) {
     found.cupy_stream = nb::object(cupy.attr("cuda").attr("get_current_stream")).release().ptr();
   }
+  if (nb::hasattr(type, "is_neg")) found.is_neg = nb::getattr(type, "is_neg").release().ptr();
   found.type = type.inc_ref().ptr();
   array_type& slot = known[next++ % std::size(known)];
   const array_type evicted = std::exchange(slot, found);
   Py_XDECREF(evicted.type);
   Py_XDECREF(evicted.cupy_stream);
+  Py_XDECREF(evicted.is_neg);
   return slot;
 }
 
@@ -68,6 +71,11 @@ uintptr_t table_stream(const dl_exchange_api& api, const dl_tensor& tensor) {
 }  // namespace
 
 const dl_exchange_api* exchange_api_of(nb::handle array) { return type_of(array).api; }
+
+bool is_negated(nb::handle array) {
+  const nb::handle is_neg = type_of(array).is_neg;
+  return is_neg.is_valid() && is_neg(array).is(Py_True);
+}
 
 tensoracle_dtype dtype_from_dlpack(nb::dlpack::dtype dtype) {
   for (const dtype_row& row : kDtypes) {
@@ -92,8 +100,10 @@ std::optional<uintptr_t> current_stream_of(nb::handle array) {
     if (!borrowed_array::is_gpu(tensor.device.device_type)) return std::nullopt;
     return table_stream(*type.api, tensor);
   }
-  if (type.cupy_stream) return nb::cast<uintptr_t>(nb::handle(type.cupy_stream)().attr("ptr"));
-  return std::nullopt;
+  if (!type.cupy_stream) return std::nullopt;
+  // Each device has a current stream of its own, and the array need not be on the current device.
+  const nb::object current_stream = nb::borrow(type.cupy_stream);
+  return nb::cast<uintptr_t>(current_stream(array.attr("data").attr("device_id")).attr("ptr"));
 }
 
 uintptr_t stream_from(nb::handle stream) {
@@ -105,6 +115,14 @@ uintptr_t stream_from(nb::handle stream) {
       value = stream.attr("ptr");
     } else if (nb::hasattr(stream, "__cuda_stream__")) {
       value = stream.attr("__cuda_stream__")()[1];
+    } else if (nb::hasattr(stream, "stream_id") &&
+               nb::str(stream.attr("device").attr("type")).equal(nb::str("cuda"))) {
+      // torch.Stream, the one for any accelerator.
+      value = nb::module_::import_("torch.cuda")
+                  .attr("Stream")("stream_id"_a = stream.attr("stream_id"),
+                                  "device_index"_a = stream.attr("device_index"),
+                                  "device_type"_a = stream.attr("device_type"))
+                  .attr("cuda_stream");
     } else if (nb::hasattr(stream, "getPtr")) {
       value = stream.attr("__int__")();
     }

@@ -47,13 +47,18 @@ const dl_exchange_api* exchange_api_of(nb::handle array);
 tensoracle_dtype dtype_from_dlpack(nb::dlpack::dtype dtype);
 nb::dlpack::dtype dtype_to_dlpack(tensoracle_dtype dtype);
 
+// Whether it is one of torch's lazily negated views, whose memory holds the values without their sign. DLPack
+// cannot say so, and torch exports them all the same.
+bool is_negated(nb::handle array);
+
 bool is_contiguous(const dl_tensor& tensor);
 
 // The stream that the array's library is issuing work to (0 is the default stream). Empty for a library that
 // does not say, such as JAX. Meaningful for GPU arrays only.
 std::optional<uintptr_t> current_stream_of(nb::handle array);
 
-// A stream as users name it: an integer, or an object with `__cuda_stream__`, `cuda_stream` or `ptr`.
+// A stream as users name it: an integer, a torch.Stream, or an object with `__cuda_stream__`, `cuda_stream`
+// or `ptr`.
 uintptr_t stream_from(nb::handle stream);
 
 // A view of an array's memory that keeps the array alive. Create and destroy it with the GIL held.

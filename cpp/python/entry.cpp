@@ -12,12 +12,6 @@ nb::object plan(const held_entry& self) {
   return nb::ndarray<nb::numpy, const uint8_t>(data, {size}, nb::find(self)).cast();
 }
 
-void write_kernels(const held_entry& self, int device, nb::handle data) {
-  const byte_view bytes(data);
-  const nb::gil_scoped_release release;
-  detail::call(tensoracle_entry_write_kernels, self.handle.get(), device, bytes.data(), bytes.size());
-}
-
 const part entries([](nb::module_& m) {
   nb::class_<held_entry>(m, "Entry")
       .def(
@@ -26,41 +20,13 @@ const part entries([](nb::module_& m) {
             return std::string(document::from(tensoracle_entry_describe, self.handle.get()).json());
           },
           without_gil())
-      .def("check_runnable",
-           [](const held_entry& self) { detail::call(tensoracle_entry_check_runnable, self.handle.get()); })
       .def("plan", &plan, "The plan, as a read-only NumPy array over the mapped file.")
       .def(
           "check_compatible",
           [](const held_entry& self, const char* backend, int device) {
             detail::call(tensoracle_entry_check_compatible, self.handle.get(), backend, device);
           },
-          "backend"_a, "device"_a, without_gil())
-      .def(
-          "loaded",
-          [](held_entry& self, const char* description, const char* io) {
-            detail::call(tensoracle_entry_loaded, self.handle.get(), description, io);
-          },
-          "description"_a, "io"_a, without_gil())
-      .def(
-          "needs_check",
-          [](const held_entry& self, int device) {
-            return detail::result_of<int32_t>(tensoracle_entry_needs_check, self.handle.get(), device) != 0;
-          },
-          "device"_a, without_gil())
-      .def(
-          "read_kernels",
-          [](const held_entry& self, int device) {
-            return take_blob(detail::result_of<tensoracle_blob*>(tensoracle_entry_read_kernels,
-                                                                 self.handle.get(), device));
-          },
-          "device"_a)
-      .def(
-          "has_room_for_kernels",
-          [](const held_entry& self, size_t size) {
-            return tensoracle_entry_has_room_for_kernels(self.handle.get(), size) != 0;
-          },
-          "size"_a, without_gil())
-      .def("write_kernels", &write_kernels, "device"_a, "data"_a);
+          "backend"_a, "device"_a, without_gil());
   m.def(
       "open_entry",
       [](const char* query) {

@@ -83,6 +83,7 @@ bool kernel_arguments::take_without_capsule(size_t index, nb::handle value) {
   } else if (value.is_none()) {
     argument.kind = TENSORACLE_ARGUMENT_ADDRESS;
   } else if (const dl_exchange_api* api = exchange_api_of(value)) {
+    if (is_negated(value)) refuse(index, "strides", "a lazily negated view; call resolve_neg() on it");
     dl_tensor tensor;
     if (api->export_view(value.ptr(), &tensor) != 0) throw nb::python_error();
     take_tensor(index, tensor);

@@ -14,10 +14,15 @@ void raise_in_python(const std::exception_ptr& exception, void*) {
   try {
     std::rethrow_exception(exception);
   } catch (const error& failure) {
-    const nb::object raised =
-        nb::module_::import_("tensoracle.core.errors")
-            .attr("from_status")(failure.status(), decode(failure.what()), failure.kind());
-    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    try {
+      const nb::object raised =
+          nb::module_::import_("tensoracle.core.errors")
+              .attr("from_status")(failure.status(), decode(failure.what()), failure.kind());
+      PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    } catch (nb::python_error& interruption) {
+      // A signal's handler raised while the error was being made.
+      interruption.restore();
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.hpp"
+#include "exit_gate.hpp"
 
 namespace tensoracle::python {
 namespace {
@@ -16,7 +17,7 @@ using load_function = nb::typed<nb::callable, std::optional<nb::str>(nb::str)>;
 struct registry_callbacks {
   template <class Call>
   const char* run(const char* on_failure, Call&& call) noexcept {
-    const nb::gil_scoped_acquire held;
+    const held_gil held;
     try {
       if (failure) return on_failure;
       const nb::object result = call();
@@ -51,7 +52,7 @@ std::string register_plugins(const std::vector<std::filesystem::path>& paths, co
   std::vector<const char*> names;
   for (const std::filesystem::path& path : paths) names.push_back(path.c_str());
   try {
-    const nb::gil_scoped_release released;
+    const released_gil released;
     return document::from(tensoracle_plugins_register, names.data(), names.size(), &registry).json();
   } catch (const error&) {
     if (callbacks.failure) std::rethrow_exception(callbacks.failure);

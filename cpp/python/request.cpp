@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "entry.hpp"
+#include "exit_gate.hpp"
 #include "tensor_shape.hpp"
 #include "tensoracle/callback.hpp"
 #include "weights.hpp"
@@ -43,7 +44,7 @@ struct resolution {
 
   template <class Body>
   static int with_gil(void* user, Body&& body) {
-    const nb::gil_scoped_acquire gil;
+    const held_gil gil;
     auto& self = *static_cast<resolution*>(user);
     return self.barrier.run([&] { body(self); });
   }
@@ -68,7 +69,7 @@ held_entry resolve(held_request& request, nb::handle build, nb::handle fetch) {
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
     });
   };
-  const nb::gil_scoped_release release;
+  const released_gil release;
   tensoracle_entry* entry = nullptr;
   state.barrier.call(tensoracle_request_resolve, request.handle.get(), &callbacks, &entry);
   return {decltype(held_entry::handle)(entry)};
@@ -76,7 +77,7 @@ held_entry resolve(held_request& request, nb::handle build, nb::handle fetch) {
 
 void set_plan(held_request& self, nb::handle plan) {
   const byte_view bytes(plan);
-  const nb::gil_scoped_release release;
+  const released_gil release;
   detail::call(tensoracle_request_set_plan, self.handle.get(), bytes.data(), bytes.size());
 }
 

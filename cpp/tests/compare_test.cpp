@@ -9,9 +9,6 @@
 
 using namespace tensoracle;
 
-static_assert(sizeof(tensoracle_compare_operand) == 40 && sizeof(tensoracle_compare_options) == 40);
-static_assert(sizeof(tensoracle_comparison) == 192 && offsetof(tensoracle_comparison, worst) == 72);
-
 namespace {
 
 std::string refusal(const compare_operand& candidate, const std::vector<int64_t>& shape,

@@ -1,4 +1,4 @@
-#include "execution/relocation.hpp"
+#include "execution/graphs/relocation.hpp"
 
 #include <functional>
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tensoracle/base.hpp"
+#include "tensoracle/c/log.h"
 
 namespace tensoracle::detail {
 
@@ -35,6 +36,44 @@ class callback_barrier {
 
  private:
   std::exception_ptr pending_;
+};
+
+// The same for callbacks that threads share, such as a backend's. The library may go on after one fails, as
+// in a teardown; the exception is thrown all the same.
+class thread_barrier {
+ public:
+  // The body of a callback. With no `around` to throw its exception, that is logged.
+  template <class Body>
+  static int run(Body&& body) noexcept {
+    try {
+      body();
+      return 0;
+    } catch (const std::exception& failure) {
+      if (!pending_) tensoracle_log(TENSORACLE_LOG_WARNING, failure.what());
+      keep();
+    } catch (...) {
+      keep();
+    }
+    return 1;
+  }
+
+  // Runs `calls`, which call the library.
+  template <class Calls>
+  static void around(Calls&& calls) {
+    std::exception_ptr own;
+    std::exception_ptr* const outer = std::exchange(pending_, &own);
+    run(calls);
+    pending_ = outer;
+    if (own) std::rethrow_exception(own);
+  }
+
+ private:
+  // The first failure is the cause of any later one.
+  static void keep() noexcept {
+    if (pending_ && !*pending_) *pending_ = std::current_exception();
+  }
+
+  static inline thread_local std::exception_ptr* pending_ = nullptr;
 };
 
 }  // namespace tensoracle::detail

@@ -12,8 +12,9 @@ class engine {
  public:
   // Use open_engine or load_engine. This adopts an entry from the C API, and runs its samples if they are
   // due.
-  engine(detail::entry_handle stored, int ordinal, const std::map<std::string, tensor_spec>& io) {
-    const tensoracle::entry found(stored.get());
+  engine(detail::entry_handle stored, int ordinal, const std::map<std::string, tensor_spec>& io)
+      : loaded_(std::make_shared<loaded>(stored.get(), ordinal)) {
+    const tensoracle::entry& found = loaded_->facts;
     try {
       detail::call(tensoracle_entry_check_compatible, stored.get(), detail::describe_backend().c_str(),
                    ordinal);
@@ -27,14 +28,15 @@ class engine {
     for (size_t index = 0; index < found.facts.size("/plugins"); ++index)
       libraries.push_back(found.facts.string("/plugins/" + std::to_string(index)));
     if (!libraries.empty()) register_plugins(libraries);
-    const device_scope scope(ordinal);
-    loaded_.reset(new detail::loaded_engine(std::move(stored), ordinal, detail::encode_io(io)),
-                  detail::destroy_on_device());
-    if (detail::result_of<int32_t>(tensoracle_entry_needs_check, loaded_->stored.get(), ordinal)) {
-      const execution checker = create_execution({specialization::eager, false});
-      checker.source().barrier.call(tensoracle_entry_check_samples, loaded_->stored.get(),
-                                    checker.source().runner.get());
-    }
+    const detail::json declared = detail::encode_io(io);
+    tensoracle_entry* const source = stored.get();
+    const tensoracle_backend backend = detail::loaded_engine::lend(std::move(stored));
+    detail::thread_barrier::around([&] {
+      loaded_->handle.reset(detail::result_of<tensoracle_engine*>(tensoracle_engine_create, source, ordinal,
+                                                                  declared.c_str(), &backend));
+      detail::call(tensoracle_engine_check_samples, loaded_->handle.get());
+    });
+    loaded_->read(document::from(tensoracle_engine_describe, loaded_->handle.get()));
   }
   // Moving copies, so that no engine is ever empty.
   engine(const engine&) = default;
@@ -44,22 +46,65 @@ class engine {
   int device() const { return loaded_->device; }
   const std::map<std::string, tensor_spec>& inputs() const { return loaded_->inputs; }
   const std::map<std::string, tensor_spec>& outputs() const { return loaded_->outputs; }
-  // For each optimisation profile, the range of each ranged input.
+  // For each optimisation profile, the range of each ranged input; for a shape tensor, that of its values.
   const std::vector<profile>& profiles() const { return loaded_->profiles; }
+  // For each output that the engine writes over one of its inputs, that input.
+  const std::map<std::string, std::string>& aliases() const { return loaded_->aliases; }
+  // The GPU memory that each execution takes for the engine's intermediate values.
+  uint64_t activation_bytes() const { return loaded_->activation_bytes; }
 
-  // An independent context with its own activation memory. Throws TENSORACLE_SIGNATURE_MISMATCH, naming the
-  // tensor, for an engine that cannot be run.
-  execution create_execution(const execution_options& options = {}) const { return {loaded_, options}; }
+  // An independent context. Throws TENSORACLE_SIGNATURE_MISMATCH, naming the tensor, for an engine that
+  // cannot be run.
+  execution create_execution(const execution_options& options = {}) const {
+    return {loaded_->handle.get(), options};
+  }
 
   // Saves the kernels that TensorRT-RTX has compiled for particular shapes. Destroying an execution does so
   // too; a server that never gets that far calls this after warming up.
   void save_kernels() const {
-    const device_scope scope(device());
-    loaded_->kernels->save();
+    detail::thread_barrier::around(
+        [&] { detail::call(tensoracle_engine_save_kernels, loaded_->handle.get()); });
   }
 
  private:
-  std::shared_ptr<detail::loaded_engine> loaded_;
+  struct loaded {
+    loaded(const tensoracle_entry* stored, int ordinal) : facts(stored), device(ordinal) {}
+
+    void read(const document& description) {
+      const auto list = [&](const std::string& place) {
+        dims values(description.size(place));
+        for (size_t index = 0; index < values.size(); ++index)
+          values[index] = description.integer(place + '/' + std::to_string(index));
+        return values;
+      };
+      activation_bytes = static_cast<uint64_t>(description.integer("/activation_bytes"));
+      profiles.resize(description.size("/profiles"));
+      for (size_t index = 0; index < description.size("/tensors"); ++index) {
+        const std::string at = "/tensors/" + std::to_string(index),
+                          name = description.string(at + "/shown_as");
+        (description.integer(at + "/input") ? inputs : outputs)[name] = {
+            tensoracle_dtype_from_name(description.string(at + "/dtype").c_str()), list(at + "/shape")};
+        if (const std::string input = description.string(at + "/aliases"); !input.empty())
+          aliases[name] = input;
+        for (size_t number = 0; number < profiles.size(); ++number) {
+          const std::string bounds =
+              "/profiles/" + std::to_string(number) + detail::pointer_to(description.string(at + "/name"));
+          if (description.size(bounds))
+            profiles[number][name] = {list(bounds + "/min"), list(bounds + "/opt"), list(bounds + "/max")};
+        }
+      }
+    }
+
+    tensoracle::entry facts;
+    int device;
+    detail::owned<tensoracle_engine, tensoracle_engine_destroy> handle;
+    std::map<std::string, tensor_spec> inputs, outputs;
+    std::map<std::string, std::string> aliases;
+    std::vector<profile> profiles;
+    uint64_t activation_bytes = 0;
+  };
+
+  std::shared_ptr<loaded> loaded_;
 };
 
 namespace detail {

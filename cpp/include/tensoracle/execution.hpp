@@ -1,19 +1,62 @@
 // Running an engine: tensors in and out, or the caller's own buffers and stream.
 #pragma once
 
-#include "tensoracle/detail/context_source.hpp"
+#include "tensoracle/detail/extents.hpp"
+#include "tensoracle/detail/loaded_engine.hpp"
+#include "tensoracle/gpu.hpp"
 
 namespace tensoracle {
 
-// One sequence of calls to an engine, from engine::create_execution. It is for one thread at a time: give
-// each thread its own. It keeps the engine loaded. Wait for what enqueue has issued before destroying it.
+// When TensorRT-RTX compiles kernels for a particular shape. TensorRT ignores it.
+enum class specialization {
+  automatic = TENSORACLE_SPECIALIZE_AUTO,  // run: for shapes that recur. enqueue: in the background.
+  eager = TENSORACLE_SPECIALIZE_EAGER,     // at each new shape, before it runs. Choose it to capture enqueue.
+  never = TENSORACLE_SPECIALIZE_NEVER
+};
+
+// GPU memory that executions of several engines can share: make it as large as the largest
+// activation_bytes(). Their calls then take turns, on the GPU too. It is freed with its last copy and
+// execution.
+class activation_memory {
+ public:
+  explicit activation_memory(uint64_t size, int device = -1)
+      : handle_(detail::result_of<tensoracle_activations*>(tensoracle_activations_create, device, size),
+                tensoracle_activations_destroy) {}
+
+  tensoracle_activations* get() const { return handle_.get(); }
+
+ private:
+  std::shared_ptr<tensoracle_activations> handle_;
+};
+
+struct execution_options {
+  tensoracle::specialization specialization = tensoracle::specialization::automatic;
+  bool cuda_graphs = true;  // whether run replays recurring calls as CUDA graphs
+  // Whether a graph may be pointed at new addresses by rewriting its kernels' arguments. By default, unless
+  // the engine has plugins.
+  std::optional<bool> move_graphs = {};
+  std::optional<activation_memory> activations = {};  // by default it has memory of its own
+};
+
+// One sequence of calls to an engine, from engine::create_execution. Give each thread its own to run them at
+// once; threads that share one take turns. It keeps the engine loaded. Wait for what enqueue has issued
+// before destroying it.
 class execution {
  public:
-  execution(std::shared_ptr<detail::loaded_engine> loaded, const execution_options& options) {
-    const device_scope scope(loaded->device);
-    source_.reset(new detail::context_source(std::move(loaded), options));
-    shapes_ = source_->tensors;
-    needs_shapes_ = source_->loaded->ranged();
+  execution(tensoracle_engine* loaded, const execution_options& options) {
+    tensoracle_execution_options wanted{};
+    wanted.struct_size = sizeof wanted;
+    wanted.activations = options.activations ? options.activations->get() : nullptr;
+    wanted.specialization = static_cast<int32_t>(options.specialization);
+    wanted.no_cuda_graphs = !options.cuda_graphs;
+    if (options.move_graphs)
+      wanted.move_graphs = *options.move_graphs ? TENSORACLE_MOVE_ALWAYS : TENSORACLE_MOVE_NEVER;
+    detail::thread_barrier::around([&] {
+      handle_.reset(detail::result_of<tensoracle_execution*>(tensoracle_execution_create, loaded, &wanted));
+    });
+    for (size_t index = 0; index < tensoracle_signature_count(signature()); ++index)
+      detail::call(tensoracle_signature_get, signature(), index,
+                   &tensors_.emplace_back(detail::make_binding({})));
   }
 
   // Runs the engine, and returns on the host each output that `outputs` has no memory for. It waits for the
@@ -22,111 +65,90 @@ class execution {
   std::map<std::string, tensor> run(const std::map<std::string, tensor_view>& inputs,
                                     const std::map<std::string, tensor_view>& outputs = {},
                                     std::optional<cudaStream_t> stream = {}) {
-    detail::context_source& from = source();
-    std::vector<tensoracle_binding> bindings = from.tensors;
-    const size_t input_count = from.loaded->inputs.size();
+    const size_t input_count = tensoracle_signature_input_count(signature());
+    std::vector<tensoracle_binding> bindings = tensors_;
+    std::vector<bool> given(bindings.size());
     bool all_on_host = true;
-    for (const auto* given : {&inputs, &outputs}) {
-      for (const auto& [name, view] : *given) {
-        const size_t index = from.index_of(name);
-        if ((index < input_count) != (given == &inputs)) {
+    for (const auto* views : {&inputs, &outputs}) {
+      for (const auto& [name, view] : *views) {
+        const auto find = views == &inputs ? tensoracle_signature_find_input : tensoracle_signature_find;
+        const auto index = detail::result_of<size_t>(find, signature(), name.c_str());
+        if ((index < input_count) != (views == &inputs)) {
           throw error(
               TENSORACLE_INVALID_ARGUMENT,
               "'" + name +
                   (index < input_count ? "' is an input, not an output" : "' is an output, not an input"));
         }
         bindings[index] = detail::bind(name, view);
+        given[index] = true;
         all_on_host &= view.on_host;
       }
     }
-    for (const auto& input : from.loaded->inputs) {
-      if (!inputs.count(input.first))
-        throw error(TENSORACLE_INVALID_ARGUMENT, "input '" + input.first + "' is missing");
+    for (size_t index = 0; index < input_count; ++index) {
+      if (!given[index])
+        throw error(TENSORACLE_INVALID_ARGUMENT,
+                    "input '" + std::string(tensors_[index].name) + "' is missing");
     }
-    tensoracle_runner* runner = from.runner.get();
-    void* chosen = stream ? *stream : all_on_host ? tensoracle_runner_stream(runner) : nullptr;
+    void* chosen = stream ? *stream : all_on_host ? tensoracle_execution_stream(handle()) : nullptr;
     std::map<std::string, tensor> results;
     if (input_count + outputs.size() < bindings.size()) {
       std::vector<tensoracle_binding> expected = bindings;
-      from.barrier.call(tensoracle_runner_prepare, runner, expected.data(), expected.size(), chosen);
+      call(tensoracle_execution_prepare, expected.data(), expected.size(), chosen);
       for (size_t index = input_count; index < bindings.size(); ++index) {
-        const std::string& name = from.loaded->names[index];
-        if (outputs.count(name)) continue;
-        const auto made = results.try_emplace(name, expected[index].dtype, detail::shape_of(expected[index]));
-        bindings[index] = detail::bind(name, made.first->second);
+        if (given[index]) continue;
+        const auto made = results.try_emplace(tensors_[index].name, expected[index].dtype,
+                                              detail::shape_of(expected[index]));
+        bindings[index] = detail::bind(made.first->first, made.first->second);
       }
     }
-    from.barrier.call(tensoracle_runner_launch, runner, bindings.data(), bindings.size(), chosen);
+    call(tensoracle_execution_launch, bindings.data(), bindings.size(), chosen);
     return results;
   }
 
-  // Sets the shapes of all ranged inputs for enqueue, and chooses the profile. Throws if one is missing or
-  // out of range; nothing can then be enqueued until a call succeeds.
+  // Sets the shapes of all ranged inputs for enqueue, and chooses the profile. A shape tensor gives its
+  // values. Throws if one is missing or out of range; nothing can then be enqueued until a call succeeds.
   void set_input_shapes(const std::map<std::string, dims>& shapes) {
-    detail::context_source& from = source();
-    raw_ = nullptr;
-    needs_shapes_ = true;
-    shapes_ = from.tensors;
-    std::vector<tensoracle_binding> given, all = from.tensors;
-    for (const auto& [name, shape] : shapes) given.push_back(detail::make_binding(name, shape));
-    const auto number = detail::result_of<int32_t>(tensoracle_signature_select, from.signature.get(),
-                                                   given.data(), given.size());
-    for (const auto& [name, shape] : shapes)
-      std::copy(shape.begin(), shape.end(), all[from.index_of(name)].shape);
-    const device_scope scope(from.device);
-    detail::context& chosen = from.for_raw_level(number);
-    chosen.set_shapes(all.data());
-    raw_ = &chosen;
-    needs_shapes_ = false;
-    shapes_ = std::move(all);
+    call(tensoracle_execution_clear_shapes);
+    const std::vector<tensoracle_binding> inputs = detail::bind_extents(signature(), shapes);
+    call(tensoracle_execution_set_shapes, inputs.data(), inputs.size());
   }
 
   // A tensor's shape under the last set_input_shapes. Throws if it varies and none has succeeded.
   dims get_tensor_shape(const std::string& name) const {
-    const dims shape = detail::shape_of(shapes_[source().index_of(name)]);
-    if (!detail::varies(shape)) return shape;
-    throw error(TENSORACLE_BAD_STATE, "the shape of '" + name + "' varies; call set_input_shapes first",
-                "no_shapes");
+    tensoracle_binding found = detail::make_binding(name);
+    call(tensoracle_execution_get_tensor, name.c_str(), &found);
+    return detail::shape_of(found);
   }
   tensoracle_dtype get_tensor_dtype(const std::string& name) const {
-    return shapes_[source().index_of(name)].dtype;
+    return tensors_[detail::result_of<size_t>(tensoracle_signature_find, signature(), name.c_str())].dtype;
   }
 
-  // Issues one inference on `stream`, with a device address for every input and output. It neither copies nor
-  // waits, and can be captured in a CUDA graph once it has run at the same shapes. The buffers must live
-  // until the stream has finished with them.
+  // Issues one inference on `stream`, with a device address for every input and output but the shape tensors.
+  // It neither copies nor waits, and can be captured in a CUDA graph once it has run at the same shapes. The
+  // buffers must live until the stream has finished with them.
   void enqueue(const std::map<std::string, const void*>& addresses, cudaStream_t stream) {
-    detail::context_source& from = source();
-    if (needs_shapes_) {
-      throw error(TENSORACLE_BAD_STATE,
-                  "the input shapes are not set; set_input_shapes must succeed before enqueue", "no_shapes");
-    }
     std::vector<tensoracle_binding> given;
     for (const auto& [name, address] : addresses) given.push_back(detail::bind(name, {address}));
-    detail::call(tensoracle_signature_check_addresses, from.signature.get(), given.data(), given.size());
-    std::vector<void*> ordered;
-    for (const std::string& name : from.loaded->names)
-      ordered.push_back(const_cast<void*>(addresses.at(name)));
-    if (!raw_) set_input_shapes({});
-    const device_scope scope(from.device);
-    raw_->enqueue(ordered.data(), stream);
+    call(tensoracle_execution_enqueue, given.data(), given.size(), stream);
   }
 
   // How the calls to run were carried out: see tensoracle_runner_statistics.
-  document statistics() const { return document::from(tensoracle_runner_statistics, source().runner.get()); }
+  document statistics() const { return document::from(tensoracle_execution_statistics, handle()); }
 
  private:
-  friend class engine;
+  tensoracle_execution* handle() const {
+    if (!handle_) throw error(TENSORACLE_BAD_STATE, "this execution has been moved from", "closed");
+    return handle_.get();
+  }
+  const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
 
-  detail::context_source& source() const {
-    if (!source_) throw error(TENSORACLE_BAD_STATE, "this execution has been moved from", "closed");
-    return *source_;
+  template <class Function, class... Arguments>
+  void call(Function function, Arguments... arguments) const {
+    detail::thread_barrier::around([&] { detail::call(function, handle(), arguments...); });
   }
 
-  std::unique_ptr<detail::context_source, detail::destroy_on_device> source_;
-  detail::context* raw_ = nullptr;
-  std::vector<tensoracle_binding> shapes_;
-  bool needs_shapes_ = false;
+  detail::owned<tensoracle_execution, tensoracle_execution_destroy> handle_;
+  std::vector<tensoracle_binding> tensors_;  // as the engine declares them
 };
 
 }  // namespace tensoracle

@@ -78,9 +78,6 @@ inline dims shape_of(const tensoracle_binding& binding) {
 
 // Whether a size is still open.
 inline bool varies(const dims& shape) { return std::count(shape.begin(), shape.end(), -1) != 0; }
-inline bool varies(const tensoracle_binding& binding) {
-  return std::count(binding.shape, binding.shape + binding.rank, -1) != 0;
-}
 
 // The binding points to `name`.
 inline tensoracle_binding make_binding(const std::string& name, const dims& shape = {}) {

@@ -65,14 +65,4 @@ T* required(T* pointer, const char* name) {
   return pointer;
 }
 
-// A C caller's struct, which must hold at least the fields that this version has.
-template <class Struct>
-Struct& sized(Struct* pointer, const char* name) {
-  if (required(pointer, name)->struct_size < sizeof(Struct)) {
-    fail(TENSORACLE_INVALID_ARGUMENT, name, "->struct_size is ", pointer->struct_size, "; set it to ",
-         sizeof(Struct));
-  }
-  return *pointer;
-}
-
 }  // namespace tensoracle::core

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "abi/json.hpp"
+#include "abi/structs.hpp"
 #include "kernel/kernel.hpp"
 #include "platform/file.hpp"
 
@@ -189,7 +190,7 @@ tensoracle_status tensoracle_kernel_load(tensoracle_kernel* kernel, int32_t devi
 tensoracle_status tensoracle_kernel_launch(tensoracle_kernel* kernel, const tensoracle_launch* launch,
                                            const tensoracle_argument* arguments, size_t count,
                                            tensoracle_error** error) {
-  return guard(error, [&] { kernel_of(kernel).launch(sized(launch, "launch"), arguments, count); });
+  return guard(error, [&] { kernel_of(kernel).launch(read_struct(launch, "launch"), arguments, count); });
 }
 
 tensoracle_status tensoracle_kernel_select(const tensoracle_kernel* kernel,

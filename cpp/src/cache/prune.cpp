@@ -10,8 +10,6 @@ using namespace tensoracle::core;
 
 namespace {
 
-using Kind = CacheFileKind;
-
 constexpr const char* kParts[] = {"digests", "engines", "locks", "plugins", "timings"};
 // In the order of CacheFileKind.
 constexpr const char* kKindNames[] = {"entry",  "side_file", "timings",   "plugin",
@@ -20,7 +18,7 @@ constexpr const char* kKindNames[] = {"entry",  "side_file", "timings",   "plugi
 constexpr int64_t kLongestBuildNanoseconds = 86'400'000'000'000;
 
 // Locks a lock file or a temporary file whose owner is dead. Empty if the owner may be alive.
-File claim(const std::string& path, Kind kind) {
+File claim(const std::string& path, CacheFileKind kind) {
   File file(path);
   const FileStamp stamp = file.stamp();
   const auto younger_than = [&](int64_t age) { return stamp.modified > wall_clock() - age; };
@@ -29,13 +27,13 @@ File claim(const std::string& path, Kind kind) {
   const LockResult result = try_lock(file);
   if (result == LockResult::busy) return {};
   // A network file system may keep each host's locks to itself.
-  const bool elsewhere =
-      kind == Kind::lock && stamp.size != 0 && !ends_with(LockFile(path).holder(), " on host " + host_name());
+  const bool elsewhere = kind == CacheFileKind::lock && stamp.size != 0 &&
+                         !ends_with(LockFile(path).holder(), " on host " + host_name());
   if ((result == LockResult::unsupported || elsewhere) && younger_than(kLongestBuildNanoseconds)) return {};
   return path_status(path, Links::keep).stamp.same_file(stamp) ? std::move(file) : File();
 }
 
-bool has_live_owner(const std::string& path, Kind kind) {
+bool has_live_owner(const std::string& path, CacheFileKind kind) {
   bool alive = true;
   const tensoracle_status status = guard(
       nullptr, [&] { alive = path_status(path, Links::keep).kind == PathKind::file && !claim(path, kind); });
@@ -44,7 +42,7 @@ bool has_live_owner(const std::string& path, Kind kind) {
 
 bool is_being_built(const std::string& cache, const CacheFile& file) {
   return starts_with(file.file, "engines/") &&
-         has_live_owner(text(cache, "/locks/", file.id, ".lock"), Kind::lock);
+         has_live_owner(text(cache, "/locks/", file.id, ".lock"), CacheFileKind::lock);
 }
 
 Json item_of(const PruneItem& planned) {
@@ -66,7 +64,8 @@ Json item_of(const PruneItem& planned) {
 // Null for a file that a prune may remove.
 const char* why_untouchable(const CacheFile& file) {
   if (file.status.kind == PathKind::link) return "a link, which is not followed";
-  return file.kind == Kind::unknown || file.status.kind != PathKind::file ? "not recognised" : nullptr;
+  return file.kind == CacheFileKind::unknown || file.status.kind != PathKind::file ? "not recognised"
+                                                                                   : nullptr;
 }
 
 // What is not the prune's to remove goes to `untouchable`.
@@ -76,19 +75,19 @@ CacheInventory survey(const CacheLocation& cache, std::vector<CacheFile>& untouc
   for (const std::string& part : list_folder(cache.folder)) {
     const PathStatus status = path_status(text(cache.folder, "/", part), Links::keep);
     if (status.kind != PathKind::folder || std::find(kParts, std::end(kParts), part) == std::end(kParts)) {
-      untouchable.push_back({part, Kind::unknown, "", status});
+      untouchable.push_back({part, CacheFileKind::unknown, "", status});
       continue;
     }
     for (CacheFile& file : scan_cache_part(cache.folder, part, Links::keep)) {
-      if (file.kind == Kind::lock) locked_keys.insert(file.id);
+      if (file.kind == CacheFileKind::lock) locked_keys.insert(file.id);
       (why_untouchable(file) ? untouchable : inventory.files).push_back(std::move(file));
     }
   }
   for (CacheFile& file : inventory.files) {
     const std::string path = text(cache.folder, "/", file.file);
-    if (file.kind == Kind::digest)
+    if (file.kind == CacheFileKind::digest)
       guard(nullptr, [&] { file.id = File(path).read_all(512).substr(0, kKeyDigits); });
-    const bool owned = file.kind == Kind::lock || file.kind == Kind::temporary;
+    const bool owned = file.kind == CacheFileKind::lock || file.kind == CacheFileKind::temporary;
     if ((owned && has_live_owner(path, file.kind)) ||
         (locked_keys.count(file.id) && is_being_built(cache.folder, file)))
       inventory.busy.insert(file.file);
@@ -157,13 +156,14 @@ class Pruner {
       if (const char* why = why_kept(file, item)) return {"excluded", why};
       const std::string path = text(cache_.folder, "/", file.file);
       File claimed;
-      if ((file.kind == Kind::lock || file.kind == Kind::temporary) && !(claimed = claim(path, file.kind)))
+      if ((file.kind == CacheFileKind::lock || file.kind == CacheFileKind::temporary) &&
+          !(claimed = claim(path, file.kind)))
         return {"excluded", kInProgress};
       // The engine goes first, so that it is never without the verdict of a failed sample check.
       if (!remove_file(path)) return {"missing", "it was already gone"};
       for (const Json& name : item.value("side_files", Json::array())) {
         const CacheFile side = look_at(name);
-        if (side.kind == Kind::side_file && side.id == file.id && !why_untouchable(side))
+        if (side.kind == CacheFileKind::side_file && side.id == file.id && !why_untouchable(side))
           remove_file(text(cache_.folder, "/", side.file));
       }
       return {"removed", ""};
@@ -178,7 +178,7 @@ class Pruner {
   CacheFile look_at(const std::string& name) const {
     CacheFile file = classify_cache_file(name);
     file.status.kind = PathKind::other;
-    if (file.kind == Kind::unknown) return file;
+    if (file.kind == CacheFileKind::unknown) return file;
     file.status = path_status(text(cache_.folder, "/", parent_of(name)), Links::keep);
     if (file.status.kind == PathKind::folder)
       file.status = path_status(text(cache_.folder, "/", name), Links::keep);
@@ -191,7 +191,7 @@ class Pruner {
     if (const std::string modified = text(file.status.stamp.modified);
         item.value("modified", modified) != modified)
       return "used since the plan was made";
-    return file.kind == Kind::plugin && is_used(file.id) ? "an entry uses it" : nullptr;
+    return file.kind == CacheFileKind::plugin && is_used(file.id) ? "an entry uses it" : nullptr;
   }
 
   // Read afresh, since the entry that was to go with the library may have stayed, or another have come.

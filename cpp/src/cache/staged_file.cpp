@@ -40,7 +40,7 @@ Json verified_facts(const File& file, const std::string& name) {
   return facts;
 }
 
-const Json& verify(tensoracle_staged_file& staged) {
+const Json& verify_staged(tensoracle_staged_file& staged) {
   if (!staged.facts.is_null()) return staged.facts;
   // Messages then carry the name that the caller knows, not the temporary one.
   const File file = File(staged.content.file().path()).shown_as(name_of(staged.named.file));
@@ -99,13 +99,13 @@ tensoracle_status tensoracle_staged_file_verify(tensoracle_staged_file* staged, 
                                                 tensoracle_error** error) {
   return guard(error, [&] {
     required(facts, "facts");
-    *facts = make_document(verify(*required(staged, "staged")));
+    *facts = make_document(verify_staged(*required(staged, "staged")));
   });
 }
 
 tensoracle_status tensoracle_staged_file_commit(tensoracle_staged_file* staged, tensoracle_error** error) {
   return guard(error, [&] {
-    verify(uncommitted(staged));
+    verify_staged(uncommitted(staged));
     // However long ago it was written, it is new to the cache: a prune spares a new plugin library.
     staged->content.file().touch();
     staged->content.commit();

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "abi/error.hpp"
+#include "abi/structs.hpp"
 #include "compare/scanner.hpp"
 #include "compare/widen.hpp"
 #include "platform/threads.hpp"
@@ -118,11 +119,11 @@ tensoracle_status tensoracle_compare(const tensoracle_compare_operand* candidate
                                      tensoracle_comparison* comparison, tensoracle_error** error) {
   using namespace tensoracle::core;
   return guard(error, [&] {
-    const size_t struct_size = sized(comparison, "comparison").struct_size;
+    size_of(comparison, "comparison");
     if (rank) required(shape, "shape");
-    *comparison = compare::measure(sized(candidate, "candidate"), sized(reference, "reference"),
-                                   std::vector<int64_t>(shape, shape + rank),
-                                   options ? sized(options, "options") : tensoracle_compare_options{});
-    comparison->struct_size = struct_size;
+    write_struct(comparison, "comparison",
+                 compare::measure(read_struct(candidate, "candidate"), read_struct(reference, "reference"),
+                                  std::vector<int64_t>(shape, shape + rank),
+                                  options ? read_struct(options, "options") : tensoracle_compare_options{}));
   });
 }

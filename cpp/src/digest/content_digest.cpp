@@ -10,23 +10,23 @@
 namespace tensoracle::core {
 namespace {
 
-constexpr uint64_t kChunk = 1 << 20;
+constexpr uint64_t kDigestChunk = 1 << 20;
 // Small enough for the hash to find what was read still in the CPU's cache.
 constexpr uint64_t kSlice = 1 << 16;
 
 // `read(offset, size, buffer)` returns those bytes, and may use the buffer for them.
 template <class Read>
 std::string digest_tree(uint64_t size, unsigned threads, const Read& read) {
-  const size_t chunks = (size + kChunk - 1) / kChunk;
+  const size_t chunks = (size + kDigestChunk - 1) / kDigestChunk;
   std::vector<Digest> leaves(chunks + 1);
   parallel_for((chunks + 1) / 2, threads, [&](size_t pair) {
     const std::unique_ptr<char[]> buffers(new char[2 * kSlice]);
     const auto slice = [&](size_t side, uint64_t within) {
-      const uint64_t offset = std::min(size, (2 * pair + side) * kChunk + within);
+      const uint64_t offset = std::min(size, (2 * pair + side) * kDigestChunk + within);
       return read(offset, std::min(kSlice, size - offset), buffers.get() + side * kSlice);
     };
     Sha256 first, second;
-    for (uint64_t within = 0; within < kChunk; within += kSlice) {
+    for (uint64_t within = 0; within < kDigestChunk; within += kSlice) {
       Sha256::update_both(first, slice(0, within), second, slice(1, within));
     }
     leaves[2 * pair] = first.finish();

@@ -1,7 +1,5 @@
-// Keeps one runner's calls in order on whichever streams they come, since they share its memory.
+// Keeps calls that share memory in order, on whichever streams they come.
 #pragma once
-
-#include <utility>
 
 #include "cuda/resources.hpp"
 
@@ -11,12 +9,15 @@ class StreamOrder {
  public:
   CUstream own() const { return own_.get(); }
 
-  // Makes `stream` wait for the runner's last call. Call it before issuing work, and leave() after.
+  // Makes `stream` wait for the last call. Call it before issuing work, and leave() after.
   void enter(CUstream stream) {
     unsigned long long id = 0;
     TENSORACLE_CUDA(cuStreamGetId, stream, &id);
     if (used_ && id != last_id_) TENSORACLE_CUDA(cuStreamWaitEvent, stream, last_call(), 0);
-    used_ = true, recorded_ = false, last_ = stream, last_id_ = id;
+    used_ = true;
+    recorded_ = false;
+    last_ = stream;
+    last_id_ = id;
   }
 
   // The caller may destroy a stream of theirs before the next call, so its event cannot be left for later.
@@ -35,7 +36,8 @@ class StreamOrder {
 
  private:
   CUevent last_call() {
-    if (!std::exchange(recorded_, true)) TENSORACLE_CUDA(cuEventRecord, event_.get(), last_);
+    if (!recorded_) TENSORACLE_CUDA(cuEventRecord, event_.get(), last_);
+    recorded_ = true;
     return event_.get();
   }
 

@@ -10,14 +10,14 @@ namespace tensoracle::core {
 namespace {
 
 template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
+[[noreturn]] void refuse_declaration(const Parts&... parts) {
   fail(TENSORACLE_INVALID_ARGUMENT, parts...);
 }
 
 int64_t integer_in(const Json& value, const char* name, int64_t low, int64_t high) {
   if (!value.is_number_integer() || value.get<int64_t>() < low || value.get<int64_t>() > high) {
-    refuse(name, " is ", dump_json(value), "; it must be an integer ",
-           high == INT64_MAX ? text("of at least ", low) : text("from ", low, " to ", high));
+    refuse_declaration(name, " is ", dump_json(value), "; it must be an integer ",
+                       high == INT64_MAX ? text("of at least ", low) : text("from ", low, " to ", high));
   }
   return value;
 }
@@ -33,7 +33,8 @@ Json parse_settings(const Json& root, const Backend& backend) {
   if (root.contains("hardware_compatibility")) {
     const std::string level = root.at("hardware_compatibility");
     if (level != "ampere_plus" && level != "same_compute_capability") {
-      refuse("hardware_compatibility is ", quote(level), "; use 'ampere_plus' or 'same_compute_capability'");
+      refuse_declaration("hardware_compatibility is ", quote(level),
+                         "; use 'ampere_plus' or 'same_compute_capability'");
     }
     settings["hardware_compatibility"] = level;
   }
@@ -94,13 +95,14 @@ EngineDeclaration read_declaration(const Json& root) {
   EngineDeclaration result;
   result.name = root.value("name", "");
   if (result.name.empty() || result.name.size() > 255 || result.name.find('\0') != std::string::npos) {
-    refuse("name must have 1 to 255 bytes and no NUL");
+    refuse_declaration("name must have 1 to 255 bytes and no NUL");
   }
   result.graph = Json::object();
   if (root.contains("graph_version")) result.graph["version"] = root.at("graph_version").get<std::string>();
   if (root.contains("graph_source")) result.graph["source"] = root.at("graph_source");
   if (result.graph.value("version", "given").empty())
-    refuse("graph_version is empty; give the graph a version, or leave it out to go by the graph's network");
+    refuse_declaration(
+        "graph_version is empty; give the graph a version, or leave it out to go by the graph's network");
   if (!root.value("graph_arguments", Json()).empty()) result.graph["arguments"] = root.at("graph_arguments");
   if (!root.value("params", Json()).empty()) result.graph["params"] = root.at("params");
   for (const auto& [field, paths] : {std::pair{"weights", &result.weights},
@@ -108,7 +110,7 @@ EngineDeclaration read_declaration(const Json& root) {
                                      {"graph_files", &result.graph_files}}) {
     if (root.contains(field)) root.at(field).get_to(*paths);
     for (const std::string& path : *paths) {
-      if (path.find('\0') != path.npos) refuse("the path ", quote(path), " has a NUL in it");
+      if (path.find('\0') != path.npos) refuse_declaration("the path ", quote(path), " has a NUL in it");
     }
   }
   result.profiles = parse_profiles(root.value("profiles", Json::array()));
@@ -137,9 +139,9 @@ EngineDeclaration read_declaration(const Json& root) {
   result.check_graph = root.value("check_graph", environment_flag("TENSORACLE_CHECK_GRAPH"));
   result.lock_timeout = root.contains("lock_timeout") ? root.at("lock_timeout").get<double>()
                                                       : environment_seconds("TENSORACLE_LOCK_TIMEOUT");
-  if (result.lock_timeout.value_or(0) < 0) refuse("lock_timeout is negative");
+  if (result.lock_timeout.value_or(0) < 0) refuse_declaration("lock_timeout is negative");
   if (result.force_rebuild && result.no_build)
-    refuse("force_rebuild was asked for, but no_build or TENSORACLE_NO_BUILD forbids building");
+    refuse_declaration("force_rebuild was asked for, but no_build or TENSORACLE_NO_BUILD forbids building");
   return result;
 }
 
@@ -148,14 +150,15 @@ EngineDeclaration read_declaration(const Json& root) {
 Backend parse_backend(const Json& backend) {
   Backend result{backend.at("name"), backend.at("version")};
   if (result.name != "tensorrt" && result.name != "tensorrt_rtx" && result.name != "tensorrt_lean") {
-    refuse("there is no backend ", quote(result.name), "; use 'tensorrt', 'tensorrt_rtx' or 'tensorrt_lean'");
+    refuse_declaration("there is no backend ", quote(result.name),
+                       "; use 'tensorrt', 'tensorrt_rtx' or 'tensorrt_lean'");
   }
   return result;
 }
 
 Json parse_options(const char* source, const char* what) {
   Json root = parse_json(required(source, what), TENSORACLE_INVALID_ARGUMENT, what);
-  if (!root.is_object()) refuse(what, " is not a JSON object");
+  if (!root.is_object()) refuse_declaration(what, " is not a JSON object");
   for (auto field = root.begin(); field != root.end();)
     field = field->is_null() ? root.erase(field) : ++field;
   return root;
@@ -167,7 +170,7 @@ void check_fields(const Json& object, const std::vector<std::string>& known, con
     if (field.value().is_null() || std::count(known.begin(), known.end(), field.key())) continue;
     std::string fields;
     for (const std::string& name : known) fields += text(fields.empty() ? "" : ", ", name);
-    refuse(what, " has the unknown field ", quote(field.key()), "; its fields are ", fields);
+    refuse_declaration(what, " has the unknown field ", quote(field.key()), "; its fields are ", fields);
   }
 }
 
@@ -182,7 +185,7 @@ std::optional<double> environment_seconds(const char* name) {
   double seconds = -1;
   const char* end = value.data() + value.size();
   if (std::from_chars(value.data(), end, seconds).ptr != end || !(seconds >= 0)) {
-    refuse(name, " is ", quote(value), "; set it to a number of seconds");
+    refuse_declaration(name, " is ", quote(value), "; set it to a number of seconds");
   }
   return seconds;
 }

@@ -36,7 +36,7 @@ constexpr TypeRow kTypes[] = {
     {"void", TENSORACLE_DTYPE_UNKNOWN, false},
 };
 
-std::string spell(const tensoracle_argument& argument) {
+std::string spell_argument(const tensoracle_argument& argument) {
   char digits[32];
   switch (argument.kind) {
     case TENSORACLE_ARGUMENT_ADDRESS: {
@@ -68,10 +68,10 @@ struct Conversion {
                 text("argument ", quote(parameter.name), " of kernel ", quote(kernel), " is ", why), kind);
   }
   [[noreturn]] void refuse_type() const {
-    refuse("type", text(spell(argument), "; it is declared ", parameter.type));
+    refuse("type", text(spell_argument(argument), "; it is declared ", parameter.type));
   }
   [[noreturn]] void refuse_range() const {
-    refuse("range", text(spell(argument), ", which does not fit in ", parameter.type));
+    refuse("range", text(spell_argument(argument), ", which does not fit in ", parameter.type));
   }
 
   bool integral() const {

@@ -16,13 +16,13 @@ namespace tensoracle::core {
 namespace {
 
 constexpr size_t kRandomDigits = 16;
-constexpr std::string_view kSuffix = ".tmp";
+constexpr std::string_view kTemporarySuffix = ".tmp";
 
 std::string temporary_path(const std::string& destination) {
   std::random_device random;
   char digits[kRandomDigits + 1];
   std::snprintf(digits, sizeof digits, "%08x%08x", random(), random());
-  return text(parent_of(destination), "/.", name_of(destination), ".", digits, kSuffix);
+  return text(parent_of(destination), "/.", name_of(destination), ".", digits, kTemporarySuffix);
 }
 
 }  // namespace
@@ -49,8 +49,8 @@ void AtomicFile::commit(Durability durability) {
 }
 
 std::string destination_of_temporary(std::string_view name) {
-  const size_t tail = 1 + kRandomDigits + kSuffix.size();
-  if (name.size() <= tail + 1 || name.front() != '.' || !ends_with(name, kSuffix)) return "";
+  const size_t tail = 1 + kRandomDigits + kTemporarySuffix.size();
+  if (name.size() <= tail + 1 || name.front() != '.' || !ends_with(name, kTemporarySuffix)) return "";
   const std::string_view random = name.substr(name.size() - tail, 1 + kRandomDigits);
   if (random.front() != '.' || !is_hex(random.substr(1))) return "";
   return std::string(name.substr(1, name.size() - tail - 1));

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "abi/json.hpp"
+#include "abi/structs.hpp"
 #include "digest/content_digest.hpp"
 #include "elf/elf.hpp"
 #include "platform/folder.hpp"
@@ -179,7 +180,9 @@ tensoracle_status tensoracle_plugins_register(const char* const* paths, size_t c
                                               const tensoracle_plugin_registry* registry,
                                               tensoracle_document** libraries, tensoracle_error** error) {
   return guard(error, [&] {
-    required(sized(registry, "registry").list, "registry->list");
+    const tensoracle_plugin_registry own = read_struct(registry, "registry");
+    registry = &own;
+    required(registry->list, "registry->list");
     required(registry->load, "registry->load");
     static Libraries process;
     const std::lock_guard lock(process.mutex);

@@ -14,6 +14,27 @@ tensoracle_dtype declared_dtype(const Json& declared) {
   return tensoracle_dtype_from_name(declared.at("dtype").get<std::string>().c_str());
 }
 
+void check_values(const TensorSpec& tensor, const ShapeRange& range) {
+  const uint64_t count = bit_count(tensor.shape, TENSORACLE_UINT8).value_or(0) / 8;
+  if (range.min.size() != count) {
+    mismatch("input ", quote(tensor.name), " is a shape tensor with ", count,
+             count == 1 ? " value" : " values", ", but inputs gives it ", format_shape(range.min),
+             "; give the Range of its values, not its shape");
+  }
+}
+
+void check_sizes(const TensorSpec& tensor, const Shape& shape) {
+  if (shape.size() > TENSORACLE_MAX_RANK ||
+      std::any_of(shape.begin(), shape.end(), [](int64_t size) { return size < 0; })) {
+    fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(tensor.name), " is declared with the shape ",
+         dump_json(shape), "; a shape is up to ", TENSORACLE_MAX_RANK,
+         " sizes of 0 or more. For a size that varies, give a Range.");
+  }
+  if (fits(shape, tensor.shape)) return;
+  mismatch("inputs gives ", quote(tensor.name), " the shape ", format_shape(shape),
+           ", but the network defines it as ", format_shape(tensor.shape), "; only an axis of -1 can vary");
+}
+
 }  // namespace
 
 bool fits(const Shape& shape, const Shape& pattern) {
@@ -62,15 +83,23 @@ void check_declared_inputs(const std::vector<Profile>& profiles, const std::vect
         mismatch("inputs declares ", quote(name), ", but the network's inputs are ",
                  format_names(names_of(tensors, true)));
       }
-      for (const Shape* shape : {&range.min, &range.max}) {
-        if (fits(*shape, tensor->shape)) continue;
-        mismatch("inputs gives ", quote(name), " the shape ", format_shape(*shape),
-                 ", but the network defines it as ", format_shape(tensor->shape),
-                 "; only an axis of -1 can vary");
+      if (tensor->shape_tensor) {
+        check_values(*tensor, range);
+      } else {
+        check_sizes(*tensor, range.min);
+        check_sizes(*tensor, range.max);
       }
     }
     for (const TensorSpec& tensor : tensors) {
-      if (!tensor.input || !tensor.ranged() || profile.count(tensor.name)) continue;
+      if (!tensor.has_range() || profile.count(tensor.name)) continue;
+      if (tensor.shape_tensor) {
+        throw Error(TENSORACLE_SIGNATURE_MISMATCH,
+                    text("the network's input ", quote(tensor.name), " is a shape tensor of shape ",
+                         format_shape(tensor.shape),
+                         ": its values decide other shapes. Give the Range of those "
+                         "values in inputs."),
+                    "shape_tensor");
+      }
       mismatch("the network's input ", quote(tensor.name), " has the shape ", format_shape(tensor.shape),
                "; give its Range in inputs");
     }

@@ -10,7 +10,7 @@ namespace tensoracle::core {
 void validate_declared_io(const Json& io);
 void check_declared_io(const Json& io, const std::vector<TensorSpec>& tensors);
 
-// Every ranged input must be declared. A fixed one may be.
+// Every ranged input and shape tensor must be declared. A fixed one may be.
 void check_declared_inputs(const std::vector<Profile>& profiles, const std::vector<TensorSpec>& tensors);
 
 // Whether `shape` has the rank of `pattern`, and its sizes wherever `pattern` is not -1.

@@ -2,19 +2,27 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 namespace tensoracle::core {
 namespace {
 
+// Whether these are sizes or values is known only once the network is: see check_declared_inputs.
 Shape parse_dimensions(const Json& dimensions, const std::string& input) {
-  const auto valid = [](const Json& size) { return size.is_number_integer() && size.get<int64_t>() >= 0; };
-  if (!dimensions.is_array() || dimensions.size() > TENSORACLE_MAX_RANK ||
-      !std::all_of(dimensions.begin(), dimensions.end(), valid)) {
+  const auto valid = [](const Json& size) { return size.is_number_integer(); };
+  if (!dimensions.is_array() || !std::all_of(dimensions.begin(), dimensions.end(), valid)) {
     fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(input), " is declared with the shape ",
-         dump_json(dimensions), "; a shape is up to ", TENSORACLE_MAX_RANK,
-         " sizes of 0 or more. For a size that varies, give a Range.");
+         dump_json(dimensions), "; a shape is a list of integers");
   }
   return dimensions;
+}
+
+// How far a size or a value is from the optimum, as a ratio.
+double distance_between(int64_t one, int64_t other) {
+  const auto scale = [](int64_t number) {
+    return std::copysign(std::log1p(std::abs(static_cast<double>(number))), static_cast<double>(number));
+  };
+  return std::abs(scale(one) - scale(other));
 }
 
 std::string format_range(const ShapeRange& range) {
@@ -66,9 +74,9 @@ std::vector<TensorSpec> parse_tensors(const Json& description) {
   std::vector<TensorSpec> tensors;
   for (const Json& tensor : description.at("tensors")) {
     const std::string dtype = tensor.at("dtype");
-    const TensorSpec& added =
-        tensors.emplace_back(TensorSpec{tensor.at("name"), tensor.at("input"),
-                                        tensoracle_dtype_from_name(dtype.c_str()), tensor.at("shape")});
+    const TensorSpec& added = tensors.emplace_back(
+        TensorSpec{tensor.at("name"), tensor.at("input"), tensoracle_dtype_from_name(dtype.c_str()),
+                   tensor.at("shape"), tensor.value("shape_tensor", false), tensor.value("aliases", "")});
     if (!added.dtype || added.shape.size() > TENSORACLE_MAX_RANK) {
       fail(TENSORACLE_SIGNATURE_MISMATCH, "tensor ", quote(added.name), " is ", dtype, " ",
            format_shape(added.shape), ", which tensoracle does not know");
@@ -88,9 +96,10 @@ void check_runnable(const Json& description) {
                        quote(tensor.at("name").get<std::string>()), " ", why),
                   kind);
     };
-    refuse_if(tensor.value("shape_tensor", false), "shape_tensor",
-              "is a shape tensor. Derive shapes from the dimensions of ordinary inputs instead.");
-    refuse_if(tensor.value("host", false), "host_tensor",
+    const bool shape_tensor = tensor.value("shape_tensor", false);
+    refuse_if(shape_tensor && !tensor.at("input"), "shape_tensor",
+              "is a shape tensor. Mark it as an ordinary output instead.");
+    refuse_if(!shape_tensor && tensor.value("host", false), "host_tensor",
               "is located on the host. Keep all inputs and outputs on the GPU.");
     refuse_if(tensor.value("data_dependent", false), "data_dependent",
               "has a shape that depends on the data. Pad it to a size that follows from the inputs' shapes.");
@@ -113,11 +122,43 @@ const TensorSpec* find_tensor(const std::vector<TensorSpec>& tensors, std::strin
   return found == tensors.end() ? nullptr : &*found;
 }
 
-Shape shape_of(const tensoracle_binding& binding) {
-  if (sized(&binding, "binding").rank < 0 || binding.rank > TENSORACLE_MAX_RANK) {
+std::string shown_name(const std::vector<TensorSpec>& tensors, const TensorSpec& input) {
+  const bool renamed = input.input && input.name.rfind("__", 0) == 0;
+  const TensorSpec* output = renamed ? find_tensor(tensors, input.name.substr(2)) : nullptr;
+  return output && !output->input ? output->name : input.name;
+}
+
+Shape values_of(const tensoracle_binding& binding, const TensorSpec& tensor) {
+  const auto count = [](const Shape& shape) { return bit_count(shape, TENSORACLE_UINT8).value_or(1) / 8; };
+  Shape values(count(tensor.shape));
+  const bool wide = binding.dtype == TENSORACLE_INT64;
+  if (count(shape_of(binding)) != values.size() || (!wide && binding.dtype != TENSORACLE_INT32) ||
+      (!binding.data && !values.empty())) {
+    fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(tensor.name), " is a shape tensor; give its ",
+         values.size(), values.size() == 1 ? " value" : " values", " as integers");
+  }
+  const char* const data = static_cast<const char*>(binding.data);
+  for (size_t index = 0; index < values.size(); ++index) {
+    int32_t narrow = 0;
+    if (wide) {
+      std::memcpy(&values[index], data + index * sizeof(int64_t), sizeof(int64_t));
+    } else {
+      std::memcpy(&narrow, data + index * sizeof narrow, sizeof narrow);
+      values[index] = narrow;
+    }
+  }
+  return values;
+}
+
+void check_rank(const tensoracle_binding& binding) {
+  if (binding.rank < 0 || binding.rank > TENSORACLE_MAX_RANK) {
     fail(TENSORACLE_INVALID_ARGUMENT, "tensor ", quote(binding.name ? binding.name : ""), " has ",
          binding.rank, " dimensions; TensorRT allows ", TENSORACLE_MAX_RANK);
   }
+}
+
+Shape shape_of(const tensoracle_binding& binding) {
+  check_rank(binding);
   return {binding.shape, binding.shape + binding.rank};
 }
 
@@ -141,11 +182,31 @@ tensoracle_signature::tensoracle_signature(const Json& description)
   for (Profile& profile : profiles) {
     for (size_t index = 0; index < input_count; ++index) {
       const TensorSpec& input = tensors[index];
-      if (!input.ranged()) profile[input.name] = {input.shape, input.shape, input.shape};
-      if (!profile.count(input.name))
+      if (!input.has_range()) profile[input.name] = {input.shape, input.shape, input.shape};
+      if (profile.count(input.name)) continue;
+      if (!input.shape_tensor)
         fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(input.name), " has no range");
+      throw Error(TENSORACLE_SIGNATURE_MISMATCH,
+                  text("this engine cannot be run: input ", quote(input.name),
+                       " is a shape tensor, and the range of its values is not known"),
+                  "shape_tensor");
     }
   }
+  for (size_t index = 0; index < tensors.size(); ++index) homes.push_back(index);
+  for (size_t index = input_count; index < tensors.size(); ++index) {
+    if (tensors[index].aliases.empty()) continue;
+    const size_t input = index_of(tensors[index].aliases);
+    if (input >= input_count || homes[input] != input) {
+      fail(TENSORACLE_SIGNATURE_MISMATCH, "this engine cannot be run: output ", quote(tensors[index].name),
+           " shares the memory of ", quote(tensors[input].name), " with another output");
+    }
+    homes[input] = index;
+  }
+}
+
+bool tensoracle_signature::ranged() const {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [](const TensorSpec& tensor) { return tensor.has_range(); });
 }
 
 size_t tensoracle_signature::index_of(std::string_view name) const {
@@ -155,7 +216,40 @@ size_t tensoracle_signature::index_of(std::string_view name) const {
        format_names(names_of(tensors, false)));
 }
 
-int tensoracle_signature::select_profile(const std::vector<Shape>& shapes) const {
+size_t tensoracle_signature::input_index_of(std::string_view name) const {
+  const size_t found = index_of(name);
+  for (size_t index = 0; found >= input_count && index < input_count; ++index) {
+    if (shown_name(tensors, tensors[index]) == name) return index;
+  }
+  return found;
+}
+
+std::vector<Shape> tensoracle_signature::extents_of(const std::vector<tensoracle_binding>& inputs) const {
+  std::vector<Shape> extents(input_count);
+  std::vector<bool> given(input_count);
+  for (const tensoracle_binding& binding : inputs) {
+    const char* name = required(binding.name, "a name");
+    const size_t index = input_index_of(name);
+    if (index >= input_count)
+      fail(TENSORACLE_INVALID_ARGUMENT, quote(name), " is an output; its shape follows from the inputs");
+    if (given[index]) fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(name), " is given twice");
+    extents[index] = tensors[index].shape_tensor ? values_of(binding, tensors[index]) : shape_of(binding);
+    given[index] = true;
+  }
+  for (size_t index = 0; index < input_count; ++index) {
+    const TensorSpec& input = tensors[index];
+    if (given[index]) continue;
+    if (input.has_range()) {
+      fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(shown_name(tensors, input)),
+           input.shape_tensor ? " has no values" : " has no shape",
+           "; give the shapes of all ranged inputs together");
+    }
+    extents[index] = input.shape;
+  }
+  return extents;
+}
+
+int tensoracle_signature::select_profile(const std::vector<Shape>& extents) const {
   int best = -1;
   double best_distance = 0;
   for (size_t number = 0; number < profiles.size(); ++number) {
@@ -163,11 +257,9 @@ int tensoracle_signature::select_profile(const std::vector<Shape>& shapes) const
     size_t index = 0;
     for (; index < input_count; ++index) {
       const ShapeRange& range = profiles[number].at(tensors[index].name);
-      if (!range.holds(shapes[index])) break;
-      for (size_t axis = 0; axis < range.opt.size(); ++axis) {
-        distance += std::abs(std::log((1.0 + static_cast<double>(shapes[index][axis])) /
-                                      (1.0 + static_cast<double>(range.opt[axis]))));
-      }
+      if (!range.holds(extents[index])) break;
+      for (size_t axis = 0; axis < range.opt.size(); ++axis)
+        distance += distance_between(extents[index][axis], range.opt[axis]);
     }
     if (index == input_count && (best < 0 || distance < best_distance)) {
       best = static_cast<int>(number);
@@ -182,13 +274,16 @@ int tensoracle_signature::select_profile(const std::vector<Shape>& shapes) const
     std::string accepted;
     bool fits = false;
     for (const Profile& profile : profiles) {
-      fits = fits || profile.at(input.name).holds(shapes[index]);
+      fits = fits || profile.at(input.name).holds(extents[index]);
       accepted += text(accepted.empty() ? "" : ", or ", format_range(profile.at(input.name)));
     }
-    const std::string found = text("input ", quote(input.name), " has shape ", format_shape(shapes[index]));
+    const std::string found =
+        text("input ", quote(shown_name(tensors, input)), input.shape_tensor ? " holds " : " has shape ",
+             format_shape(extents[index]));
     if (!fits) {
+      const bool widen = input.shape_tensor || extents[index].size() == input.shape.size();
       fail(TENSORACLE_INVALID_ARGUMENT, found, "; this engine accepts ", accepted, ".",
-           shapes[index].size() == input.shape.size() ? " Widen its Range and rebuild." : "");
+           widen ? " Widen its Range and rebuild." : "");
     }
     all += text(index ? ", " : "", found);
   }
@@ -196,83 +291,23 @@ int tensoracle_signature::select_profile(const std::vector<Shape>& shapes) const
        "; no one profile of this engine accepts them together. Add one and rebuild.");
 }
 
-tensoracle_status tensoracle_signature_create(const char* description, tensoracle_signature** signature,
-                                              tensoracle_error** error) {
-  return guard(error, [&] {
-    required(signature, "signature");
-    const std::string what = "the engine's description";
-    const Json parsed = parse_json(required(description, "description"), TENSORACLE_INVALID_ARGUMENT, what);
-    *signature =
-        read_json(TENSORACLE_INVALID_ARGUMENT, what, [&] { return new tensoracle_signature(parsed); });
-  });
-}
-
-void tensoracle_signature_destroy(tensoracle_signature* signature) { delete signature; }
-size_t tensoracle_signature_count(const tensoracle_signature* signature) {
-  return signature ? signature->tensors.size() : 0;
-}
-size_t tensoracle_signature_input_count(const tensoracle_signature* signature) {
-  return signature ? signature->input_count : 0;
-}
-
-tensoracle_status tensoracle_signature_get(const tensoracle_signature* signature, size_t index,
-                                           tensoracle_binding* binding, tensoracle_error** error) {
-  return guard(error, [&] {
-    if (index >= tensoracle_signature_count(signature))
-      fail(TENSORACLE_INVALID_ARGUMENT, "there is no tensor ", index);
-    describe_binding(sized(binding, "binding"), signature->tensors[index], signature->tensors[index].shape);
-  });
-}
-
-tensoracle_status tensoracle_signature_find(const tensoracle_signature* signature, const char* name,
-                                            size_t* index, tensoracle_error** error) {
-  return guard(error, [&] {
-    *required(index, "index") = required(signature, "signature")->index_of(required(name, "name"));
-  });
-}
-
-tensoracle_status tensoracle_signature_select(const tensoracle_signature* signature,
-                                              const tensoracle_binding* inputs, size_t count,
-                                              int32_t* profile, tensoracle_error** error) {
-  return guard(error, [&] {
-    std::vector<Shape> shapes(required(signature, "signature")->input_count);
-    std::vector<bool> given(shapes.size());
-    for (size_t position = 0; position < count; ++position) {
-      const char* name = required(sized(required(inputs, "inputs") + position, "binding").name, "a name");
-      const size_t index = signature->index_of(name);
-      if (index >= shapes.size())
-        fail(TENSORACLE_INVALID_ARGUMENT, quote(name), " is an output; its shape follows from the inputs");
-      if (given[index]) fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(name), " is given twice");
-      shapes[index] = shape_of(inputs[position]);
-      given[index] = true;
-    }
-    for (size_t index = 0; index < shapes.size(); ++index) {
-      const TensorSpec& input = signature->tensors[index];
-      if (given[index]) continue;
-      if (input.ranged()) {
-        fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(input.name),
-             " has no shape; give the shapes of all ranged inputs together");
-      }
-      shapes[index] = input.shape;
-    }
-    *required(profile, "profile") = signature->select_profile(shapes);
-  });
-}
-
-tensoracle_status tensoracle_signature_check_addresses(const tensoracle_signature* signature,
-                                                       const tensoracle_binding* bindings, size_t count,
-                                                       tensoracle_error** error) {
-  return guard(error, [&] {
-    std::vector<int> given(required(signature, "signature")->tensors.size());
-    for (size_t position = 0; position < count; ++position) {
-      const tensoracle_binding& binding = sized(required(bindings, "bindings") + position, "binding");
-      given[signature->index_of(required(binding.name, "a name"))] += binding.data != nullptr;
-    }
-    for (size_t index = 0; index < given.size(); ++index) {
-      if (given[index] == 1) continue;
-      fail(TENSORACLE_INVALID_ARGUMENT, "tensor ", quote(signature->tensors[index].name),
-           given[index] ? " is given twice"
-                        : " has no address; every input and output needs one, even if it is empty");
-    }
-  });
+std::vector<void*> tensoracle_signature::addresses_of(const std::vector<tensoracle_binding>& bindings) const {
+  std::vector<void*> addresses(tensors.size());
+  for (const tensoracle_binding& binding : bindings) {
+    void*& address = addresses[index_of(required(binding.name, "a name"))];
+    if (address && binding.data)
+      fail(TENSORACLE_INVALID_ARGUMENT, "tensor ", quote(binding.name), " is given twice");
+    if (binding.data) address = binding.data;
+  }
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (addresses[index] || tensors[index].shape_tensor) continue;
+    fail(TENSORACLE_INVALID_ARGUMENT, "tensor ", quote(tensors[index].name),
+         " has no address; every input and output needs one, even if it is empty");
+  }
+  for (size_t index = 0; index < input_count; ++index) {
+    if (addresses[index] == addresses[homes[index]]) continue;
+    fail(TENSORACLE_INVALID_ARGUMENT, "output ", quote(tensors[homes[index]].name), " updates input ",
+         quote(tensors[index].name), " in place; give both one address");
+  }
+  return addresses;
 }

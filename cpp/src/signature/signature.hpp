@@ -11,6 +11,8 @@
 
 namespace tensoracle::core {
 
+// The shapes that an input may take. For a shape tensor, whose values TensorRT reads on the host to work out
+// other shapes, they are those values instead. Either is the input's "extent".
 struct ShapeRange {
   Shape min, opt, max;
 
@@ -18,7 +20,7 @@ struct ShapeRange {
 };
 using Profile = std::map<std::string, ShapeRange>;
 
-// At least one profile, all for the same inputs, with 0 <= min <= opt <= max.
+// At least one profile, all for the same inputs, with min <= opt <= max.
 std::vector<Profile> parse_profiles(const Json& profiles);
 
 struct TensorSpec {
@@ -26,8 +28,12 @@ struct TensorSpec {
   bool input;
   tensoracle_dtype dtype;
   Shape shape;  // -1 where it varies
+  bool shape_tensor = false;
+  std::string aliases = {};  // the input whose memory this output must share, if any
 
   bool ranged() const;
+  // Whether profiles hold a range for it.
+  bool has_range() const { return input && (shape_tensor || ranged()); }
 };
 
 // The "tensors" of a description, inputs first.
@@ -39,8 +45,14 @@ void check_runnable(const Json& description);
 std::vector<std::string> names_of(const std::vector<TensorSpec>& tensors, bool inputs_only);
 const TensorSpec* find_tensor(const std::vector<TensorSpec>& tensors, std::string_view name);
 
-// Checks the struct's size and rank.
+// The name that users know an input by. ONNX's parser renames one that is also an output from X to __X.
+std::string shown_name(const std::vector<TensorSpec>& tensors, const TensorSpec& input);
+
+void check_rank(const tensoracle_binding& binding);
+// Checks the rank.
 Shape shape_of(const tensoracle_binding& binding);
+// The values of a shape tensor that is in host memory.
+Shape values_of(const tensoracle_binding& binding, const TensorSpec& tensor);
 // Sets all but `data` and `on_host`.
 void describe_binding(tensoracle_binding& binding, const TensorSpec& tensor, const Shape& shape);
 
@@ -49,12 +61,22 @@ void describe_binding(tensoracle_binding& binding, const TensorSpec& tensor, con
 struct tensoracle_signature {
   explicit tensoracle_signature(const tensoracle::core::Json& description);
 
+  // Whether any input has a range.
+  bool ranged() const;
   size_t index_of(std::string_view name) const;
-  // `shapes` holds one for each input, in order.
-  int select_profile(const std::vector<tensoracle::core::Shape>& shapes) const;
+  // As index_of, but an input's shown name comes first.
+  size_t input_index_of(std::string_view name) const;
+  // The extent of each input, from bindings in any order. A fixed input may be left out.
+  std::vector<tensoracle::core::Shape> extents_of(const std::vector<tensoracle_binding>& inputs) const;
+  // `extents` holds one for each input, in order.
+  int select_profile(const std::vector<tensoracle::core::Shape>& extents) const;
+  // The address of each tensor, from bindings in any order. Shape tensors need none.
+  std::vector<void*> addresses_of(const std::vector<tensoracle_binding>& bindings) const;
 
   std::vector<tensoracle::core::TensorSpec> tensors;
   size_t input_count;
+  // For each tensor, the one whose address it takes: an aliased input's output, and otherwise itself.
+  std::vector<size_t> homes;
   // Each has a range for every input.
   std::vector<tensoracle::core::Profile> profiles;
 };

@@ -34,7 +34,7 @@ unsigned threads_for(size_t chunks) {
 }
 
 template <class... Parts>
-[[noreturn]] void refuse(const char* kind, const std::string& name, const Parts&... parts) {
+[[noreturn]] void refuse_file(const char* kind, const std::string& name, const Parts&... parts) {
   throw Error(TENSORACLE_CORRUPT_ENGINE, text(quote(name), " ", parts...), kind);
 }
 
@@ -42,35 +42,36 @@ void check_header(const Json& header, uint64_t body_size, const std::string& nam
   for (const auto& [section, place] : header.at("sections").get_ref<const Json::object_t&>()) {
     const uint64_t offset = place.at(0), size = place.at(1);
     if (offset > body_size || size > body_size - offset || offset % kSectionAlignment != 0) {
-      refuse("malformed", name, "is damaged: its section ", quote(section), " is out of place");
+      refuse_file("malformed", name, "is damaged: its section ", quote(section), " is out of place");
     }
   }
   if (header.at("kind").get<std::string>() != "engine") return;
   const Json& identity = header.at("identity");
   if (header.at("key").get<std::string>() != key_of(identity)) {
-    refuse("key", name, "is damaged: its key is not the digest of its identity");
+    refuse_file("key", name, "is damaged: its key is not the digest of its identity");
   }
   if (!identity.at("name").is_string() || !identity.at("backend").at("name").is_string() ||
       !identity.at("backend").at("version").is_string() || !identity.at("target").is_object() ||
       !identity.at("settings").is_object() || !header.at("build").is_object() ||
       !header.at("io").is_array() || !header.at("sections").contains("plan")) {
-    refuse("malformed", name, "is damaged: its header is incomplete");
+    refuse_file("malformed", name, "is damaged: its header is incomplete");
   }
 }
 
 // `read(offset, destination, size)` copies from the file.
 EngineFileHead parse_head(uint64_t file_size, const std::string& name,
                           const std::function<void(uint64_t, char*, size_t)>& read) {
-  if (file_size == 0) refuse("empty", name, "is empty");
+  if (file_size == 0) refuse_file("empty", name, "is empty");
   std::string start(std::min(file_size, kPage), '\0');
   read(0, start.data(), start.size());
   if (!starts_with({kMagic, sizeof kMagic}, start.substr(0, sizeof kMagic))) {
     if (starts_with(start, "version https://git-lfs"))
-      refuse("lfs_pointer", name, "is a Git LFS pointer; run `git lfs pull`");
-    refuse("foreign", name, "is not a tensoracle engine file",
-           starts_with(start, "ftrt") ? ": it is a bare TensorRT plan, with no identity or checksums" : "");
+      refuse_file("lfs_pointer", name, "is a Git LFS pointer; run `git lfs pull`");
+    refuse_file(
+        "foreign", name, "is not a tensoracle engine file",
+        starts_with(start, "ftrt") ? ": it is a bare TensorRT plan, with no identity or checksums" : "");
   }
-  if (start.size() < kPage) refuse("truncated", name, "is truncated: it ends inside its header");
+  if (start.size() < kPage) refuse_file("truncated", name, "is truncated: it ends inside its header");
   Prefix prefix;
   std::memcpy(&prefix, start.data(), sizeof prefix);
   if (prefix.version > kEngineFileVersion) {
@@ -80,26 +81,26 @@ EngineFileHead parse_head(uint64_t file_size, const std::string& name,
                 "format");
   }
   if (prefix.header_size > kMaxEngineHeader) {
-    refuse("limit", name, "is damaged: it declares a header of ", prefix.header_size, " bytes; the limit is ",
-           kMaxEngineHeader);
+    refuse_file("limit", name, "is damaged: it declares a header of ", prefix.header_size,
+                " bytes; the limit is ", kMaxEngineHeader);
   }
   if (prefix.body_size >> 48 || prefix.chunk_count != round_up(prefix.body_size, kChunk) / kChunk) {
-    refuse("checksum", name, "is damaged: the sizes in its header disagree");
+    refuse_file("checksum", name, "is damaged: the sizes in its header disagree");
   }
   EngineFileHead head;
   head.body_offset = body_offset(prefix);
   head.file_size = head.body_offset + prefix.body_size;
   if (file_size != head.file_size) {
-    refuse(file_size < head.file_size ? "truncated" : "trailing", name,
-           file_size < head.file_size ? "is truncated" : "is damaged", ": it has ", file_size,
-           " bytes instead of ", head.file_size);
+    refuse_file(file_size < head.file_size ? "truncated" : "trailing", name,
+                file_size < head.file_size ? "is truncated" : "is damaged", ": it has ", file_size,
+                " bytes instead of ", head.file_size);
   }
   start.resize(head.body_offset);
   read(kPage, start.data() + kPage, start.size() - kPage);
   std::memset(start.data() + offsetof(Prefix, header_crc), 0, sizeof prefix.header_crc);
   head.checksum = crc32c(start);
   if (head.checksum != prefix.header_crc)
-    refuse("checksum", name, "is damaged: its header fails its checksum");
+    refuse_file("checksum", name, "is damaged: its header fails its checksum");
 
   const std::string what = "the header of " + quote(name);
   head.header =
@@ -185,22 +186,23 @@ EngineFile::EngineFile(std::vector<char> content, const std::string& name, const
 
 void EngineFile::verify(const char* kind) const {
   if (const std::string found = header().at("kind"); found != kind) {
-    refuse("foreign", name_, "holds ", quote(found), ", not ", quote(kind));
+    refuse_file("foreign", name_, "holds ", quote(found), ", not ", quote(kind));
   }
-  if (content_.size() != head_.file_size) refuse("truncated", name_, "changed while it was opened");
+  if (content_.size() != head_.file_size) refuse_file("truncated", name_, "changed while it was opened");
   const std::string_view body = content_.substr(head_.body_offset);
   const std::vector<uint32_t> found = checksum_chunks({body}, body.size());
   const auto wrong = std::mismatch(found.begin(), found.end(), head_.chunk_checksums.begin()).first;
   if (wrong != found.end()) {
-    refuse("checksum", name_, "is damaged: the chunk at byte ",
-           head_.body_offset + static_cast<uint64_t>(wrong - found.begin()) * kChunk, " fails its checksum");
+    refuse_file("checksum", name_, "is damaged: the chunk at byte ",
+                head_.body_offset + static_cast<uint64_t>(wrong - found.begin()) * kChunk,
+                " fails its checksum");
   }
 }
 
 std::string_view EngineFile::section(const std::string& name) const {
   const Json& sections = header().at("sections");
   const auto place = sections.find(name);
-  if (place == sections.end()) refuse("malformed", name_, "has no section ", quote(name));
+  if (place == sections.end()) refuse_file("malformed", name_, "has no section ", quote(name));
   return content_.substr(head_.body_offset + place->at(0).get<uint64_t>(), place->at(1).get<uint64_t>());
 }
 

@@ -67,6 +67,16 @@ void tensoracle_entry::record_use() const {
   if (source && !in_layer() && parse_entry_file_name(name_of(path))) source.touch();
 }
 
+void tensoracle_entry::note_loaded(const Json& description, const char* io) {
+  file.release_pages();
+  read_json(TENSORACLE_INVALID_ARGUMENT, "io", [&] {
+    const Json declared = parse_json(io ? io : "null", TENSORACLE_INVALID_ARGUMENT, "io");
+    validate_declared_io(declared);
+    check_declared_io(declared, parse_tensors(description));
+  });
+  record_use();
+}
+
 std::pair<std::string, std::string> tensoracle_entry::side_paths(const char* kind, int device) const {
   const std::string tag = tag_of({{"key", key()},
                                   {"gpu", cuda::gpu_kind(cuda::resolve_device(device))},
@@ -180,13 +190,7 @@ tensoracle_status tensoracle_entry_check_compatible(const tensoracle_entry* entr
 tensoracle_status tensoracle_entry_loaded(tensoracle_entry* entry, const char* description, const char* io,
                                           tensoracle_error** error) {
   return guard(error, [&] {
-    required(entry, "entry")->file.release_pages();
-    read_json(TENSORACLE_INVALID_ARGUMENT, "io", [&] {
-      const Json declared = parse_json(io ? io : "null", TENSORACLE_INVALID_ARGUMENT, "io");
-      validate_declared_io(declared);
-      check_declared_io(declared, parse_tensors(parse_options(description, "the engine's description")));
-    });
-    entry->record_use();
+    required(entry, "entry")->note_loaded(parse_options(description, "the engine's description"), io);
   });
 }
 

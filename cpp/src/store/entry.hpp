@@ -21,6 +21,8 @@ struct tensoracle_entry {
   std::string key() const { return file.header().at("key"); }
 
   void record_use() const;
+  // As tensoracle_entry_loaded.
+  void note_loaded(const Json& description, const char* io);
 
   // A side file for `device`: the one in the writable cache, else the one beside the engine.
   std::optional<tensoracle::core::EngineFile> read_side(const char* kind, int device) const;

@@ -293,11 +293,6 @@ void tensoracle_request::set_network(Json network) {
 void tensoracle_request::check_buildable() const {
   const Json& network = network_->description();
   const std::vector<TensorSpec> tensors = parse_tensors(network);
-  // A declaration cannot give the range of a shape tensor's values, so one with such an input cannot be
-  // built.
-  for (const Json& tensor : network.at("tensors")) {
-    if (tensor.at("input")) check_runnable({{"tensors", Json::array({tensor})}});
-  }
   check_declared_inputs(declaration_.profiles, tensors);
   check_declared_io(declaration_.io, tensors);
   samples_.check_against(tensors, declaration_.profiles);

@@ -1,3 +1,4 @@
+#include "abi/structs.hpp"
 #include "store/request.hpp"
 
 using namespace tensoracle::core;
@@ -31,7 +32,7 @@ tensoracle_status tensoracle_request_resolve(tensoracle_request* request,
                                              tensoracle_entry** entry, tensoracle_error** error) {
   return guard(error, [&] {
     required(entry, "entry");
-    *entry = required(request, "request")->resolve(sized(callbacks, "callbacks")).release();
+    *entry = required(request, "request")->resolve(read_struct(callbacks, "callbacks")).release();
   });
 }
 

@@ -1,10 +1,10 @@
 // Runs an entry's samples. The verdict is a side file: {"passed", "engine_checksum", "gpu"}, the failure as
 // its data.
+#include "store/sample_check.hpp"
+
 #include <cstdio>
 
 #include "cuda/device.hpp"
-#include "execution/runner.hpp"
-#include "store/entry.hpp"
 #include "store/samples.hpp"
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/compare.h"
@@ -65,60 +65,55 @@ std::string disagreement(const tensoracle_binding& found, const tensoracle_bindi
               ": element ", element.index, values);
 }
 
-std::string run_sample(const tensoracle_entry& entry, tensoracle_runner& runner, size_t sample,
-                       const Json& record) {
-  const std::vector<TensorSpec>& tensors = runner.signature.tensors;
-  const size_t inputs = runner.signature.input_count;
-  std::vector<tensoracle_binding> bindings(tensors.size());
-  for (size_t index = 0; index < inputs; ++index)
-    bindings[index] = stored_tensor(entry, sample, record, tensors[index].name);
-  runner.prepare(bindings.data(), runner.stream());
-  std::vector<std::vector<char>> results(tensors.size());
-  for (size_t index = inputs; index < tensors.size(); ++index) {
-    results[index].resize((*bit_count(shape_of(bindings[index]), bindings[index].dtype) + 7) / 8);
-    bindings[index].data = results[index].data();
-    bindings[index].on_host = 1;
-  }
-  runner.launch(bindings.data(), runner.stream());
-  for (size_t index = inputs; index < tensors.size(); ++index) {
-    const std::string& name = tensors[index].name;
-    if (!record.at("tensors").contains(name)) continue;
-    const std::string why = disagreement(bindings[index], stored_tensor(entry, sample, record, name), record);
-    if (!why.empty()) return text("in sample ", sample, ", output ", quote(name), " ", why);
-  }
-  return "";
+std::string run_sample(const tensoracle_entry& entry, const tensoracle_signature& signature,
+                       const SampleRunner& run, size_t sample, const Json& record) {
+  const std::vector<TensorSpec>& tensors = signature.tensors;
+  std::vector<tensoracle_binding> inputs;
+  for (size_t index = 0; index < signature.input_count; ++index)
+    inputs.push_back(stored_tensor(entry, sample, record, tensors[index].name));
+  std::string failure;
+  run(inputs, [&](const std::vector<tensoracle_binding>& found, bool replayed) {
+    for (size_t index = signature.input_count; failure.empty() && index < tensors.size(); ++index) {
+      const std::string& name = tensors[index].name;
+      if (!record.at("tensors").contains(name)) continue;
+      const std::string why = disagreement(found[index], stored_tensor(entry, sample, record, name), record);
+      if (why.empty()) continue;
+      failure = text("in sample ", sample, replayed ? ", replayed as a CUDA graph" : "", ", output ",
+                     quote(name), " ", why);
+    }
+    return failure.empty();
+  });
+  return failure;
 }
 
 }  // namespace
 
-tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device, int32_t* needed,
-                                               tensoracle_error** error) {
-  return guard(error, [&] {
-    *required(needed, "needed") = required(entry, "entry")->file.header().contains("samples");
-    if (!*needed) return;
-    const std::optional<EngineFile> verdict = entry->read_side("check", device);
-    *needed = !verdict || verdict->header().value("passed", Json()) != true ||
-              verdict->header().value("engine_checksum", Json()) != entry->file.head().checksum;
-  });
+bool tensoracle::core::needs_sample_check(const tensoracle_entry& entry, int device) {
+  if (!entry.file.header().contains("samples")) return false;
+  const std::optional<EngineFile> verdict = entry.read_side("check", device);
+  return !verdict || verdict->header().value("passed", Json()) != true ||
+         verdict->header().value("engine_checksum", Json()) != entry.file.head().checksum;
 }
 
-tensoracle_status tensoracle_entry_check_samples(const tensoracle_entry* entry, tensoracle_runner* runner,
-                                                 tensoracle_error** error) {
-  return guard(error, [&] {
-    const cuda::ContextScope scope(required(runner, "runner")->cuda_context);
-    const Json samples = required(entry, "entry")->file.header().value("samples", Json::array());
-    std::string failure;
-    read_json(TENSORACLE_CORRUPT_ENGINE, "the header of " + quote(entry->path), [&] {
-      for (size_t index = 0; failure.empty() && index < samples.size(); ++index)
-        failure = run_sample(*entry, *runner, index, samples.at(index));
-    });
-    const std::string gpu = cuda::gpu_kind(runner->device).at("name");
-    entry->write_side(
-        "check", runner->device,
-        {{"passed", failure.empty()}, {"engine_checksum", entry->file.head().checksum}, {"gpu", gpu}},
-        failure);
-    if (!failure.empty())
-      fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry->name()), " gives wrong answers on ", gpu,
-           ": ", failure);
+void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature,
+                                     int device, const SampleRunner& run) {
+  const Json samples = entry.file.header().value("samples", Json::array());
+  std::string failure;
+  read_json(TENSORACLE_CORRUPT_ENGINE, "the header of " + quote(entry.path), [&] {
+    for (size_t index = 0; failure.empty() && index < samples.size(); ++index)
+      failure = run_sample(entry, signature, run, index, samples.at(index));
   });
+  const std::string gpu = cuda::gpu_kind(device).at("name");
+  entry.write_side(
+      "check", device,
+      {{"passed", failure.empty()}, {"engine_checksum", entry.file.head().checksum}, {"gpu", gpu}}, failure);
+  if (!failure.empty())
+    fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry.name()), " gives wrong answers on ", gpu,
+         ": ", failure);
+}
+
+tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device, int32_t* needed,
+                                               tensoracle_error** error) {
+  return guard(error,
+               [&] { *required(needed, "needed") = needs_sample_check(*required(entry, "entry"), device); });
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "abi/structs.hpp"
 #include "digest/content_digest.hpp"
 #include "digest/sha256.hpp"
 #include "signature/declared_io.hpp"
@@ -20,7 +21,7 @@ void Samples::add(const tensoracle_binding* tensors, size_t count, double atol, 
   Json record = {{"atol", atol}, {"rtol", rtol}, {"tensors", Json::object()}};
   std::map<std::string, std::string> contents;
   for (size_t position = 0; position < count; ++position) {
-    const tensoracle_binding& tensor = required(tensors, "tensors")[position];
+    const tensoracle_binding tensor = read_struct(element(tensors, position, "binding"), "binding");
     const Shape shape = shape_of(tensor);
     const std::string name = required(tensor.name, "a name");
     const std::optional<uint64_t> bits = bit_count(shape, tensor.dtype);
@@ -51,7 +52,7 @@ void Samples::check_against(const std::vector<TensorSpec>& tensors,
                format_names(names_of(tensors, false)));
       const Shape shape = item.value().at("shape");
       const std::string dtype = item.value().at("dtype");
-      bool accepted = !tensor->input || !tensor->ranged();
+      bool accepted = !tensor->input || !tensor->ranged() || tensor->shape_tensor;
       for (const Profile& profile : profiles) accepted = accepted || profile.at(tensor->name).holds(shape);
       if (!accepted || !fits(shape, tensor->shape)) {
         refuse("gives ", quote(tensor->name), " the shape ", format_shape(shape),

@@ -11,13 +11,13 @@
 namespace tensoracle::core {
 namespace {
 
-struct Candidates {
+struct FoundEntries {
   std::vector<Candidate> readable;
   std::vector<Error> failures;
 };
 
-Candidates candidates(const CacheLocation& cache, const std::string& name, const std::string& key_prefix) {
-  Candidates found;
+FoundEntries candidates(const CacheLocation& cache, const std::string& name, const std::string& key_prefix) {
+  FoundEntries found;
   const std::string slug = slug_of(name);
   for (const std::string& folder : cache.search_order()) {
     std::vector<std::string> names;
@@ -87,7 +87,7 @@ std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const s
   const std::string wanted =
       name.empty() ? "with key " + quote(key_prefix)
                    : text("named ", quote(name), key_prefix.empty() ? "" : " with key " + quote(key_prefix));
-  Candidates found = candidates(cache, name, key_prefix);
+  FoundEntries found = candidates(cache, name, key_prefix);
   std::vector<const Candidate*> loadable;
   std::set<std::string> keys;
   std::string refusals;

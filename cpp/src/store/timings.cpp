@@ -1,4 +1,5 @@
 // TensorRT's timing cache, which the builds for one backend version and target share.
+#include "abi/structs.hpp"
 #include "store/request.hpp"
 #include "store/side_file.hpp"
 
@@ -44,8 +45,8 @@ void build_with_timings(const tensoracle_request& request, const tensoracle_timi
 tensoracle_status tensoracle_request_build_with_timings(const tensoracle_request* request,
                                                         const tensoracle_timing_callbacks* callbacks,
                                                         tensoracle_error** error) {
-  return guard(error,
-               [&] { build_with_timings(*required(request, "request"), sized(callbacks, "callbacks")); });
+  return guard(
+      error, [&] { build_with_timings(*required(request, "request"), read_struct(callbacks, "callbacks")); });
 }
 
 tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,

@@ -21,7 +21,7 @@ using Names = std::set<std::string>;
 //   model.fp16.safetensors
 //   model.fp16-00001-of-00002.safetensors    model-00001-of-00002.fp16.safetensors
 //   model.safetensors.index.fp16.json        model.safetensors.fp16.index.json
-struct Candidate {
+struct Checkpoint {
   enum Kind { whole, shard, index };
 
   std::string name, stem, tag;
@@ -35,7 +35,7 @@ struct Candidate {
     return type || tag == "bfloat16" || tag == "ema" || tag == "non_ema" || tag == "no_ema";
   }
 };
-using Candidates = std::vector<Candidate>;
+using Checkpoints = std::vector<Checkpoint>;
 
 bool erase_last(std::string& name, std::string_view part) {
   const size_t at = name.rfind(part);
@@ -53,15 +53,15 @@ bool erase_shard_number(std::string& name) {
   return true;
 }
 
-std::optional<Candidate> parse_name(const std::string& name) {
-  Candidate found;
+std::optional<Checkpoint> parse_name(const std::string& name) {
+  Checkpoint found;
   found.name = name;
   std::string rest = name;
   if (name.front() == '.' || !erase_last(rest, kSuffix)) return {};
   if (ends_with(name, kSuffix)) {
-    if (erase_shard_number(rest)) found.kind = Candidate::shard;
+    if (erase_shard_number(rest)) found.kind = Checkpoint::shard;
   } else if (ends_with(name, ".json") && erase_last(rest, ".json") && erase_last(rest, ".index")) {
-    found.kind = Candidate::index;
+    found.kind = Checkpoint::index;
   } else {
     return {};
   }
@@ -72,20 +72,20 @@ std::optional<Candidate> parse_name(const std::string& name) {
 }
 
 template <class Test>
-Candidates those(const Candidates& candidates, Test test) {
-  Candidates chosen;
+Checkpoints those(const Checkpoints& candidates, Test test) {
+  Checkpoints chosen;
   std::copy_if(candidates.begin(), candidates.end(), std::back_inserter(chosen), test);
   return chosen;
 }
 
-std::vector<std::string> names_of(const Candidates& candidates) {
+std::vector<std::string> names_of(const Checkpoints& candidates) {
   std::vector<std::string> names;
-  for (const Candidate& candidate : candidates) names.push_back(candidate.name);
+  for (const Checkpoint& candidate : candidates) names.push_back(candidate.name);
   return names;
 }
 
-Candidates of_variant(const Candidates& all, const std::string& folder, const std::string& variant) {
-  const Candidates chosen = those(all, [&](const Candidate& one) { return one.tag == variant; });
+Checkpoints of_variant(const Checkpoints& all, const std::string& folder, const std::string& variant) {
+  const Checkpoints chosen = those(all, [&](const Checkpoint& one) { return one.tag == variant; });
   if (chosen.empty()) {
     fail(TENSORACLE_FILE_NOT_FOUND, quote(folder), " has no variant ", quote(variant), "; its weights are ",
          format_names(names_of(all)), ".");
@@ -94,17 +94,17 @@ Candidates of_variant(const Candidates& all, const std::string& folder, const st
 }
 
 // A variant with no plain form beside it is all that there is to take, and stays.
-Candidates without_variants(const Candidates& all, const std::string& folder) {
+Checkpoints without_variants(const Checkpoints& all, const std::string& folder) {
   Names plain;
-  for (const Candidate& one : all) {
+  for (const Checkpoint& one : all) {
     if (one.tag.empty()) plain.insert(one.stem);
   }
-  const Candidates left = those(all, [&](const Candidate& one) {
-    const bool variant = one.has_usual_tag() || (one.kind == Candidate::index && !one.tag.empty());
+  const Checkpoints left = those(all, [&](const Checkpoint& one) {
+    const bool variant = one.has_usual_tag() || (one.kind == Checkpoint::index && !one.tag.empty());
     return !variant || plain.count(one.stem) == 0;
   });
   std::map<std::string, std::string> tags;
-  for (const Candidate& one : left) {
+  for (const Checkpoint& one : left) {
     if (!one.has_usual_tag() || tags.emplace(one.stem, one.tag).first->second == one.tag) continue;
     throw Error(TENSORACLE_BAD_WEIGHTS,
                 text(quote(folder), " has only the variants ", quote(tags[one.stem]), " and ", quote(one.tag),
@@ -131,22 +131,22 @@ bool overlap(const Names& some, const Names& others) {
   return std::any_of(some.begin(), some.end(), [&](const std::string& name) { return others.count(name); });
 }
 
-void warn_of_rivals(const std::string& folder, const Candidate& taken, const Candidates& rivals) {
+void warn_of_rivals(const std::string& folder, const Checkpoint& taken, const Checkpoints& rivals) {
   if (rivals.empty()) return;
   log_warning(quote(folder), " holds more than one checkpoint: ", quote(taken.name), " is taken, and not ",
               format_names(names_of(rivals)), ". Name the one that you mean, or remove the other.");
 }
 
-std::vector<std::string> choose_with_index(const std::string& folder, const Candidates& pool,
-                                           const Candidates& indexes) {
-  const Candidates standard = those(indexes, std::mem_fn(&Candidate::is_standard));
+std::vector<std::string> choose_with_index(const std::string& folder, const Checkpoints& pool,
+                                           const Checkpoints& indexes) {
+  const Checkpoints standard = those(indexes, std::mem_fn(&Checkpoint::is_standard));
   if (indexes.size() > 1 && standard.size() != 1) {
     throw Error(TENSORACLE_BAD_WEIGHTS,
                 text(quote(folder), " has several indexes (", format_names(names_of(indexes)),
                      "). Name the one to use."),
                 "index");
   }
-  const Candidate& index = standard.empty() ? indexes.front() : standard.front();
+  const Checkpoint& index = standard.empty() ? indexes.front() : standard.front();
   Names shards, tensors;
   bool complete = false;
   guard(nullptr, [&] {
@@ -158,11 +158,11 @@ std::vector<std::string> choose_with_index(const std::string& folder, const Cand
       return path_status(folder + "/" + shard).kind != PathKind::missing;
     });
   });
-  const Candidates wholes = those(pool, [&](const Candidate& one) {
-    return one.kind == Candidate::whole && one.tag == index.tag && shards.count(one.name) == 0;
+  const Checkpoints wholes = those(pool, [&](const Checkpoint& one) {
+    return one.kind == Checkpoint::whole && one.tag == index.tag && shards.count(one.name) == 0;
   });
-  const auto resaved = [&](const Candidate& one) { return one.stem == index.stem || one.is_standard(); };
-  for (const Candidate& whole : those(wholes, resaved)) {
+  const auto resaved = [&](const Checkpoint& one) { return one.stem == index.stem || one.is_standard(); };
+  for (const Checkpoint& whole : those(wholes, resaved)) {
     // Saving again removes the shards, and can leave their index.
     if (!complete) return {whole.name};
     // transformers looks for the whole file first, and diffusers for the index.
@@ -170,8 +170,8 @@ std::vector<std::string> choose_with_index(const std::string& folder, const Cand
     warn_of_rivals(folder, whole, {index});
     return {whole.name};
   }
-  Candidates rivals = those(indexes, [&](const Candidate& one) { return one.name != index.name; });
-  for (const Candidate& whole : wholes) {
+  Checkpoints rivals = those(indexes, [&](const Checkpoint& one) { return one.name != index.name; });
+  for (const Checkpoint& whole : wholes) {
     // Mistral's own format names the same tensors differently.
     const bool known = resaved(whole) || whole.stem == "consolidated";
     if (known || overlap(tensors_in(folder + "/" + whole.name).value_or(Names()), tensors))
@@ -183,12 +183,12 @@ std::vector<std::string> choose_with_index(const std::string& folder, const Cand
 
 // Files that add tensors to the standard one, such as a head, are taken with it. Those that repeat any are
 // not.
-std::vector<std::string> choose_beside(const std::string& folder, const Candidates& pool,
-                                       const Candidate& main) {
+std::vector<std::string> choose_beside(const std::string& folder, const Checkpoints& pool,
+                                       const Checkpoint& main) {
   const std::optional<Names> tensors = tensors_in(folder + "/" + main.name);
   if (!tensors) return {main.name};
-  Candidates taken, rivals;
-  for (const Candidate& one : pool) {
+  Checkpoints taken, rivals;
+  for (const Checkpoint& one : pool) {
     const std::optional<Names> own = one.name == main.name ? Names() : tensors_in(folder + "/" + one.name);
     const bool variant = one.stem == main.stem && one.tag != main.tag;
     if (own && !overlap(*own, *tensors)) {
@@ -246,21 +246,22 @@ std::map<std::string, std::vector<std::string>> read_index(const std::string& pa
 
 std::vector<std::string> choose_from_folder(const std::string& folder, const std::string& variant) {
   const std::vector<std::string> names = list_folder(folder);
-  Candidates all;
+  Checkpoints all;
   for (const std::string& name : names) {
-    if (std::optional<Candidate> found = parse_name(name)) all.push_back(std::move(*found));
+    if (std::optional<Checkpoint> found = parse_name(name)) all.push_back(std::move(*found));
   }
   if (all.empty()) fail_empty(folder, names);
   if (variant.empty() && all.size() > 1) {
     const std::string configured = configured_name(folder);
-    const Candidates named = those(all, [&](const Candidate& one) { return one.name == configured; });
+    const Checkpoints named = those(all, [&](const Checkpoint& one) { return one.name == configured; });
     if (!named.empty()) return names_of(named);
   }
-  const Candidates pool = variant.empty() ? without_variants(all, folder) : of_variant(all, folder, variant);
-  const Candidates indexes = those(pool, [](const Candidate& one) { return one.kind == Candidate::index; });
+  const Checkpoints pool = variant.empty() ? without_variants(all, folder) : of_variant(all, folder, variant);
+  const Checkpoints indexes =
+      those(pool, [](const Checkpoint& one) { return one.kind == Checkpoint::index; });
   if (!indexes.empty()) return choose_with_index(folder, pool, indexes);
-  const Candidates standard = those(pool, [&](const Candidate& one) {
-    return one.kind == Candidate::whole && one.is_standard() && one.tag == variant;
+  const Checkpoints standard = those(pool, [&](const Checkpoint& one) {
+    return one.kind == Checkpoint::whole && one.is_standard() && one.tag == variant;
   });
   return standard.empty() || pool.size() == 1 ? names_of(pool)
                                               : choose_beside(folder, pool, standard.front());

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "abi/json.hpp"
+#include "abi/structs.hpp"
 #include "platform/folder.hpp"
 
 using namespace tensoracle::core;
@@ -151,10 +152,9 @@ tensoracle_status tensoracle_weights_get(const tensoracle_weights* weights, cons
   return guard(error, [&] {
     const StoredTensor* tensor = required(weights, "weights")->find(required(name, "name"));
     if (!tensor) fail_missing(weights->tensors, name);
-    sized(weight, "weight") = {
-        sizeof *weight,       tensor->name.c_str(), weights->aligned_data(*tensor),
-        tensor->bytes.size(), tensor->shape.data(), static_cast<int32_t>(tensor->shape.size()),
-        tensor->dtype};
+    write_struct(weight, "weight",
+                 {sizeof *weight, tensor->name.c_str(), weights->aligned_data(*tensor), tensor->bytes.size(),
+                  tensor->shape.data(), static_cast<int32_t>(tensor->shape.size()), tensor->dtype});
   });
 }
 

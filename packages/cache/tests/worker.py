@@ -39,16 +39,15 @@ def build_and_report(name):
 def serve(name):
     """What production does: it has only the name."""
     from tensoracle.runtime import load_engine
-    from tensoracle.runtime.backend.kernel_cache import KernelCache
+    from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 
-    # Whether TensorRT-RTX accepted saved kernels must be read before the sample check compiles any.
-    accepted, initialize = [], KernelCache.__init__
+    accepted, import_kernels = [], LoadedEngine.import_kernels
 
-    def observed(self, *arguments):
-        initialize(self, *arguments)
-        accepted.append(not self.is_new)
+    def observed(self, saved):
+        accepted.append(import_kernels(self, saved))
+        return accepted[-1]
 
-    KernelCache.__init__ = observed
+    LoadedEngine.import_kernels = observed
     with load_engine(name=name) as engine, engine.create_execution() as execution:
         y = execution.run({"x": np.arange(8, dtype=np.float32).reshape(2, 4)})["y"]
     print(json.dumps({"y": y.tolist(), "had_kernels": accepted == [True]}))

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 from small_graphs import affine, affine_options, mlp, mlp_options
 
-from tensoracle.runtime import open_engine
+from tensoracle.runtime import active_backend, build_engine, open_engine
 
 PRELUDE = """
 import json, logging, os, sys, time
@@ -26,12 +27,16 @@ def options(tmp_path):
 
 @pytest.fixture
 def start_python():
-    """Starts a process on `code`, with the test graphs and the API imported, and each keyword as a variable."""
+    """Starts a process on `code`, with the test graphs and the API imported, and each keyword as a variable.
+
+    `first` runs before those imports.
+    """
     started = []
 
-    def start(code, *, env=None, popen=None, **variables):
+    def start(code, *, first="", env=None, popen=None, **variables):
         source = (
-            PRELUDE
+            first
+            + PRELUDE
             + "".join(f"{name} = {value!r}\n" for name, value in variables.items())
             + textwrap.dedent(code)
         )
@@ -83,3 +88,23 @@ def mlp_engine(tmp_path_factory):
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch", reason="torch is not installed")
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """Code that puts a child process on the stand-in for TensorRT-RTX and the core's test driver."""
+    driver = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    source = Path(__file__).parents[3] / "cpp/tests/driver/test_driver.cpp"
+    files = importlib.metadata.files("nvidia-cuda-runtime")
+    include = next(file.locate().parent for file in files if file.name == "cuda.h")
+    flags = ["-std=c++17", "-shared", "-fPIC", f"-I{include}", f"-Wl,-soname,{driver.name}"]
+    subprocess.run(["c++", *flags, source, "-o", driver], check=True)
+    return f"import stand_in_tensorrt\nstand_in_tensorrt.install({str(driver)!r}, {active_backend().version!r})\n"
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def run_affine(request, options, run_python):
+    """As run_python, with `options` declaring an `affine` that is built: on the stand-in, and again on a GPU."""
+    setup = request.getfixturevalue("stand_in") if request.param == "stand-in" else ""
+    build_engine(affine, **options)
+    return lambda code, **keywords: run_python(setup + textwrap.dedent(code), options=options, **keywords)

@@ -115,3 +115,23 @@ def sum_and_difference(network, weights, dtype="float32"):
 
 
 PAIR_OPTIONS = {"name": "pair", "inputs": dict.fromkeys("ab", Range((0, 4), (2, 4), (64, 4)))}
+
+
+def reshaped(network, weights, dtype="int64"):
+    """y = -x, in the shape that the shape tensor `sizes` gives."""
+    negated = network.add_unary(network.add_input("x", trt.float32, (4, 6)), trt.UnaryOperation.NEG)
+    layer = network.add_shuffle(negated.get_output(0))
+    layer.set_input(1, network.add_input("sizes", tensorrt_dtype(dtype), (2,)))
+    finish(network, layer.get_output(0))
+
+
+def cache_update(network, weights):
+    """present = past, with `new` written at position `at`. TensorRT does that in place."""
+    past, new = (
+        network.add_input("past", trt.float32, (1, 2, 16, 4)),
+        network.add_input("new", trt.float32, (1, 2, 1, 4)),
+    )
+    layer = network.add_kv_cache_update(
+        past, new, network.add_input("at", trt.int32, (1,)), trt.KVCacheMode.LINEAR
+    )
+    finish(network, layer.get_output(0), "present")

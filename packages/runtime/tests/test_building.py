@@ -7,7 +7,7 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from small_graphs import ROWS, WIDTH, affine, finish, mlp, mlp_options, random_rows
+from small_graphs import ROWS, WIDTH, affine, finish, mlp, mlp_options, random_rows, reshaped
 
 from tensoracle.core import (
     ArgumentError,
@@ -155,14 +155,20 @@ def test_a_wrong_declaration_is_refused_before_building(options, private_cache, 
     assert files(private_cache) == []
 
 
-def test_a_shape_tensor_input_is_refused_by_name():
-    def graph(network, weights):
-        layer = network.add_shuffle(network.add_input("x", trt.float32, (4, 4)))
-        layer.set_input(1, network.add_input("size", trt.int64, (2,)))
-        finish(network, layer.get_output(0))
-
-    with pytest.raises(SignatureError, match="input 'size' is a shape tensor"):
-        build_engine(graph, name="shapes", graph_version="1")
+def test_a_shape_tensor_input_is_declared_by_the_range_of_its_values():
+    with pytest.raises(
+        SignatureError, match=r"input 'sizes' is a shape tensor.*Give the Range of those values"
+    ):
+        build_engine(reshaped, name="shapes")
+    with pytest.raises(
+        SignatureError, match=r"with 2 values, but inputs gives it \(2,\); give the Range of its values"
+    ):
+        build_engine(reshaped, name="shapes", inputs={"sizes": (2,)})
+    entries = [
+        build_engine(reshaped, name="shapes", inputs={"sizes": Range((1, -1), (2, -1), (most, -1))})
+        for most in (4, 8)
+    ]
+    assert entries[1].reason == "inputs.sizes.max: (4, -1) -> (8, -1)"
 
 
 def test_io_is_checked_on_a_hit_too(options):

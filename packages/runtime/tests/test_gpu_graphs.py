@@ -144,7 +144,12 @@ def test_new_addresses_equal_a_plain_enqueue_however_the_engine_touches_its_tens
         for _ in range(12)
     ]
     results = [graphed.run(inputs) for inputs in calls]
-    print(graphed.statistics)
+    counts = graphed.statistics
+    assert counts.enqueues + counts.replays == 12
+    # A copy or a fill has no argument to rewrite, and too few kernels to be worth staging.
+    assert counts.moved_replays == (
+        9 if graph in (product, convolution, halves_swapped) else counts.moved_replays
+    ), counts
     for inputs, result in zip(calls, results, strict=True):
         for name, expected in plain.run(inputs).items():
             assert torch.equal(result[name], expected)
@@ -198,4 +203,5 @@ def test_control_flow_follows_the_data_of_each_call(graph, answer, same_buffers,
             arguments = ({"x": x.copy_(values)}, {"y": y}) if same_buffers else ({"x": values}, None)
             kept.append(execution.run(arguments[0], out=arguments[1])["y"])
             torch.testing.assert_close(kept[-1], answer(values), atol=1e-3, rtol=0)
-        print(execution.statistics)
+        assert execution.statistics.replays == 0
+        assert execution.statistics.captures <= 3

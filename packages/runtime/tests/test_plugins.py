@@ -133,7 +133,7 @@ def test_tensorrt_rtx_refuses_plugins_before_the_graph_runs(backend, library):
         )
 
 
-def test_a_load_that_lacks_a_creator_says_so(backend, monkeypatch):
+def test_a_load_that_lacks_a_creator_says_so(backend):
     class Runtime:
         """Refuses a plan as TensorRT 11 does, since no builder here can put a plugin into one."""
 
@@ -145,11 +145,10 @@ def test_a_load_that_lacks_a_creator_says_so(backend, monkeypatch):
                 backend.module.ILogger.ERROR, "Cannot find plugin: Norm, version: 1, namespace:."
             )
 
-    monkeypatch.setattr("tensoracle.runtime.backend.ownership._destroy", lambda *arguments: None)
     failing = Backend("tensorrt", "11", SimpleNamespace(Runtime=Runtime), backend.logger)
     with pytest.raises(
         PluginError, match="uses the plugin 'Norm' version '1', whose creator is not registered"
     ):
-        LoadedEngine(
-            failing, SimpleNamespace(plan=bytes), SimpleNamespace(identity={"settings": {}}), 0, None
+        LoadedEngine(failing, SimpleNamespace(plan=bytes), SimpleNamespace(identity={"settings": {}})).load(
+            []
         )

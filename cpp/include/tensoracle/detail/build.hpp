@@ -25,14 +25,20 @@ inline void add_profiles(nvinfer1::IBuilder& builder, const nvinfer1::INetworkDe
     for (int32_t index = 0; index < network.getNbInputs(); ++index) {
       const nvinfer1::ITensor& input = *network.getInput(index);
       dims shape = shape_of(input.getDimensions());
-      if (!varies(shape)) continue;
+      if (!varies(shape) && !input.isShapeTensor()) continue;
       if (!made) made = builder.createOptimizationProfile();
       using which = nvinfer1::OptProfileSelector;
       for (const auto& [selector, bound] :
-           {std::pair{which::kMIN, "/min/"}, {which::kOPT, "/opt/"}, {which::kMAX, "/max/"}}) {
+           {std::pair{which::kMIN, "/min"}, {which::kOPT, "/opt"}, {which::kMAX, "/max"}}) {
+        const std::string place = ranges + pointer_to(input.getName()) + bound;
+        shape.resize(request.size(place));
         for (size_t axis = 0; axis < shape.size(); ++axis)
-          shape[axis] = request.integer(ranges + pointer_to(input.getName()) + bound + std::to_string(axis));
-        made->setDimensions(input.getName(), selector, tensorrt_shape(shape));
+          shape[axis] = request.integer(place + '/' + std::to_string(axis));
+        if (input.isShapeTensor()) {
+          made->setShapeValuesV2(input.getName(), selector, shape.data(), static_cast<int32_t>(shape.size()));
+        } else {
+          made->setDimensions(input.getName(), selector, tensorrt_shape(shape));
+        }
       }
     }
     if (made) config.addOptimizationProfile(made);

@@ -1,24 +1,15 @@
-// A plan loaded onto a GPU.
+// A plan loaded onto a GPU: the callbacks of c/backend.h. The core calls them in turn, with the device
+// current.
 #pragma once
 
-#include "tensoracle/detail/data_type.hpp"
-#include "tensoracle/detail/kernel_cache.hpp"
-#include "tensoracle/gpu.hpp"
+#include "tensoracle/c/engine.h"
+#include "tensoracle/callback.hpp"
+#include "tensoracle/detail/context.hpp"
+#include "tensoracle/entry.hpp"
 #include "tensoracle/options.hpp"
 #include "tensoracle/plugins.hpp"
 
 namespace tensoracle::detail {
-
-// Destroys with the object's device current. In a forked child that fails, and the object is left alone: its
-// destructor would call CUDA, and wait for threads that the child lacks.
-struct destroy_on_device {
-  template <class Owner>
-  void operator()(Owner* owner) const noexcept {
-    if (tensoracle_gpu_push(owner->device, nullptr) != TENSORACLE_OK) return;
-    delete owner;
-    tensoracle_gpu_pop();
-  }
-};
 
 // TensorRT-RTX's verdict on a plan. It also faults plans that work, so it only explains a failure.
 inline std::string diagnose_plan([[maybe_unused]] nvinfer1::IRuntime& runtime,
@@ -36,50 +27,45 @@ inline std::string diagnose_plan([[maybe_unused]] nvinfer1::IRuntime& runtime,
   return text;
 }
 
-// Create it with its device current.
-struct loaded_engine {
-  loaded_engine(entry_handle opened, int ordinal, const json& io)
-      : stored(std::move(opened)), facts(stored.get()), device(ordinal) {
-    deserialize();
-    read_tensors();
-    call(tensoracle_entry_loaded, stored.get(), describe().c_str(), io.c_str());
-    kernels.emplace(*engine, stored.get(), device);
+class loaded_engine {
+ public:
+  // The table owns the new object: its `release` destroys it.
+  static tensoracle_backend lend(entry_handle opened) {
+    tensoracle_backend table{};
+    table.struct_size = sizeof table;
+    table.user = new loaded_engine(std::move(opened));
+    table.release = [](void* user) { delete &self(user); };
+    table.load = [](void* user, tensoracle_deliver deliver, void* sink) {
+      return thread_barrier::run([&] {
+        self(user).deserialize();
+        const std::string description = self(user).describe().c_str();
+        deliver(sink, description.data(), description.size());
+      });
+    };
+    table.create_context = [](void* user, tensoracle_strategy strategy, void** made) {
+      return thread_barrier::run([&] { *made = self(user).create_context(strategy).release(); });
+    };
+    table.attach = [](void*, void* lent, int32_t number, void* activations, void* stream) {
+      return thread_barrier::run([&] { static_cast<context*>(lent)->attach(number, activations, stream); });
+    };
+    table.destroy_context = [](void*, void* lent) { delete static_cast<context*>(lent); };
+    table.set_shapes = [](void*, void* lent, tensoracle_binding* const* tensors) {
+      return thread_barrier::run([&] { static_cast<context*>(lent)->set_shapes(tensors); });
+    };
+    table.enqueue = [](void*, void* lent, void* const* addresses, void* stream, int32_t capturing) -> int {
+      bool refused = false;
+      const int failed = thread_barrier::run(
+          [&] { refused = !static_cast<context*>(lent)->enqueue(addresses, stream, capturing != 0); });
+      return refused ? TENSORACLE_NOT_CAPTURABLE : failed;
+    };
+    lend_kernels(table);
+    return table;
   }
-
-  // The document that tensoracle_signature_create takes. `shapes` are those of a context, if one is at hand.
-  json describe(const std::vector<tensoracle_binding>& shapes = {}) const {
-    std::vector<json::object> tensors;
-    for (const std::string& name : names) {
-      const char* id = name.c_str();
-      tensors.push_back({{"name", name},
-                         {"input", inputs.count(name) != 0},
-                         {"dtype", dtype_text(element_type(engine->getTensorDataType(id)))},
-                         {"shape", shape_of(engine->getTensorShape(id))},
-                         {"host", engine->getTensorLocation(id) == nvinfer1::TensorLocation::kHOST},
-                         {"shape_tensor", engine->isShapeInferenceIO(id)},
-                         {"linear", engine->getTensorFormat(id) == nvinfer1::TensorFormat::kLINEAR},
-                         {"data_dependent", !shapes.empty() && varies(shapes[tensors.size()])}});
-    }
-    std::vector<json> ranges;
-    for (const profile& each : profiles) ranges.push_back(encode_profile(each));
-    return json::object{{"tensors", tensors}, {"profiles", ranges}};
-  }
-
-  bool ranged() const { return !profiles.front().empty(); }
-
-  // Destroyed last to first.
-  entry_handle stored;
-  entry facts;
-  int device;
-  std::unique_ptr<nvinfer1::IRuntime> runtime;
-  std::unique_ptr<nvinfer1::ICudaEngine> engine;
-  std::optional<kernel_cache> kernels;
-  std::vector<std::string> names;  // in the signature's order: inputs first
-  std::map<std::string, tensor_spec> inputs, outputs;
-  std::vector<profile> profiles;
-  int64_t workspace_size = 0;
 
  private:
+  explicit loaded_engine(entry_handle opened) : stored(std::move(opened)), facts(stored.get()) {}
+  static loaded_engine& self(void* user) { return *static_cast<loaded_engine*>(user); }
+
   void deserialize() {
     complaints errors;
     runtime.reset(nvinfer1::createInferRuntime(listener::instance()));
@@ -97,15 +83,23 @@ struct loaded_engine {
                                                      " could not load '" + facts.name + "'");
   }
 
-  void read_tensors() {
-    workspace_size = engine->getDeviceMemorySizeV2();
-    profiles.resize(static_cast<size_t>(std::max(engine->getNbOptimizationProfiles(), 1)));
+  json describe() {
+    std::vector<json::object> tensors;
+    std::vector<profile> profiles(static_cast<size_t>(std::max(engine->getNbOptimizationProfiles(), 1)));
     for (int32_t index = 0; index < engine->getNbIOTensors(); ++index) {
       const char* name = engine->getIOTensorName(index);
       const bool input = engine->getTensorIOMode(name) == nvinfer1::TensorIOMode::kINPUT;
       const dims shape = shape_of(engine->getTensorShape(name));
-      names.insert(input ? names.begin() + static_cast<ptrdiff_t>(inputs.size()) : names.end(), name);
-      (input ? inputs : outputs)[name] = {element_type(engine->getTensorDataType(name)), shape};
+      const char* aliases = input ? nullptr : engine->getAliasedInputTensor(name);
+      names.insert(input ? names.begin() + static_cast<ptrdiff_t>(input_count++) : names.end(), name);
+      tensors.push_back({{"name", name},
+                         {"input", input},
+                         {"dtype", dtype_text(element_type(engine->getTensorDataType(name)))},
+                         {"shape", shape},
+                         {"host", engine->getTensorLocation(name) == nvinfer1::TensorLocation::kHOST},
+                         {"shape_tensor", engine->isShapeInferenceIO(name)},
+                         {"linear", engine->getTensorFormat(name) == nvinfer1::TensorFormat::kLINEAR},
+                         {"aliases", aliases ? aliases : ""}});
       for (size_t number = 0; input && varies(shape) && number < profiles.size(); ++number) {
         using which = nvinfer1::OptProfileSelector;
         const auto bound = [&](which selector) {
@@ -114,7 +108,88 @@ struct loaded_engine {
         profiles[number][name] = {bound(which::kMIN), bound(which::kOPT), bound(which::kMAX)};
       }
     }
+    std::vector<json> ranges;
+    for (const profile& each : profiles) ranges.push_back(encode_profile(each));
+    return json::object{
+        {"tensors", tensors}, {"profiles", ranges}, {"activation_bytes", engine->getDeviceMemorySizeV2()}};
   }
+
+  std::unique_ptr<context> create_context([[maybe_unused]] tensoracle_strategy strategy) {
+    const complaints errors;
+    std::unique_ptr<nvinfer1::IRuntimeConfig> config(engine->createRuntimeConfig());
+    std::unique_ptr<nvinfer1::IExecutionContext> made;
+    if (config) {
+      config->setExecutionContextAllocationStrategy(
+          nvinfer1::ExecutionContextAllocationStrategy::kUSER_MANAGED);
+#ifdef TRT_MAJOR_RTX
+      using kind = nvinfer1::DynamicShapesKernelSpecializationStrategy;
+      config->setDynamicShapesKernelSpecializationStrategy(strategy == TENSORACLE_STRATEGY_LAZY ? kind::kLAZY
+                                                           : strategy == TENSORACLE_STRATEGY_EAGER
+                                                               ? kind::kEAGER
+                                                               : kind::kNONE);
+      config->setRuntimeCache(kernels());
+#endif
+      made.reset(engine->createExecutionContext(config.get()));
+    }
+    if (!made)
+      throw errors.explain(TENSORACLE_EXECUTION_FAILED, "TensorRT could not create an execution context");
+    return std::make_unique<context>(std::move(config), std::move(made), names, input_count);
+  }
+
+#ifdef TRT_MAJOR_RTX
+  std::unique_ptr<nvinfer1::IRuntimeCache> make_cache() {
+    if (!cache_config) cache_config.reset(engine->createRuntimeConfig());
+    std::unique_ptr<nvinfer1::IRuntimeCache> made(cache_config ? cache_config->createRuntimeCache()
+                                                               : nullptr);
+    if (!made) throw error(TENSORACLE_LOAD_FAILED, "TensorRT-RTX could not create a kernel cache");
+    return made;
+  }
+
+  nvinfer1::IRuntimeCache& kernels() {
+    if (!cache) cache = make_cache();
+    return *cache;
+  }
+
+  static void deliver_cache(const nvinfer1::IRuntimeCache& from, tensoracle_deliver deliver, void* sink) {
+    const std::unique_ptr<nvinfer1::IHostMemory> content(from.serialize());
+    if (content) deliver(sink, content->data(), content->size());
+  }
+
+  static void lend_kernels(tensoracle_backend& table) {
+    table.import_kernels = [](void* user, const void* data, size_t size, int32_t* accepted) {
+      const complaints ignored;
+      return thread_barrier::run([&] { *accepted = self(user).kernels().deserialize(data, size); });
+    };
+    table.export_kernels = [](void* user, tensoracle_deliver deliver, void* sink) {
+      const complaints ignored;
+      return thread_barrier::run([&] { deliver_cache(self(user).kernels(), deliver, sink); });
+    };
+    table.merge_kernels = [](void* user, const void* one, size_t one_size, const void* other,
+                             size_t other_size, tensoracle_deliver deliver, void* sink) {
+      const complaints ignored;
+      return thread_barrier::run([&] {
+        const auto merged = self(user).make_cache();
+        if (merged->deserialize(one, one_size) && merged->deserialize(other, other_size))
+          deliver_cache(*merged, deliver, sink);
+      });
+    };
+  }
+#else
+  // TensorRT's plans hold their kernels.
+  static void lend_kernels(tensoracle_backend&) {}
+#endif
+
+  // Destroyed last to first.
+  entry_handle stored;
+  entry facts;
+  std::unique_ptr<nvinfer1::IRuntime> runtime;
+  std::unique_ptr<nvinfer1::ICudaEngine> engine;
+#ifdef TRT_MAJOR_RTX
+  std::unique_ptr<nvinfer1::IRuntimeConfig> cache_config;
+  std::unique_ptr<nvinfer1::IRuntimeCache> cache;
+#endif
+  std::vector<std::string> names;  // in the signature's order: inputs first
+  size_t input_count = 0;
 };
 
 }  // namespace tensoracle::detail

@@ -3,7 +3,7 @@
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
 from tensoracle.runtime.declaration import EngineOptions, Range, Sample, TensorSpec
-from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.engine import ActivationMemory, Engine
 from tensoracle.runtime.entry import Entry, Timings
 from tensoracle.runtime.execution import Execution, ExecutionStatistics
 from tensoracle.runtime.onnx_files import OnnxError
@@ -12,6 +12,7 @@ from tensoracle.runtime.opening import build_engine, load_engine, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
 __all__ = [
+    "ActivationMemory",
     "Backend",
     "Engine",
     "EngineOptions",

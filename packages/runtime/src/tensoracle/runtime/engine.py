@@ -1,65 +1,143 @@
 """A loaded engine."""
 
-from typing import Self
+import json
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
 
-from tensoracle.core import StateError
+from tensoracle.core import ArgumentError, StateError, _native
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaration import Range, TensorSpec
 from tensoracle.runtime.entry import Entry
 from tensoracle.runtime.execution import Execution, Specialization
+
+_RUN_KEYWORDS = ("out", "stream", "cast")
 
 
 class Engine:
     """An engine on one GPU, from `open_engine` or `load_engine`. Threads may share it."""
 
-    def __init__(self, loaded: LoadedEngine, entry: Entry) -> None:
-        self._loaded: LoadedEngine | None = loaded
-        self._description = loaded.description
+    def __init__(self, loaded: _native.Engine, entry: Entry, device: int) -> None:
+        self._loaded: _native.Engine | None = loaded
+        self._description = json.loads(loaded.describe())
+        tensors = self._description["tensors"]
+        self._inputs = {tensor["shown_as"]: tensor for tensor in tensors if tensor["input"]}
+        self._outputs = {tensor["name"]: tensor for tensor in tensors if not tensor["input"]}
+        self._run_keywords = frozenset(_RUN_KEYWORDS) - self._inputs.keys()
+        self._threads = threading.local()
+        self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
         self.entry = entry
-        self.device = loaded.device
+        self.device = device
 
-    def _specs(self, inputs: bool) -> dict[str, TensorSpec]:
-        tensors = (tensor for tensor in self._description["tensors"] if tensor["input"] == inputs)
+    @staticmethod
+    def _specs(tensors: Mapping[str, Any]) -> dict[str, TensorSpec]:
         return {
-            tensor["name"]: TensorSpec(numpy_dtype(tensor["dtype"]), tuple(tensor["shape"]))
-            for tensor in tensors
+            name: TensorSpec(numpy_dtype(tensor["dtype"]), tuple(tensor["shape"]))
+            for name, tensor in tensors.items()
         }
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
         """Each input's NumPy dtype and shape, with -1 where a size varies."""
-        return self._specs(inputs=True)
+        return self._specs(self._inputs)
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
-        return self._specs(inputs=False)
+        return self._specs(self._outputs)
+
+    @property
+    def shape_inputs(self) -> list[str]:
+        """The inputs that are shape tensors: their values decide other shapes."""
+        return [name for name, tensor in self._inputs.items() if tensor["shape_tensor"]]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """For each output that the engine writes over one of its inputs, that input."""
+        return {name: tensor["aliases"] for name, tensor in self._outputs.items() if tensor["aliases"]}
 
     @property
     def profiles(self) -> list[dict[str, Range]]:
-        """For each optimisation profile, the Range of each ranged input."""
+        """For each optimisation profile, the Range of each ranged input; for a shape tensor, that of its values."""
         return [
-            {name: Range(**bounds) for name, bounds in ranges.items()}
+            {
+                name: Range(**ranges[tensor["name"]])
+                for name, tensor in self._inputs.items()
+                if tensor["name"] in ranges
+            }
             for ranges in self._description["profiles"]
         ]
 
-    def create_execution(
-        self, *, cuda_graphs: bool = True, specialization: Specialization = "auto"
-    ) -> Execution:
-        """An independent context with its own activation memory. It keeps the engine loaded until it is closed.
+    @property
+    def activation_bytes(self) -> int:
+        """The GPU memory that each execution takes for the engine's intermediate values."""
+        return int(self._description["activation_bytes"])
 
-        With `cuda_graphs`, `run` replays recurring calls as CUDA graphs. `specialization` says when TensorRT-RTX
-        compiles kernels for a particular shape: for recurring shapes ("auto"), for each ("eager"), or "never".
+    def create_execution(
+        self,
+        *,
+        cuda_graphs: bool = True,
+        specialization: Specialization = "auto",
+        move_graphs: bool | None = None,
+        activations: "ActivationMemory | None" = None,
+    ) -> Execution:
+        """An independent context. It keeps the engine loaded until it is closed.
+
+        With `cuda_graphs`, `run` replays recurring calls as CUDA graphs. `move_graphs` says whether it may point a
+        graph at new addresses by rewriting its kernels' arguments; by default, unless the engine has plugins.
+        `specialization` says when TensorRT-RTX compiles kernels for a particular shape: for recurring shapes ("auto"),
+        for each ("eager"), or "never". With `activations` it has no activation memory of its own.
 
         Raises SignatureError, naming the tensor, for an engine that cannot be run.
         """
-        if self._loaded is None:
+        loaded = self._loaded
+        if loaded is None:
             raise StateError("this engine is closed", kind="closed")
-        return Execution(self._loaded, cuda_graphs=cuda_graphs, specialization=specialization)
+        if activations is not None and not isinstance(activations, ActivationMemory):
+            raise ArgumentError(f"activations is a {type(activations).__name__}; pass an ActivationMemory")
+        return Execution(
+            loaded,
+            self._inputs,
+            activations=None if activations is None else activations._native,
+            cuda_graphs=cuda_graphs,
+            move_graphs=move_graphs,
+            specialization=specialization,
+        )
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        """`Execution.run`, on an execution that the engine keeps for this thread until either ends.
+
+        Give the inputs as keywords or as one mapping. `out`, `stream` and `cast` are run's, unless the engine has an
+        input of that name and no mapping is given.
+        """
+        try:
+            execution: Execution = self._threads.execution
+        except AttributeError:
+            execution = self._execution_for_thread()
+        keywords = self._run_keywords if inputs is None else _RUN_KEYWORDS
+        options = {name: named.pop(name) for name in keywords if name in named} if named else {}
+        if inputs is not None and named:
+            raise ArgumentError(f"give the inputs as keywords or as one mapping, not both: {min(named)!r}")
+        return execution.run(named if inputs is None else inputs, **options)
+
+    def _execution_for_thread(self) -> Execution:
+        execution = self.create_execution()
+        self._kept.add(execution)
+        # Another thread may have closed the engine meanwhile, and missed this one.
+        if self._loaded is None:
+            execution.close()
+        self._threads.execution = execution
+        return execution
 
     def close(self) -> None:
-        """Lets go of the engine. Its GPU memory is freed once its executions are closed too."""
+        """Lets go of the engine. Its GPU memory is freed once the executions that you created are closed too."""
         self._loaded = None
+        while True:
+            try:
+                execution = self._kept.pop()
+            except KeyError:
+                return
+            execution.close()
 
     def __enter__(self) -> Self:
         return self
@@ -69,3 +147,23 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<Engine {self.entry.name!r} {self.entry.key[:12]} on GPU {self.device}>"
+
+
+class ActivationMemory:
+    """GPU memory that executions of these engines can share: `create_execution(activations=memory)`.
+
+    It is as large as the largest engine needs. Calls of the executions that share it take turns, on the GPU too. It
+    is freed when it has been dropped and they are closed.
+    """
+
+    def __init__(self, *engines: Engine) -> None:
+        if not engines or not all(isinstance(engine, Engine) for engine in engines):
+            raise ArgumentError(
+                "ActivationMemory takes the engines that will share it: ActivationMemory(a, b)"
+            )
+        devices = sorted({engine.device for engine in engines})
+        if len(devices) > 1:
+            raise ArgumentError(f"engines that share memory must be on one GPU; these are on {devices}")
+        self.device = devices[0]
+        self.size = max(engine.activation_bytes for engine in engines)
+        self._native = _native.make_activations(self.device, self.size)

@@ -85,14 +85,12 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
         saved = f" The engine is at {entry.path}." if entry.path else ""
         raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
     register_plugins(entry.plugins)
-    with DeviceScope(device):
-        loaded = LoadedEngine(backend, native, entry, device, encode_io(io))
+    loaded = _native.load_engine(
+        native, device, json.dumps(encode_io(io)), LoadedEngine(backend, native, entry), backend.is_rtx
+    )
     timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
-    engine = Engine(loaded, dataclasses.replace(entry, timings=timings))
-    if native.needs_check(device):
-        with engine.create_execution(cuda_graphs=False, specialization="eager") as execution:
-            execution._check_samples(native)
-    return engine
+    loaded.check_samples()
+    return Engine(loaded, dataclasses.replace(entry, timings=timings), device)
 
 
 def open_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Engine:

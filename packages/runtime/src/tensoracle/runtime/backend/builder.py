@@ -18,11 +18,12 @@ GraphFunction = Callable[[Any, Weights], object]
 
 def _add_profiles(builder: Any, config: Any, network: Any, identity: dict[str, Any]) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    ranged = [tensor.name for tensor in inputs if -1 in tuple(tensor.shape)]
+    ranged = [tensor for tensor in inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
     for ranges in [identity["inputs"], *identity.get("more_profiles", [])] if ranged else []:
         profile = builder.create_optimization_profile()
-        for name in ranged:
-            profile.set_shape(name, ranges[name]["min"], ranges[name]["opt"], ranges[name]["max"])
+        for tensor in ranged:
+            declare = profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape
+            declare(tensor.name, *(ranges[tensor.name][bound] for bound in ("min", "opt", "max")))
         config.add_optimization_profile(profile)
 
 
@@ -79,7 +80,7 @@ class Build:
         """Delivers the network, if it has not yet, and unless `define_only` the plan."""
         network = self._define(weights) if self._network is None else self._network
         if not define_only:
-            self._request.set_plan(self._build(network._network))
+            self._request.set_plan(_native.call_backend(lambda: self._build(network._network)))
             self.release()
 
     def release(self) -> None:

@@ -1,17 +1,24 @@
-"""A plan loaded onto a GPU."""
+"""A plan loaded onto a GPU: the callbacks of c/backend.h. The core calls them in turn, with the device current."""
 
-import contextlib
 import json
-import threading
+import weakref
 from typing import Any
 
-from tensoracle.core import LoadError, _native
+from tensoracle.core import ExecutionError, LoadError, _native
 from tensoracle.runtime.backend.constants import dtype_name
-from tensoracle.runtime.backend.kernel_cache import KernelCache
+from tensoracle.runtime.backend.context import Context
 from tensoracle.runtime.backend.library import Backend
-from tensoracle.runtime.backend.log import Errors
-from tensoracle.runtime.backend.ownership import Owner
+from tensoracle.runtime.backend.log import ERRORS, Errors
 from tensoracle.runtime.entry import Entry
+
+
+def _last(owned: list[Any]) -> Any:
+    """A weak proxy of the object that was just added, or None.
+
+    TensorRT's objects go straight into `owned`, which the core empties. In a variable, a traceback could keep one
+    past the objects that it needs.
+    """
+    return None if owned[-1] is None else weakref.proxy(owned[-1])
 
 
 def _diagnosis(backend: Backend, runtime: Any, plan: Any) -> list[str]:
@@ -23,20 +30,23 @@ def _diagnosis(backend: Backend, runtime: Any, plan: Any) -> list[str]:
     return [f"TensorRT-RTX's diagnosis: {name}" for name, flag in reasons.items() if flags & int(flag)]
 
 
-def _describe(trt: Any, engine: Any) -> dict[str, Any]:
-    """The document that tensoracle_signature_create takes."""
-    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+def _describe_tensor(engine: Any, name: str) -> dict[str, Any]:
+    is_input = engine.get_tensor_mode(name).name == "INPUT"
+    return {
+        "name": name,
+        "input": is_input,
+        "dtype": dtype_name(engine.get_tensor_dtype(name)),
+        "shape": list(engine.get_tensor_shape(name)),
+        "host": engine.get_tensor_location(name).name == "HOST",
+        "shape_tensor": engine.is_shape_inference_io(name),
+        "linear": engine.get_tensor_format(name).name == "LINEAR",
+        "aliases": "" if is_input else engine.get_aliased_input_tensor(name) or "",
+    }
+
+
+def _describe(engine: Any) -> dict[str, Any]:
     tensors = [
-        {
-            "name": name,
-            "input": engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT,
-            "dtype": dtype_name(engine.get_tensor_dtype(name)),
-            "shape": list(engine.get_tensor_shape(name)),
-            "host": engine.get_tensor_location(name) == trt.TensorLocation.HOST,
-            "shape_tensor": engine.is_shape_inference_io(name),
-            "linear": engine.get_tensor_format(name) == trt.TensorFormat.LINEAR,
-        }
-        for name in names
+        _describe_tensor(engine, engine.get_tensor_name(index)) for index in range(engine.num_io_tensors)
     ]
     ranged = [tensor["name"] for tensor in tensors if tensor["input"] and -1 in tensor["shape"]]
     profiles = [
@@ -52,36 +62,73 @@ def _describe(trt: Any, engine: Any) -> dict[str, Any]:
         }
         for profile in range(engine.num_optimization_profiles)
     ]
-    return {"tensors": tensors, "profiles": profiles}
+    return {"tensors": tensors, "profiles": profiles, "activation_bytes": engine.device_memory_size_v2}
 
 
-class LoadedEngine(Owner):
-    """Create it with its device current."""
+class LoadedEngine:
+    def __init__(self, backend: Backend, entry: _native.Entry, facts: Entry) -> None:
+        self._backend, self._entry, self._facts = backend, entry, facts
+        self.inputs: list[str] = []
+        self.outputs: list[str] = []
 
-    def __init__(self, backend: Backend, entry: _native.Entry, facts: Entry, device: int, io: object) -> None:
-        # TensorRT-RTX's contexts crash if several that share a kernel cache are called at once, so calls into them
-        # take turns. Their work on the GPU still overlaps, and replaying a graph does not call them.
-        super().__init__(device, threading.RLock() if backend.is_rtx else contextlib.nullcontext())
-        self.backend, self.entry = backend, entry
+    def load(self, owned: list[Any]) -> str:
+        backend, facts = self._backend, self._facts
         with Errors() as errors:
-            runtime = backend.module.Runtime(backend.logger)
-            self.own(runtime)
+            owned.append(backend.module.Runtime(backend.logger))
+            runtime = _last(owned)
             if facts.identity["settings"].get("version_compatible"):
                 # Such a plan carries the lean runtime of the version that built it.
                 runtime.engine_host_code_allowed = True
-            engine = runtime.deserialize_cuda_engine(entry.plan())
-            if engine is None:
+            owned.append(runtime.deserialize_cuda_engine(self._entry.plan()))
+            self._engine = _last(owned)
+            if self._engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
-                errors.messages += _diagnosis(backend, runtime, entry.plan())
+                errors.messages += _diagnosis(backend, runtime, self._entry.plan())
                 raise LoadError(
                     errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}")
                 )
-        self.engine = self.own(engine)
-        self.description = _describe(backend.module, engine)
-        entry.loaded(json.dumps(self.description), json.dumps(io))
-        self.outputs = [tensor["name"] for tensor in self.description["tensors"] if not tensor["input"]]
-        self.ranged = bool(self.description["profiles"][0])
-        self.workspace_size: int = engine.device_memory_size_v2
-        self.kernels: KernelCache | None = (
-            self.own(KernelCache(runtime, engine, entry, device, self.lock)) if backend.is_rtx else None
-        )
+        if backend.is_rtx:
+            owned.append(self._engine.create_runtime_config())
+            self._config = _last(owned)
+            owned.append(self._config.create_runtime_cache())
+            # A proxy can be called, but not passed to TensorRT.
+            self._kernels: Any = weakref.ref(owned[-1])
+        description = _describe(self._engine)
+        self._activation_bytes = description["activation_bytes"]
+        for tensor in description["tensors"]:
+            (self.inputs if tensor["input"] else self.outputs).append(tensor["name"])
+        return json.dumps(description)
+
+    def create_context(self, strategy: str, owned: list[Any]) -> Context:
+        trt = self._backend.module
+        user_managed = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        with Errors() as errors:
+            if self._backend.is_rtx:
+                owned.append(self._engine.create_runtime_config())
+                config = _last(owned)
+                config.set_execution_context_allocation_strategy(user_managed)
+                config.dynamic_shapes_kernel_specialization_strategy = getattr(
+                    trt.DynamicShapesKernelSpecializationStrategy, strategy
+                )
+                config.set_runtime_cache(self._kernels())
+            owned.append(self._engine.create_execution_context(owned[0] if owned else user_managed))
+            context = _last(owned)
+        if context is None:
+            raise ExecutionError(errors.explain("TensorRT could not create an execution context"))
+        return Context(context, self.inputs, self.outputs, self._activation_bytes)
+
+    def import_kernels(self, saved: bytes) -> bool:
+        with Errors(quiet=ERRORS):
+            return bool(self._kernels().deserialize(saved))
+
+    def export_kernels(self) -> Any:
+        with Errors(quiet=ERRORS):
+            return self._kernels().serialize()
+
+    def merge_kernels(self, one: bytes, other: bytes) -> Any:
+        with Errors(quiet=ERRORS):
+            merged = self._config.create_runtime_cache()
+            try:
+                return merged.serialize() if merged.deserialize(one) and merged.deserialize(other) else None
+            finally:
+                del merged

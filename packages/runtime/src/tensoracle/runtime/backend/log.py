@@ -1,9 +1,12 @@
 """TensorRT's messages: into `logging`, and into the error that a failed call raises."""
 
+import functools
 import logging
 import threading
 from collections.abc import Sequence
 from typing import Any, Self
+
+from tensoracle.core import _native
 
 _log = logging.getLogger("tensoracle.tensorrt")
 # By ILogger.Severity. TensorRT's information is a builder's diary, so it counts as debugging.
@@ -46,17 +49,21 @@ class Errors:
         )
 
 
+def _record(severity: Any, message: str) -> None:
+    level = _LEVELS[int(severity)]
+    collector = _thread.collector
+    if collector is not None:
+        if level >= logging.ERROR:
+            collector.messages.append(message)
+        level = logging.DEBUG if level in collector.quiet else level
+    _log.log(level, "%s", message)
+
+
 def make_logger(module: Any) -> Any:
     """The one ILogger of the process: TensorRT ignores any later one."""
 
     class Logger(module.ILogger):  # type: ignore[misc]
-        def log(self, severity: Any, message: str) -> None:
-            level = _LEVELS[int(severity)]
-            collector = _thread.collector
-            if collector is not None:
-                if level >= logging.ERROR:
-                    collector.messages.append(message)
-                level = logging.DEBUG if level in collector.quiet else level
-            _log.log(level, "%s", message)
+        # The bindings swallow an exception, and Ctrl-C raises one in whichever Python code runs next.
+        log = staticmethod(functools.partial(_native.call_shielded, _record))
 
     return Logger()

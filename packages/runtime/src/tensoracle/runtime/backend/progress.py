@@ -6,6 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from tensoracle.core import _native
 from tensoracle.core.progress import can_draw
 from tensoracle.core.terminal import printable, show_status
 from tensoracle.runtime.backend.library import trt
@@ -60,7 +61,7 @@ class BuildProgress:
             def step_complete(self, phase: str, step: int) -> bool:
                 if phase in progress._phases:
                     progress._phases[phase] = (step + 1, progress._phases[phase][1])
-                return not progress._interrupted
+                return not (progress._interrupted or _native.is_exiting())
 
             def phase_finish(self, phase: str) -> None:
                 progress._phases.pop(phase, None)

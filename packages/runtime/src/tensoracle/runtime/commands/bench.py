@@ -102,15 +102,23 @@ def _complete_inputs(
         if shapes.get(name, array.shape) != array.shape:
             raise ArgumentError(f"--shapes gives {name!r} {shapes[name]}, but its file has {array.shape}")
     specs = engine.inputs
-    chosen = choose_shapes(
-        specs, engine.profiles, {**shapes, **{name: one.shape for name, one in saved.items()}}
-    )
+    ranges = [
+        {name: bounds for name, bounds in profile.items() if name not in engine.shape_inputs}
+        for profile in engine.profiles
+    ]
+    chosen = choose_shapes(specs, ranges, {**shapes, **{name: one.shape for name, one in saved.items()}})
     # Before anything of that size is allocated.
-    _native.Signature(json.dumps(engine._description)).select_profile(chosen)
+    values = {
+        name: np.ravel(saved.get(name, engine.profiles[0][name].opt)).tolist() for name in engine.shape_inputs
+    }
+    _native.select_profile(json.dumps(engine._description), chosen | values)
+    arrays = {
+        name: np.array(listed, specs[name].dtype).reshape(chosen[name]) for name, listed in values.items()
+    }
     return {
         name: saved[name] if name in saved else make_up(np.dtype(specs[name].dtype), shape)
         for name, shape in chosen.items()
-    }
+    } | arrays
 
 
 def _measure(

@@ -1,0 +1,280 @@
+// Execution: everything that happens in Python's world on each call.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <set>
+
+#include "call_arrays.hpp"
+#include "engine.hpp"
+#include "tensor_shape.hpp"
+#include "tensoracle/detail/extents.hpp"
+
+namespace tensoracle::python {
+namespace {
+
+class held_execution;
+
+// Never destroyed, since executions may outlive the statics.
+std::set<held_execution*>& live_executions() {
+  static auto* const all = new std::set<held_execution*>;
+  return *all;
+}
+
+// Threads may share it: a call keeps its state on the stack, and the core makes calls take turns.
+class held_execution {
+ public:
+  // `hooks` has these functions:
+  //   make_allocator(example, dtype name)      a function from a shape to a new array of the example's kind
+  //   as_array(value, dtype name, label, lists)   an array for a value that is none
+  //   cast(array, dtype name, label)           the array in that type
+  //   save_later(execution, seconds)           has save_kernels called
+  held_execution(const held_engine& engine, const held_activations* activations, int specialization,
+                 bool cuda_graphs, int move_graphs, nb::object hooks)
+      : device_(engine.device), hooks_(std::move(hooks)) {
+    tensoracle_execution_options options{};
+    options.struct_size = sizeof options;
+    options.activations = activations ? activations->handle.get() : nullptr;
+    options.specialization = specialization;
+    options.no_cuda_graphs = !cuda_graphs;
+    options.move_graphs = move_graphs;
+    with_backend([&] {
+      owner_.handle.reset(detail::result_of<tensoracle_execution*>(tensoracle_execution_create,
+                                                                   engine.handle.get(), &options));
+    });
+    input_count_ = tensoracle_signature_input_count(signature());
+    const nb::object numpy_dtype = nb::module_::import_("tensoracle.core.dtypes").attr("numpy_dtype");
+    for (size_t index = 0; index < tensoracle_signature_count(signature()); ++index) {
+      tensoracle_binding& binding = declared_.emplace_back(named_binding(nullptr));
+      detail::call(tensoracle_signature_get, signature(), index, &binding);
+      slots_.push_back({nb::cast<nb::str>(nb::module_::import_("sys").attr("intern")(binding.name)),
+                        (index < input_count_ ? "input '" : "output '") + std::string(binding.name) + "'",
+                        numpy_dtype(tensoracle_dtype_name(binding.dtype)), binding.dtype,
+                        tensoracle_signature_is_shape_tensor(signature(), index) != 0});
+    }
+    live_executions().insert(this);
+  }
+  ~held_execution() { live_executions().erase(this); }
+
+  nb::dict run(nb::handle inputs, nb::handle out, nb::handle stream, bool cast) {
+    // The arrays' libraries release the GIL too.
+    const inside_gate gate;
+    check_open();
+    std::vector<nb::object> arrays(slots_.size());
+    gather(inputs, true, arrays);
+    if (!out.is_none()) gather(out, false, arrays);
+
+    call_arrays call(ndarray_type_, device_);
+    const example like = survey(call, arrays);
+    void* const on = reinterpret_cast<void*>(
+        call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()))));
+    std::vector<tensoracle_binding> bindings = declared_;
+    for (size_t index = 0; index < input_count_; ++index) {
+      const tensor_slot& slot = slots_[index];
+      if (cast)
+        arrays[index] = hooks_.attr("cast")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label);
+      call.borrow(arrays[index], slot, call_arrays::access::read, bindings[index]);
+    }
+    // The outputs' shapes are needed only to allocate them: the launch checks everything.
+    if (!std::all_of(arrays.begin(), arrays.end(), [](const nb::object& array) { return array.is_valid(); }))
+      with_backend([&] {
+        detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
+      });
+    nb::dict results;
+    for (size_t index = input_count_; index < slots_.size(); ++index) {
+      const bool given = arrays[index].is_valid();
+      if (!given) arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
+      call.borrow(arrays[index], slots_[index],
+                  given ? call_arrays::access::write : call_arrays::access::write_new, bindings[index]);
+      results[slots_[index].name] = arrays[index];
+    }
+    with_backend([&] {
+      detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
+      call.finish();
+    });
+    remind_to_save();
+    return results;
+  }
+
+  void clear_shapes() {
+    with_backend([&] { detail::call(tensoracle_execution_clear_shapes, handle()); });
+  }
+
+  void set_shapes(const detail::named_extents& extents) {
+    const std::vector<tensoracle_binding> inputs = detail::bind_extents(signature(), extents);
+    with_backend(
+        [&] { detail::call(tensoracle_execution_set_shapes, handle(), inputs.data(), inputs.size()); });
+  }
+
+  nb::tuple shape(const char* name) {
+    tensoracle_binding tensor = named_binding(nullptr);
+    with_backend([&] { detail::call(tensoracle_execution_get_tensor, handle(), name, &tensor); });
+    return shape_tuple(tensor);
+  }
+
+  const char* dtype(const char* name) const {
+    check_open();
+    return tensoracle_dtype_name(
+        slots_[detail::result_of<size_t>(tensoracle_signature_find, signature(), name)].dtype);
+  }
+
+  void enqueue(const std::map<std::string, uintptr_t>& addresses, nb::handle stream) {
+    std::vector<tensoracle_binding> bindings;
+    for (const auto& [name, address] : addresses)
+      bindings.emplace_back(named_binding(name.c_str())).data = reinterpret_cast<void*>(address);
+    void* const on = reinterpret_cast<void*>(stream_from(stream));
+    with_backend(
+        [&] { detail::call(tensoracle_execution_enqueue, handle(), bindings.data(), bindings.size(), on); });
+    remind_to_save();
+  }
+
+  std::string statistics() {
+    std::string text;
+    with_backend([&] { text = document::from(tensoracle_execution_statistics, handle()).json(); });
+    return text;
+  }
+
+  void save_kernels() {
+    with_backend([&] { detail::call(tensoracle_execution_save_kernels, handle()); });
+  }
+
+  void check_open() const { detail::call(tensoracle_execution_check_open, handle()); }
+
+  void close() {
+    with_backend([&] { tensoracle_execution_close(handle()); });
+  }
+
+ private:
+  // Results are like the first GPU array, else like the first array.
+  struct example {
+    nb::object array = nb::none();
+    bool on_gpu = false;
+  };
+
+  // A member of its own, so that the handle is destroyed this way if the constructor throws too.
+  struct owner {
+    ~owner() { destroy_with_backend(handle); }
+    detail::owned<tensoracle_execution, tensoracle_execution_destroy> handle;
+  };
+
+  tensoracle_execution* handle() const { return owner_.handle.get(); }
+  const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
+
+  void remind_to_save() {
+    if (const double seconds = tensoracle_execution_save_delay(handle()); seconds > 0)
+      hooks_.attr("save_later")(nb::find(*this), seconds);
+  }
+
+  size_t index_of(nb::handle name, bool input) const {
+    // Names in source code are interned, so most are found by their address.
+    for (size_t index = input ? 0 : input_count_; index < (input ? input_count_ : slots_.size()); ++index) {
+      if (slots_[index].name.is(name)) return index;
+    }
+    return detail::result_of<size_t>(input ? tensoracle_signature_find_input : tensoracle_signature_find,
+                                     signature(), nb::str(name).c_str());
+  }
+
+  // Puts the mapping's arrays at their tensors' places.
+  void gather(nb::handle mapping, bool inputs, std::vector<nb::object>& arrays) const {
+    const char* const what = inputs ? "inputs" : "out";
+    if (!PyDict_Check(mapping.ptr()) && !nb::hasattr(mapping, "keys")) {
+      throw error(TENSORACLE_INVALID_ARGUMENT, std::string(what) + " is a " + nb::inst_name(mapping).c_str() +
+                                                   "; pass a mapping from tensor names to arrays");
+    }
+    for (const auto& [name, array] :
+         PyDict_Check(mapping.ptr())
+             ? nb::borrow<nb::dict>(mapping)
+             : nb::borrow<nb::dict>(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(mapping))) {
+      const size_t index = index_of(name, inputs);
+      if ((index < input_count_) != inputs)
+        throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " does not belong in " + what);
+      if (arrays[index].is_valid())
+        throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " is given twice");
+      arrays[index] = nb::borrow(array);
+    }
+  }
+
+  // Also makes arrays of the inputs that are scalars.
+  example survey(call_arrays& call, std::vector<nb::object>& arrays) const {
+    using place = call_arrays::place;
+    example like;
+    for (size_t index = 0; index < slots_.size(); ++index) {
+      const tensor_slot& slot = slots_[index];
+      if (!arrays[index].is_valid()) {
+        if (index < input_count_) throw error(TENSORACLE_INVALID_ARGUMENT, slot.label + " is missing");
+        continue;
+      }
+      const place found = call.survey(arrays[index], slot);
+      if (found == place::not_an_array && index < input_count_) {
+        arrays[index] = hooks_.attr("as_array")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label,
+                                                slot.shape_tensor);
+      } else if (found != place::not_an_array &&
+                 (like.array.is_none() || (found == place::gpu && !like.on_gpu))) {
+        like = {arrays[index], found == place::gpu};
+      }
+    }
+    return like;
+  }
+
+  nb::object allocator_for(const example& like, size_t index) {
+    if (allocator_type_.is(like.array.type()) && allocators_on_gpu_ == like.on_gpu &&
+        allocators_[index].is_valid())
+      return allocators_[index];
+    // Another thread may run during this call, so the cache is looked at again after it.
+    const nb::object made =
+        hooks_.attr("make_allocator")(like.array, tensoracle_dtype_name(slots_[index].dtype));
+    std::vector<nb::object> outdated(slots_.size());
+    if (!allocator_type_.is(like.array.type()) || allocators_on_gpu_ != like.on_gpu)
+      allocators_.swap(outdated);
+    allocators_on_gpu_ = like.on_gpu;
+    allocators_[index] = made;
+    allocator_type_ = nb::borrow(like.array.type());
+    return made;
+  }
+
+  const int device_;
+  const nb::object hooks_;
+  const nb::object ndarray_type_ = nb::module_::import_("numpy").attr("ndarray");
+  owner owner_;
+  size_t input_count_ = 0;
+  std::vector<tensor_slot> slots_;
+  std::vector<tensoracle_binding> declared_;
+  nb::object allocator_type_;
+  bool allocators_on_gpu_ = false;
+  std::vector<nb::object> allocators_;
+};
+
+// Saves their kernels, and ends TensorRT's background threads before its statics go.
+void close_live_executions() {
+  while (!live_executions().empty()) {
+    held_execution* const execution = live_executions().extract(live_executions().begin()).value();
+    const nb::object alive = nb::find(*execution);
+    try {
+      execution->close();
+    } catch (nb::python_error& failure) {
+      raise_later(failure);
+    } catch (const std::exception& failure) {
+      tensoracle_log(TENSORACLE_LOG_WARNING, failure.what());
+    }
+  }
+}
+
+const part executions([](nb::module_& m) {
+  when_gate_shuts(close_live_executions);
+  nb::class_<held_execution>(m, "Execution", nb::is_weak_referenceable())
+      .def(nb::init<const held_engine&, const held_activations*, int, bool, int, nb::object>(), "engine"_a,
+           "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "hooks"_a)
+      .def("run", &held_execution::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none(), "cast"_a)
+      .def("clear_shapes", &held_execution::clear_shapes)
+      .def("set_shapes", &held_execution::set_shapes, "shapes"_a)
+      .def("shape", &held_execution::shape, "name"_a)
+      .def("dtype", &held_execution::dtype, "name"_a)
+      .def("enqueue", &held_execution::enqueue, "addresses"_a, "stream"_a.none())
+      .def("statistics", &held_execution::statistics)
+      .def("save_kernels", &held_execution::save_kernels)
+      .def("check_open", &held_execution::check_open)
+      .def("close", &held_execution::close);
+});
+
+}  // namespace
+}  // namespace tensoracle::python

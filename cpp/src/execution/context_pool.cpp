@@ -1,0 +1,124 @@
+#include "execution/context_pool.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tensoracle::core {
+namespace {
+
+void store_values(const Shape& values, tensoracle_dtype dtype, std::vector<int64_t>& memory) {
+  // An empty tensor needs an address too.
+  memory.resize(values.size() + 1);
+  const std::vector<int32_t> narrow(values.begin(), values.end());
+  if (dtype == TENSORACLE_INT64) {
+    std::copy(values.begin(), values.end(), memory.begin());
+  } else if (!narrow.empty()) {
+    std::memcpy(memory.data(), narrow.data(), narrow.size() * sizeof(int32_t));
+  }
+}
+
+}  // namespace
+
+Context::Context(LoadedEngine& engine, const tensoracle_signature& signature, tensoracle_strategy when)
+    : strategy(when),
+      engine_(engine),
+      signature_(signature),
+      kernels_(engine.kernels && signature.ranged() ? &*engine.kernels : nullptr),
+      values_(signature.input_count) {
+  engine_.backend->call(engine_.backend->table.create_context, strategy, &handle_);
+}
+
+Context::~Context() {
+  BackendCalls& backend = *engine_.backend;
+  const auto turn = backend.turn();
+  backend.table.destroy_context(backend.table.user, handle_);
+  // It may have compiled some in the background.
+  if (kernels_ && attached_ && strategy == TENSORACLE_STRATEGY_LAZY) kernels_->note_change();
+}
+
+void Context::attach(int profile, void* activations, CUstream stream) {
+  engine_.backend->call(engine_.backend->table.attach, handle_, profile, activations, stream);
+  attached_ = true;
+}
+
+std::vector<tensoracle_binding> Context::set_shapes(const std::vector<Shape>& extents) {
+  layout = 0;
+  ++shape_changes;
+  std::vector<tensoracle_binding> tensors(signature_.tensors.size());
+  std::vector<tensoracle_binding*> pointers;
+  std::string spelling = text(strategy);
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const TensorSpec& tensor = signature_.tensors[index];
+    describe_binding(tensors[index], tensor,
+                     tensor.input && !tensor.shape_tensor ? extents[index] : tensor.shape);
+    pointers.push_back(&tensors[index]);
+    if (tensor.input) spelling += format_shape(extents[index]);
+    if (!tensor.shape_tensor) continue;
+    store_values(extents[index], tensor.dtype, values_[index]);
+    tensors[index].data = values_[index].data();
+    tensors[index].on_host = 1;
+  }
+  engine_.backend->call(engine_.backend->table.set_shapes, handle_, pointers.data());
+  unrun_shapes_ = std::hash<std::string>()(spelling);
+  return tensors;
+}
+
+int Context::call_enqueue(const Addresses& addresses, CUstream stream, bool capturing) {
+  addresses_ = addresses;
+  for (size_t index = 0; index < values_.size(); ++index) {
+    if (!values_[index].empty()) addresses_[index] = values_[index].data();
+  }
+  BackendCalls& backend = *engine_.backend;
+  const auto turn = backend.turn();
+  return backend.table.enqueue(backend.table.user, handle_, addresses_.data(), stream, capturing);
+}
+
+void Context::enqueue(const Addresses& addresses, CUstream stream) {
+  BackendCalls::check(call_enqueue(addresses, stream, false));
+  if (kernels_ && unrun_shapes_) kernels_->note_shapes(*unrun_shapes_);
+  unrun_shapes_.reset();
+}
+
+bool Context::record(const Addresses& addresses, CUstream stream) {
+  const int result = call_enqueue(addresses, stream, true);
+  if (result == TENSORACLE_NOT_CAPTURABLE) return false;
+  BackendCalls::check(result);
+  return true;
+}
+
+ContextPool::ContextPool(std::shared_ptr<LoadedEngine> loaded,
+                         std::shared_ptr<const tensoracle_signature> tensors, Activations memory,
+                         ContextPolicy chosen)
+    : engine(std::move(loaded)),
+      signature(std::move(tensors)),
+      activations(std::move(memory)),
+      policy(chosen) {}
+
+std::unique_ptr<Context> ContextPool::make(tensoracle_strategy strategy) {
+  auto context = std::make_unique<Context>(*engine, *signature, strategy);
+  if (engine->kernels) engine->kernels->note_context();
+  return context;
+}
+
+void ContextPool::make_first() {
+  spare_ = make(policy.general);
+  std::vector<Shape> usual;
+  for (size_t index = 0; index < signature->input_count; ++index)
+    usual.push_back(signature->profiles.front().at(signature->tensors[index].name).opt);
+  for (const tensoracle_binding& tensor : spare_->set_shapes(usual)) {
+    const bool unknown = !bit_count(shape_of(tensor), tensor.dtype);
+    check_runnable({{"tensors", {{{"name", tensor.name}, {"input", false}, {"data_dependent", unknown}}}}});
+  }
+}
+
+std::unique_ptr<Context> ContextPool::take(tensoracle_strategy strategy, int profile) {
+  // A new context may prepare the activation memory, which earlier calls may still be using.
+  order().wait_on_host();
+  std::unique_ptr<Context> context =
+      spare_ && spare_->strategy == strategy ? std::move(spare_) : make(strategy);
+  context->attach(profile, activations.memory->data(), order().own());
+  TENSORACLE_CUDA(cuStreamSynchronize, order().own());
+  return context;
+}
+
+}  // namespace tensoracle::core

@@ -1,0 +1,225 @@
+#include "abi/structs.hpp"
+#include "execution/execution.hpp"
+#include "store/sample_check.hpp"
+
+using namespace tensoracle::core;
+
+struct tensoracle_engine {
+  std::shared_ptr<LoadedEngine> loaded;
+};
+
+struct tensoracle_activations : Activations {
+  using Activations::Activations;
+};
+
+struct tensoracle_execution : ExecutionHandle {};
+
+namespace {
+
+// Long enough for a burst of new shapes to cost one write, and for background compilation to finish.
+constexpr double kSaveDelaySeconds = 2;
+
+tensoracle_backend read_backend(const tensoracle_backend* given) {
+  const tensoracle_backend table = read_struct(given, "backend");
+  if (!table.load || !table.create_context || !table.attach || !table.destroy_context || !table.set_shapes ||
+      !table.enqueue) {
+    fail(TENSORACLE_INVALID_ARGUMENT, "a callback of the backend is NULL");
+  }
+  if (!table.import_kernels != !table.export_kernels || !table.import_kernels != !table.merge_kernels)
+    fail(TENSORACLE_INVALID_ARGUMENT, "a backend has all three callbacks for kernels, or none");
+  return table;
+}
+
+Activations activations_for(const LoadedEngine& engine, const tensoracle_activations* shared) {
+  if (!shared) return {engine.device, engine.activation_bytes};
+  if (shared->device != engine.device) {
+    fail(TENSORACLE_INVALID_ARGUMENT, "the activation memory is on GPU ", shared->device,
+         "; this engine is on GPU ", engine.device);
+  }
+  if (shared->size < engine.activation_bytes) {
+    fail(TENSORACLE_INVALID_ARGUMENT, "the activation memory has ", shared->size,
+         " bytes; this engine needs ", engine.activation_bytes,
+         ". Make it for all the engines that will share it.");
+  }
+  return *shared;
+}
+
+std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<LoadedEngine>& engine,
+                                                     const tensoracle_execution_options& options) {
+  if (options.move_graphs < TENSORACLE_MOVE_AUTO || options.move_graphs > TENSORACLE_MOVE_NEVER)
+    fail(TENSORACLE_INVALID_ARGUMENT, "move_graphs is ", options.move_graphs,
+         "; use a TENSORACLE_MOVE value");
+  // A plugin may keep an address where no capture shows it, such as in memory that it filled earlier.
+  const bool move_graphs = options.move_graphs == TENSORACLE_MOVE_AUTO
+                               ? !engine->has_plugins
+                               : options.move_graphs == TENSORACLE_MOVE_ALWAYS;
+  const CallScope call;
+  const cuda::ContextScope device(engine->cuda_context);
+  const auto signature = engine->make_signature();
+  const ContextPolicy policy =
+      plan_contexts(options.specialization, engine->backend->compiles_kernels(), signature->ranged());
+  ContextPool contexts(engine, signature, activations_for(*engine, options.activations), policy);
+  contexts.make_first();
+  auto handle = std::make_unique<tensoracle_execution>();
+  handle->execution = std::make_shared<Execution>(std::move(contexts), !options.no_cuda_graphs, move_graphs);
+  return handle;
+}
+
+Execution& execution_of(const tensoracle_execution* handle) {
+  return *required(handle, "execution")->execution;
+}
+
+}  // namespace
+
+tensoracle_status tensoracle_engine_create(tensoracle_entry* entry, int32_t device, const char* io,
+                                           const tensoracle_backend* backend, tensoracle_engine** engine,
+                                           tensoracle_error** error) {
+  return guard(error, [&] {
+    const CallScope call;
+    auto calls = std::make_unique<BackendCalls>(read_backend(backend));
+    required(entry, "entry");
+    required(engine, "engine");
+    const int ordinal = cuda::resolve_device(device);
+    const CUcontext context = cuda::primary_context(ordinal);
+    const cuda::ContextScope scope(context);
+    const auto loaded = make_on_device<LoadedEngine>(context, std::move(calls), ordinal);
+    loaded->load(*entry, io);
+    *engine = new tensoracle_engine{loaded};
+  });
+}
+
+void tensoracle_engine_destroy(tensoracle_engine* engine) { delete engine; }
+
+tensoracle_status tensoracle_engine_describe(const tensoracle_engine* engine,
+                                             tensoracle_document** description, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(description, "description");
+    *description = make_document(required(engine, "engine")->loaded->description);
+  });
+}
+
+tensoracle_status tensoracle_engine_check_samples(tensoracle_engine* engine, tensoracle_error** error) {
+  return guard(error, [&] {
+    const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
+    if (!needs_sample_check(*loaded->entry, loaded->device)) return;
+    tensoracle_execution_options options{};
+    // The kernels that a recurring shape will get, compiled once.
+    options.specialization = TENSORACLE_SPECIALIZE_EAGER;
+    check_samples(*loaded->entry, *make_execution(loaded, options)->execution);
+  });
+}
+
+tensoracle_status tensoracle_engine_save_kernels(tensoracle_engine* engine, tensoracle_error** error) {
+  return guard(error, [&] {
+    const CallScope call;
+    LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    const cuda::ContextScope device(loaded.cuda_context);
+    if (loaded.kernels) loaded.kernels->save();
+  });
+}
+
+tensoracle_status tensoracle_activations_create(int32_t device, uint64_t size,
+                                                tensoracle_activations** activations,
+                                                tensoracle_error** error) {
+  return guard(error, [&] {
+    required(activations, "activations");
+    const int ordinal = cuda::resolve_device(device);
+    const cuda::ContextScope scope(cuda::primary_context(ordinal));
+    *activations = new tensoracle_activations(ordinal, size);
+  });
+}
+
+void tensoracle_activations_destroy(tensoracle_activations* activations) { delete activations; }
+
+tensoracle_status tensoracle_execution_create(tensoracle_engine* engine,
+                                              const tensoracle_execution_options* options,
+                                              tensoracle_execution** execution, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(execution, "execution");
+    const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
+    *execution =
+        make_execution(loaded, options ? read_struct(options, "options") : tensoracle_execution_options{})
+            .release();
+  });
+}
+
+void tensoracle_execution_close(tensoracle_execution* execution) {
+  if (execution) execution->execution->close();
+}
+
+void tensoracle_execution_destroy(tensoracle_execution* execution) { delete execution; }
+
+tensoracle_status tensoracle_execution_check_open(const tensoracle_execution* execution,
+                                                  tensoracle_error** error) {
+  return guard(error, [&] { execution_of(execution).check_open(); });
+}
+
+const tensoracle_signature* tensoracle_execution_signature(const tensoracle_execution* execution) {
+  return execution ? execution->execution->signature.get() : nullptr;
+}
+
+void* tensoracle_execution_stream(const tensoracle_execution* execution) {
+  return execution ? execution->execution->stream() : nullptr;
+}
+
+tensoracle_status tensoracle_execution_prepare(tensoracle_execution* execution, tensoracle_binding* bindings,
+                                               size_t count, void* stream, tensoracle_error** error) {
+  return guard(error, [&] { execution_of(execution).prepare(bindings, count, stream); });
+}
+
+tensoracle_status tensoracle_execution_launch(tensoracle_execution* execution,
+                                              const tensoracle_binding* bindings, size_t count, void* stream,
+                                              tensoracle_error** error) {
+  return guard(error, [&] { execution_of(execution).launch(bindings, count, stream); });
+}
+
+tensoracle_status tensoracle_execution_set_shapes(tensoracle_execution* execution,
+                                                  const tensoracle_binding* inputs, size_t count,
+                                                  tensoracle_error** error) {
+  return guard(error, [&] {
+    const Execution::Turn turn(execution_of(execution));
+    turn->raw.clear_shapes();
+    turn->raw.set_shapes(read_structs(inputs, count, "inputs"));
+  });
+}
+
+tensoracle_status tensoracle_execution_clear_shapes(tensoracle_execution* execution,
+                                                    tensoracle_error** error) {
+  return guard(error, [&] { Execution::Turn(execution_of(execution))->raw.clear_shapes(); });
+}
+
+tensoracle_status tensoracle_execution_get_tensor(tensoracle_execution* execution, const char* name,
+                                                  tensoracle_binding* tensor, tensoracle_error** error) {
+  return guard(error, [&] {
+    tensoracle_binding own = read_struct(tensor, "tensor");
+    Execution::Turn(execution_of(execution))->raw.describe(required(name, "name"), own);
+    write_struct(tensor, "tensor", own);
+  });
+}
+
+tensoracle_status tensoracle_execution_enqueue(tensoracle_execution* execution,
+                                               const tensoracle_binding* bindings, size_t count, void* stream,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    const Execution::Turn turn(execution_of(execution));
+    turn->raw.enqueue(read_structs(bindings, count, "bindings"), static_cast<CUstream>(stream));
+  });
+}
+
+tensoracle_status tensoracle_execution_statistics(tensoracle_execution* execution,
+                                                  tensoracle_document** statistics,
+                                                  tensoracle_error** error) {
+  return guard(error, [&] {
+    required(statistics, "statistics");
+    *statistics = make_document(Execution::Turn(execution_of(execution))->runner.statistics());
+  });
+}
+
+double tensoracle_execution_save_delay(tensoracle_execution* execution) {
+  return execution && execution->execution->take_save_reminder() ? kSaveDelaySeconds : 0;
+}
+
+tensoracle_status tensoracle_execution_save_kernels(tensoracle_execution* execution,
+                                                    tensoracle_error** error) {
+  return guard(error, [&] { execution_of(execution).save_kernels(); });
+}

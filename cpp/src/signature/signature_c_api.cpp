@@ -1,0 +1,69 @@
+#include "abi/structs.hpp"
+#include "signature/signature.hpp"
+
+using namespace tensoracle::core;
+
+tensoracle_status tensoracle_signature_create(const char* description, tensoracle_signature** signature,
+                                              tensoracle_error** error) {
+  return guard(error, [&] {
+    required(signature, "signature");
+    const std::string what = "the engine's description";
+    const Json parsed = parse_json(required(description, "description"), TENSORACLE_INVALID_ARGUMENT, what);
+    *signature =
+        read_json(TENSORACLE_INVALID_ARGUMENT, what, [&] { return new tensoracle_signature(parsed); });
+  });
+}
+
+void tensoracle_signature_destroy(tensoracle_signature* signature) { delete signature; }
+size_t tensoracle_signature_count(const tensoracle_signature* signature) {
+  return signature ? signature->tensors.size() : 0;
+}
+size_t tensoracle_signature_input_count(const tensoracle_signature* signature) {
+  return signature ? signature->input_count : 0;
+}
+
+tensoracle_status tensoracle_signature_get(const tensoracle_signature* signature, size_t index,
+                                           tensoracle_binding* binding, tensoracle_error** error) {
+  return guard(error, [&] {
+    if (index >= tensoracle_signature_count(signature))
+      fail(TENSORACLE_INVALID_ARGUMENT, "there is no tensor ", index);
+    tensoracle_binding own = read_struct(binding, "binding");
+    describe_binding(own, signature->tensors[index], signature->tensors[index].shape);
+    write_struct(binding, "binding", own);
+  });
+}
+
+tensoracle_status tensoracle_signature_find(const tensoracle_signature* signature, const char* name,
+                                            size_t* index, tensoracle_error** error) {
+  return guard(error, [&] {
+    *required(index, "index") = required(signature, "signature")->index_of(required(name, "name"));
+  });
+}
+
+tensoracle_status tensoracle_signature_find_input(const tensoracle_signature* signature, const char* name,
+                                                  size_t* index, tensoracle_error** error) {
+  return guard(error, [&] {
+    *required(index, "index") = required(signature, "signature")->input_index_of(required(name, "name"));
+  });
+}
+
+int32_t tensoracle_signature_is_shape_tensor(const tensoracle_signature* signature, size_t index) {
+  return index < tensoracle_signature_count(signature) && signature->tensors[index].shape_tensor;
+}
+
+tensoracle_status tensoracle_signature_select(const tensoracle_signature* signature,
+                                              const tensoracle_binding* inputs, size_t count,
+                                              int32_t* profile, tensoracle_error** error) {
+  return guard(error, [&] {
+    const auto extents = required(signature, "signature")->extents_of(read_structs(inputs, count, "binding"));
+    *required(profile, "profile") = signature->select_profile(extents);
+  });
+}
+
+tensoracle_status tensoracle_signature_check_addresses(const tensoracle_signature* signature,
+                                                       const tensoracle_binding* bindings, size_t count,
+                                                       tensoracle_error** error) {
+  return guard(error, [&] {
+    required(signature, "signature")->addresses_of(read_structs(bindings, count, "binding"));
+  });
+}

@@ -1,0 +1,23 @@
+// Judges an engine by its entry's samples.
+#pragma once
+
+#include <functional>
+
+#include "signature/signature.hpp"
+#include "store/entry.hpp"
+
+namespace tensoracle::core {
+
+// Takes every tensor of one run, in the signature's order and in host memory. False ends the runs.
+using SampleJudge = std::function<bool(const std::vector<tensoracle_binding>& tensors, bool replayed)>;
+// Runs the inputs, which are in host memory, in each way that the engine may later be run.
+using SampleRunner = std::function<void(const std::vector<tensoracle_binding>& inputs, const SampleJudge&)>;
+
+// Whether the entry has samples that have not yet passed on this kind of GPU.
+bool needs_sample_check(const tensoracle_entry& entry, int device);
+
+// Records the verdict beside the entry. Throws TENSORACLE_SAMPLE_CHECK_FAILED.
+void check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature, int device,
+                   const SampleRunner& run);
+
+}  // namespace tensoracle::core
