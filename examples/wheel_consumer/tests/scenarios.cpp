@@ -303,6 +303,45 @@ void refuse_a_shape_tensor() {
   attempt("execution", [&] { engine.create_execution(); });
 }
 
+// y = x in the shape that `sizes` gives, and present = past with `new` written at `at`.
+void reshape_and_update(INetworkDefinition& network, const weights_view&, constant_pool&) {
+  IShuffleLayer* reshaped = network.addShuffle(*network.addInput("x", DataType::kFLOAT, Dims2{2, 4}));
+  reshaped->setInput(1, *network.addInput("sizes", DataType::kINT64, Dims{1, {2}}));
+  finish(network, reshaped);
+  ITensor& past = *network.addInput("past", DataType::kFLOAT, Dims4{1, 1, 8, 1});
+  ITensor& update = *network.addInput("new", DataType::kFLOAT, Dims4{1, 1, 1, 1});
+  ITensor& at = *network.addInput("at", DataType::kINT32, Dims{1, {1}});
+  finish(network, network.addKVCacheUpdate(past, update, at, KVCacheMode::kLINEAR), "present");
+}
+
+void run_shape_tensors_and_aliases() {
+  builder_options options;
+  options.name = "kinds";
+  options.inputs["sizes"] = range({1, -1}, {2, -1}, {8, -1});
+  const auto engine = open_engine(options, reshape_and_update);
+  report["aliases"] = engine.aliases();
+  report["largest"] = engine.profiles().at(0).at("sizes").max;
+  tensoracle::execution_options sharing;
+  sharing.activations.emplace(engine.activation_bytes());
+  auto execution = engine.create_execution(sharing), sibling = engine.create_execution(sharing);
+  tensor cache(TENSORACLE_FLOAT32, {1, 1, 8, 1});
+  std::vector<tensoracle::dims> shapes;
+  for (int32_t at = 0; at < 8; ++at) {
+    const tensor sizes({2}, std::vector<int64_t>{at < 6 ? 4 : 1, -1}), position({1}, std::vector{at});
+    const tensor update({1, 1, 1, 1}, std::vector{float(10 + at)});
+    const auto found =
+        (at < 6 ? execution : sibling)
+            .run({{"x", rows(2, 1)}, {"sizes", sizes}, {"past", cache}, {"new", update}, {"at", position}},
+                 {{"present", cache}});
+    shapes.push_back(found.at("y").shape());
+  }
+  report["shapes"] = shapes;
+  report["cache"] = cache.values<float>();
+  report["replays"] = execution.statistics().integer("/replays");
+  execution.set_input_shapes({{"sizes", {8, -1}}});
+  report["raw"] = execution.get_tensor_shape("y");
+}
+
 void use_after_a_fork() {
   std::optional execution = open_engine(affine_options(), affine).create_execution();
   const pid_t child = fork();
@@ -329,11 +368,14 @@ void use_after_a_fork() {
 
 int main(int, char** arguments) {
   const std::map<std::string, void (*)()> scenarios{
-      SCENARIO(build_without_a_version), SCENARIO(build_plain),          SCENARIO(build_with_every_option),
-      SCENARIO(build_many_layers),       SCENARIO(throw_from_the_graph), SCENARIO(make_mistakes),
-      SCENARIO(open_without_a_gpu),      SCENARIO(run_on_the_host),      SCENARIO(enqueue_own_buffers),
-      SCENARIO(load_three_ways),         SCENARIO(check_samples),        SCENARIO(run_on_threads),
-      SCENARIO(refuse_a_shape_tensor),   SCENARIO(use_after_a_fork)};
+      SCENARIO(build_without_a_version), SCENARIO(build_plain),
+      SCENARIO(build_with_every_option), SCENARIO(build_many_layers),
+      SCENARIO(throw_from_the_graph),    SCENARIO(make_mistakes),
+      SCENARIO(open_without_a_gpu),      SCENARIO(run_on_the_host),
+      SCENARIO(enqueue_own_buffers),     SCENARIO(load_three_ways),
+      SCENARIO(check_samples),           SCENARIO(run_on_threads),
+      SCENARIO(refuse_a_shape_tensor),   SCENARIO(run_shape_tensors_and_aliases),
+      SCENARIO(use_after_a_fork)};
   path = arguments[2];
   attempt("outcome", scenarios.at(arguments[1]));
   std::puts(json(report).c_str());

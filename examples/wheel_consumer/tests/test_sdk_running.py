@@ -58,6 +58,13 @@ def test_a_shape_tensor_output_is_refused(scenario, weights):
     assert "output 'size' is a shape tensor" in scenario("refuse_a_shape_tensor", weights)["execution"]
 
 
+def test_shape_tensors_and_aliased_tensors_run(scenario):
+    found = scenario("run_shape_tensors_and_aliases")
+    assert (found["aliases"], found["largest"], found["raw"]) == ({"present": "past"}, [8, -1], [8, 1])
+    assert found["shapes"] == [[4, 2]] * 6 + [[1, 8]] * 2
+    assert (found["cache"], found["replays"]) == (list(range(10, 18)), 3)
+
+
 def test_a_forked_child_gets_an_error_and_spares_the_parent(scenario, weights):
     found = scenario("use_after_a_fork", weights)
     assert (found["child"], found["parent"]) == (17, answer(1))
