@@ -6,6 +6,13 @@
 namespace tensoracle::python {
 namespace {
 
+nb::bytes sample_data(const held_entry& self, size_t sample, const char* name) {
+  const void* data = nullptr;
+  size_t size = 0;
+  detail::call(tensoracle_entry_sample_data, self.handle.get(), sample, name, &data, &size);
+  return nb::bytes(data, size);
+}
+
 nb::object plan(const held_entry& self) {
   size_t size = 0;
   const void* data = tensoracle_entry_plan(self.handle.get(), &size);
@@ -14,6 +21,7 @@ nb::object plan(const held_entry& self) {
 
 const part entries([](nb::module_& m) {
   nb::class_<held_entry>(m, "Entry")
+      .def("sample_data", &sample_data, "sample"_a, "name"_a)
       .def(
           "describe",
           [](const held_entry& self) {

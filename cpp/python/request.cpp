@@ -23,7 +23,9 @@ struct held_request {
 
 using sample_tensor = std::tuple<std::string, tensoracle_dtype, std::vector<int64_t>, nb::object>;
 
-void add_sample(held_request& self, const std::vector<sample_tensor>& tensors, double atol, double rtol) {
+// `Function` takes the request, the bindings and their count, and then `rest`.
+template <auto Function, class... Rest>
+void add_tensors(held_request& self, const std::vector<sample_tensor>& tensors, Rest... rest) {
   std::deque<byte_view> contents;
   std::vector<tensoracle_binding> bindings;
   for (const auto& [name, dtype, shape, content] : tensors) {
@@ -33,8 +35,7 @@ void add_sample(held_request& self, const std::vector<sample_tensor>& tensors, d
     binding.data = const_cast<void*>(contents.emplace_back(content).data());
     binding.on_host = 1;
   }
-  detail::call(tensoracle_request_add_sample, self.handle.get(), bindings.data(), bindings.size(), atol,
-               rtol);
+  detail::call(Function, self.handle.get(), bindings.data(), bindings.size(), rest...);
 }
 
 struct resolution {
@@ -112,7 +113,10 @@ void build_with_timings(const held_request& request, nb::handle backend) {
 const part requests([](nb::module_& m) {
   nb::class_<held_request>(m, "Request")
       .def(nb::init<const char*>(), "declaration"_a)
-      .def("add_sample", &add_sample, "tensors"_a, "atol"_a, "rtol"_a)
+      .def("add_sample", &add_tensors<tensoracle_request_add_sample, double, double>, "tensors"_a, "atol"_a,
+           "rtol"_a)
+      .def("add_reference", &add_tensors<tensoracle_request_add_reference, const char*>, "tensors"_a,
+           "rule"_a)
       .def("resolve", &resolve, "build"_a, "fetch"_a.none(),
            "Calls `build(weights, define_only)` and `fetch()` as needed.")
       .def("describe",

@@ -60,6 +60,7 @@ void check_declared_fields(const Json& root) {
                 "graph_source",
                 "graph_arguments",
                 "params",
+                "model",
                 "weights",
                 "plugins",
                 "graph_files",
@@ -105,6 +106,7 @@ EngineDeclaration read_declaration(const Json& root) {
         "graph_version is empty; give the graph a version, or leave it out to go by the graph's network");
   if (!root.value("graph_arguments", Json()).empty()) result.graph["arguments"] = root.at("graph_arguments");
   if (!root.value("params", Json()).empty()) result.graph["params"] = root.at("params");
+  result.model = root.value("model", Json());
   for (const auto& [field, paths] : {std::pair{"weights", &result.weights},
                                      {"plugins", &result.plugins},
                                      {"graph_files", &result.graph_files}}) {

@@ -24,6 +24,7 @@ Backend parse_backend(const Json& backend);
 struct EngineDeclaration {
   std::string name;
   Json graph;  // "version", "source", "arguments", "params": those that were given
+  Json model;  // what else a front end knows to shape the engine, such as a module's tensors
   std::vector<std::string> weights, plugins, graph_files;
   std::vector<Profile> profiles;
   Json io;

@@ -52,6 +52,10 @@ void compare(const std::string& field, const Json& before, const Json& after,
     const std::string quoted = quote(name);
     return text(field, field.empty() ? "" : ".", quoted.substr(1, quoted.size() - 2));
   };
+  // An engine with no facts of a front end's differs from one with some in those alone.
+  if (field == "model" && (before.is_null() || after.is_null()))
+    return compare(field, before.is_null() ? Json::object() : before,
+                   after.is_null() ? Json::object() : after, found);
   if (before.is_object() && after.is_object()) {
     std::set<std::string> names;
     for (const Json* side : {&before, &after}) {
@@ -114,6 +118,7 @@ Json make_identity(const EngineDeclaration& declaration, ContentDigests digests,
   }
   if (!digests.graph_files.empty()) identity["graph"]["files"] = digests.graph_files;
   if (!digests.network.empty()) identity["graph"]["network"] = digests.network;
+  if (!declaration.model.empty()) identity["model"] = declaration.model;
   if (!digests.samples.empty()) identity["samples"] = digests.samples;
   return identity;
 }
@@ -123,6 +128,10 @@ std::string key_of(const Json& identity) { return sha256_hex(dump_json(identity)
 std::string structural_key(Json identity, const Json& record) {
   for (const char* field : {"name", "weights", "samples"}) identity.erase(field);
   identity["graph"] = record;
+  // The record holds all that a front end's facts do to the network. It does not hold the axes' sizes.
+  const Json dims = identity.value("model", Json::object()).value("dims", Json());
+  identity.erase("model");
+  if (!dims.is_null()) identity["dims"] = dims;
   return key_of(identity);
 }
 

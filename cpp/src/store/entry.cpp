@@ -8,6 +8,7 @@
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
 #include "signature/declared_io.hpp"
+#include "store/samples.hpp"
 #include "store/search.hpp"
 #include "store/side_file.hpp"
 
@@ -164,6 +165,7 @@ tensoracle_status tensoracle_entry_describe(const tensoracle_entry* entry, tenso
         {"io", entry->file.header().at("io")},
         {"build", entry->file.header().at("build")},
         {"plugins", plugin_paths(*entry)},
+        {"samples", entry->file.header().value("samples", Json::array())},
     });
   });
 }
@@ -173,6 +175,15 @@ const void* tensoracle_entry_plan(const tensoracle_entry* entry, size_t* size) {
   with_entry(entry, nullptr, [&] { plan = entry->file.section("plan"); });
   if (size) *size = plan.size();
   return plan.data();
+}
+
+tensoracle_status tensoracle_entry_sample_data(const tensoracle_entry* entry, size_t sample, const char* name,
+                                               const void** data, size_t* size, tensoracle_error** error) {
+  return with_entry(entry, error, [&] {
+    const std::string_view bytes = entry->file.section(sample_section(sample, required(name, "name")));
+    *required(data, "data") = bytes.data();
+    *required(size, "size") = bytes.size();
+  });
 }
 
 tensoracle_status tensoracle_entry_check_compatible(const tensoracle_entry* entry, const char* backend,

@@ -290,12 +290,26 @@ void tensoracle_request::set_network(Json network) {
   check_buildable();
 }
 
+void tensoracle_request::add_reference(const tensoracle_binding* tensors, size_t count, const Json& rule) {
+  if (phase_ != Phase::building || !network_)
+    fail(TENSORACLE_BAD_STATE, "a reference is added from the build callback, after the network");
+  Samples extended = samples_;
+  extended.add_reference(tensors, count, rule);
+  extended.check_against(parse_tensors(network_->description()), profiles());
+  samples_ = std::move(extended);
+}
+
+std::vector<Profile> tensoracle_request::profiles() const {
+  const Json& network = network_->description();
+  return network.contains("profiles") ? parse_profiles(network.at("profiles")) : declaration_.profiles;
+}
+
 void tensoracle_request::check_buildable() const {
   const Json& network = network_->description();
   const std::vector<TensorSpec> tensors = parse_tensors(network);
-  check_declared_inputs(declaration_.profiles, tensors);
+  check_declared_inputs(profiles(), tensors);
   check_declared_io(declaration_.io, tensors);
-  samples_.check_against(tensors, declaration_.profiles);
+  samples_.check_against(tensors, profiles());
 }
 
 Json tensoracle_request::make_header() const {

@@ -30,6 +30,7 @@ struct tensoracle_request {
   // These are for the callbacks.
   Json describe() const;
   void set_network(Json network);
+  void add_reference(const tensoracle_binding* tensors, size_t count, const Json& rule);
   void set_plan(std::string_view plan);
   std::string timings_path(bool for_writing) const;
 
@@ -44,6 +45,7 @@ struct tensoracle_request {
   std::string miss_reason() const;
   void run_graph(const tensoracle_request_callbacks& callbacks, Phase phase);
   const tensoracle::core::Network& defined_network(const tensoracle_request_callbacks& callbacks);
+  std::vector<tensoracle::core::Profile> profiles() const;
   void check_buildable() const;
   void check_graph(const tensoracle_entry& entry, const tensoracle_request_callbacks& callbacks);
   Json make_header() const;

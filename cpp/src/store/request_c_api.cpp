@@ -52,6 +52,16 @@ tensoracle_status tensoracle_request_set_network(tensoracle_request* request, co
   });
 }
 
+tensoracle_status tensoracle_request_add_reference(tensoracle_request* request,
+                                                   const tensoracle_binding* tensors, size_t count,
+                                                   const char* rule, tensoracle_error** error) {
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the rule", [&] {
+      required(request, "request")->add_reference(tensors, count, parse_options(rule, "the rule"));
+    });
+  });
+}
+
 tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan, size_t size,
                                               tensoracle_error** error) {
   return guard(error, [&] {

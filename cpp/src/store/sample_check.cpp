@@ -4,7 +4,9 @@
 
 #include <cstdio>
 
+#include "abi/log.hpp"
 #include "cuda/device.hpp"
+#include "store/reference_rule.hpp"
 #include "store/samples.hpp"
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/compare.h"
@@ -20,7 +22,7 @@ tensoracle_binding stored_tensor(const tensoracle_entry& entry, size_t sample, c
                           tensoracle_dtype_from_name(fields.at("dtype").get<std::string>().c_str()),
                           fields.at("shape")};
   const std::string_view bytes = entry.file.section(sample_section(sample, name));
-  const std::optional<uint64_t> bits = bit_count(tensor.shape, tensor.dtype);
+  const std::optional<uint64_t> bits = bit_count(stored_shape(fields), tensor.dtype);
   if (!bits || (*bits + 7) / 8 != bytes.size() || tensor.shape.size() > TENSORACLE_MAX_RANK) {
     fail(TENSORACLE_CORRUPT_ENGINE, "sample ", sample, " of ", quote(entry.path), " is malformed");
   }
@@ -32,9 +34,9 @@ tensoracle_binding stored_tensor(const tensoracle_entry& entry, size_t sample, c
   return binding;
 }
 
-// Empty if they agree.
+// Empty if they agree. `closest` is the reference that has come nearest to its limit so far.
 std::string disagreement(const tensoracle_binding& found, const tensoracle_binding& expected,
-                         const Json& record) {
+                         const Json& record, Verdict& closest) {
   const Shape shape = shape_of(found);
   if (shape != shape_of(expected))
     return text("has shape ", format_shape(shape), " instead of ", format_shape(shape_of(expected)));
@@ -48,6 +50,13 @@ std::string disagreement(const tensoracle_binding& found, const tensoracle_bindi
   tensoracle_comparison result{};
   result.struct_size = sizeof result;
   try {
+    if (record.contains("rule")) {
+      const Verdict verdict = judge(found, expected, record);
+      const std::string words = text("at shape ", format_shape(shape), " ", verdict.words);
+      if (verdict.used >= closest.used)
+        closest = {verdict.passed, text("output ", quote(expected.name), " ", words), verdict.used};
+      return verdict.passed ? "" : words;
+    }
     tensoracle::detail::call(tensoracle_compare, &candidate, &reference, shape.data(), shape.size(), &options,
                              &result);
   } catch (const tensoracle::error& failure) {
@@ -66,7 +75,7 @@ std::string disagreement(const tensoracle_binding& found, const tensoracle_bindi
 }
 
 std::string run_sample(const tensoracle_entry& entry, const tensoracle_signature& signature,
-                       const SampleRunner& run, size_t sample, const Json& record) {
+                       const SampleRunner& run, size_t sample, const Json& record, Verdict& closest) {
   const std::vector<TensorSpec>& tensors = signature.tensors;
   std::vector<tensoracle_binding> inputs;
   for (size_t index = 0; index < signature.input_count; ++index)
@@ -76,7 +85,8 @@ std::string run_sample(const tensoracle_entry& entry, const tensoracle_signature
     for (size_t index = signature.input_count; failure.empty() && index < tensors.size(); ++index) {
       const std::string& name = tensors[index].name;
       if (!record.at("tensors").contains(name)) continue;
-      const std::string why = disagreement(found[index], stored_tensor(entry, sample, record, name), record);
+      const std::string why =
+          disagreement(found[index], stored_tensor(entry, sample, record, name), record, closest);
       if (why.empty()) continue;
       failure = text("in sample ", sample, replayed ? ", replayed as a CUDA graph" : "", ", output ",
                      quote(name), " ", why);
@@ -99,9 +109,10 @@ void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensor
                                      int device, const SampleRunner& run) {
   const Json samples = entry.file.header().value("samples", Json::array());
   std::string failure;
+  Verdict closest;
   read_json(TENSORACLE_CORRUPT_ENGINE, "the header of " + quote(entry.path), [&] {
     for (size_t index = 0; failure.empty() && index < samples.size(); ++index)
-      failure = run_sample(entry, signature, run, index, samples.at(index));
+      failure = run_sample(entry, signature, run, index, samples.at(index), closest);
   });
   const std::string gpu = cuda::gpu_kind(device).at("name");
   entry.write_side(
@@ -110,6 +121,8 @@ void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensor
   if (!failure.empty())
     fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry.name()), " gives wrong answers on ", gpu,
          ": ", failure);
+  if (!closest.words.empty())
+    log_info("engine ", quote(entry.name()), " passed its check on ", gpu, ". At worst, ", closest.words);
 }
 
 tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device, int32_t* needed,

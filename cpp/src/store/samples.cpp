@@ -6,6 +6,7 @@
 #include "digest/content_digest.hpp"
 #include "digest/sha256.hpp"
 #include "signature/declared_io.hpp"
+#include "store/reference_rule.hpp"
 
 namespace tensoracle::core {
 
@@ -13,12 +14,31 @@ std::string sample_section(size_t index, const std::string& tensor) {
   return text("sample/", index, "/", tensor);
 }
 
+Shape stored_shape(const Json& fields) {
+  const Shape shape = fields.at("shape");
+  if (!fields.contains("step")) return shape;
+  const int64_t step = fields.at("step");
+  const std::optional<uint64_t> bits = bit_count(shape, tensoracle_dtype_from_name("uint8"));
+  if (!bits || *bits == 0 || step < 1) fail(TENSORACLE_CORRUPT_ENGINE, "a sample's step is malformed");
+  return {(static_cast<int64_t>(*bits / 8) - 1) / step + 1};
+}
+
 void Samples::add(const tensoracle_binding* tensors, size_t count, double atol, double rtol) {
   const size_t index = records_.size();
   if (!(atol >= 0 && rtol >= 0 && std::isfinite(atol) && std::isfinite(rtol))) {
     fail(TENSORACLE_INVALID_ARGUMENT, "the tolerances of sample ", index, " must be finite and not negative");
   }
-  Json record = {{"atol", atol}, {"rtol", rtol}, {"tensors", Json::object()}};
+  append({{"atol", atol}, {"rtol", rtol}}, tensors, count);
+}
+
+void Samples::add_reference(const tensoracle_binding* tensors, size_t count, const Json& rule) {
+  validate_rule(rule);
+  append({{"atol", 0}, {"rtol", 0}, {"rule", rule}}, tensors, count);
+}
+
+void Samples::append(Json record, const tensoracle_binding* tensors, size_t count) {
+  const size_t index = records_.size();
+  record["tensors"] = Json::object();
   std::map<std::string, std::string> contents;
   for (size_t position = 0; position < count; ++position) {
     const tensoracle_binding tensor = read_struct(element(tensors, position, "binding"), "binding");
@@ -31,6 +51,12 @@ void Samples::add(const tensoracle_binding* tensors, size_t count, double atol, 
            " once, in host memory, with a known type and shape");
     }
     record["tensors"][name] = {{"dtype", tensoracle_dtype_name(tensor.dtype)}, {"shape", shape}};
+    const bool is_answer = record.contains("rule") && record["rule"]["outputs"].contains(name);
+    if (const int64_t step = is_answer ? thinning_step(tensor) : 1; step > 1) {
+      record["tensors"][name].update({{"step", step}, {"nonfinite", count_nonfinite(tensor)}});
+      contents[sample_section(index, name)] = thinned(tensor, step);
+      continue;
+    }
     contents[sample_section(index, name)] =
         std::string_view(static_cast<const char*>(tensor.data), (*bits + 7) / 8);
   }

@@ -28,13 +28,19 @@ TENSORACLE_API tensoracle_status tensoracle_entry_open(const char* query, tensor
 TENSORACLE_API void tensoracle_entry_destroy(tensoracle_entry* entry);
 
 /* {"path" (null if it could not be saved), "key", "built", "reason", "size", "seconds": {"hashing",
- * "waiting", "building", "verifying"}, "identity", "io", "build", "plugins": [path...]} */
+ * "waiting", "building", "verifying"}, "identity", "io", "build", "plugins": [path...], "samples"} */
 TENSORACLE_API tensoracle_status tensoracle_entry_describe(const tensoracle_entry* entry,
                                                            tensoracle_document** description,
                                                            tensoracle_error** error);
 
 /* The plan. It lives as long as the entry. */
 TENSORACLE_API const void* tensoracle_entry_plan(const tensoracle_entry* entry, size_t* size);
+
+/* The bytes of the tensor `name` in one of the description's "samples". They live as long as the entry. Of a
+ * tensor that has a "step" there, they are every step-th element. */
+TENSORACLE_API tensoracle_status tensoracle_entry_sample_data(const tensoracle_entry* entry, size_t sample,
+                                                              const char* name, const void** data,
+                                                              size_t* size, tensoracle_error** error);
 
 /* Call before TensorRT sees the plan. `backend` is JSON: {"name", "version"}. Fails with
  * TENSORACLE_INCOMPATIBLE_ENGINE, naming the difference, for the wrong backend, version, platform or GPU. */
@@ -128,6 +134,15 @@ TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_re
 TENSORACLE_API tensoracle_status tensoracle_request_set_network(tensoracle_request* request,
                                                                 const char* network,
                                                                 tensoracle_error** error);
+
+/* For the build callback, after the network: copies a sample whose outputs are the source model's own
+ * answers. It does not enter the key, since no two machines compute those alike. `rule` is JSON: {"source":
+ * what gave them, "advice": what to try if they differ, "outputs": {name: {"limit": the relative error that
+ * is allowed, "scale": the output's usual magnitude}}}. */
+TENSORACLE_API tensoracle_status tensoracle_request_add_reference(tensoracle_request* request,
+                                                                  const tensoracle_binding* tensors,
+                                                                  size_t count, const char* rule,
+                                                                  tensoracle_error** error);
 
 /* Saves the entry. The plan is not used after this returns. */
 TENSORACLE_API tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan,

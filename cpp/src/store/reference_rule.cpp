@@ -1,0 +1,122 @@
+#include "store/reference_rule.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+
+#include "abi/error.hpp"
+#include "signature/signature.hpp"
+#include "tensoracle/base.hpp"
+#include "tensoracle/c/compare.h"
+
+namespace tensoracle::core {
+namespace {
+
+constexpr int64_t kMostKept = 1 << 18;
+// An element is far off beyond this many times the limit, and never within half of its size.
+constexpr double kFarOffFactor = 10, kLeastFarOff = 0.5;
+
+int64_t elements_in(const tensoracle_binding& tensor) {
+  const Shape shape = shape_of(tensor);
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+int64_t bytes_of_element(const tensoracle_binding& tensor) {
+  return static_cast<int64_t>(bit_count({}, tensor.dtype).value_or(0) / 8);
+}
+
+std::string three_digits(double value) {
+  char digits[32];
+  std::snprintf(digits, sizeof digits, "%.3g", value);
+  return digits;
+}
+
+// Every step-th element of `found` with the dense `expected`.
+tensoracle_comparison compare_thinned(const tensoracle_binding& found, const tensoracle_binding& expected,
+                                      int64_t step, double atol, double rtol) {
+  const int64_t kept = (elements_in(found) + step - 1) / step, stride = step * bytes_of_element(found);
+  const tensoracle_compare_operand candidate{sizeof candidate, found.data, &stride, found.dtype, 0, 0, 0};
+  const tensoracle_compare_operand reference{
+      sizeof reference, expected.data, nullptr, expected.dtype, 0, 0, 0};
+  const tensoracle_compare_options options{sizeof options, atol, rtol, 1, 1, 0, 0};
+  tensoracle_comparison result{};
+  result.struct_size = sizeof result;
+  tensoracle::detail::call(tensoracle_compare, &candidate, &reference, &kept, size_t{1}, &options, &result);
+  return result;
+}
+
+bool holds_floats(const tensoracle_binding& tensor) {
+  return std::string_view(tensoracle_dtype_name(tensor.dtype)).find("float") != std::string_view::npos;
+}
+
+}  // namespace
+
+void validate_rule(const Json& rule) {
+  rule.at("source").get<std::string>();
+  rule.at("advice").get<std::string>();
+  for (const auto& [name, output] : rule.at("outputs").get_ref<const Json::object_t&>()) {
+    if (output.at("limit").get<double>() < 0 || output.at("scale").get<double>() < 0)
+      fail(TENSORACLE_INVALID_ARGUMENT, "the limit and the scale of ", quote(name), " must not be negative");
+  }
+}
+
+int64_t thinning_step(const tensoracle_binding& output) {
+  const int64_t count = elements_in(output);
+  if (count <= kMostKept || bytes_of_element(output) == 0) return 1;
+  int64_t step = (count + kMostKept - 1) / kMostKept;
+  while (std::gcd(step, count) != 1) ++step;
+  return step;
+}
+
+std::string thinned(const tensoracle_binding& output, int64_t step) {
+  const int64_t count = elements_in(output), size = bytes_of_element(output);
+  std::string kept;
+  for (int64_t index = 0; index < count; index += step)
+    kept.append(static_cast<const char*>(output.data) + index * size, static_cast<size_t>(size));
+  return kept;
+}
+
+int64_t count_nonfinite(const tensoracle_binding& output) {
+  return holds_floats(output) ? compare_thinned(output, output, 1, 0, 0).candidate_nonfinite_count : 0;
+}
+
+Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record) {
+  const Json &rule = record.at("rule"), &stored = record.at("tensors").at(expected.name);
+  const std::string source = rule.at("source");
+  const double limit = rule.at("outputs").at(expected.name).at("limit");
+  const double scale = rule.at("outputs").at(expected.name).at("scale");
+  const int64_t step = stored.value("step", int64_t{1});
+  const double far_off = holds_floats(found) ? std::clamp(kFarOffFactor * limit, kLeastFarOff, 1e30) : 0;
+  const tensoracle_comparison result = compare_thinned(found, expected, step, far_off * scale, far_off);
+
+  const std::string bound = "; the limit is " + three_digits(limit);
+  const auto failure = [&](const std::string& words, const tensoracle_compare_element& element) {
+    const std::string where =
+        element.index < 0 ? ""
+                          : text(". Element ", element.index * step, " is ", three_digits(element.candidate),
+                                 " instead of ", three_digits(element.reference));
+    return Verdict{false, text(words, bound, where, ". Try ", rule.at("advice").get<std::string>(), ".")};
+  };
+  if (result.first_nonfinite.index >= 0 || (step > 1 && count_nonfinite(found) != stored.at("nonfinite"))) {
+    return failure(text("is not finite where ", source, " is, or the reverse, so its error is infinite"),
+                   result.first_nonfinite);
+  }
+  const double share = static_cast<double>(result.mismatch_count) / static_cast<double>(result.element_count);
+  const std::string differing = text(holds_floats(found) ? "is far from " : "differs from ", source,
+                                     " in a share of ", three_digits(share), " of its elements");
+  if (!holds_floats(found))
+    return share > limit ? failure(differing, result.first_mismatch)
+                         : Verdict{true, differing + bound, share / limit};
+
+  // With nothing finite to compare, or two tensors of zeros, there is no norm to divide by.
+  const double worst = result.worst.index < 0 ? 0 : result.max_absolute_error;
+  const double relative = std::isnan(result.relative_l2_error) ? worst : result.relative_l2_error;
+  const std::string error = text("has a relative error of ", three_digits(relative), " against ", source);
+  if (relative > limit && worst > limit * scale) return failure(error, result.worst);
+  // A few huge elements, such as masked logits, hide all the others from a norm.
+  return share > limit ? failure(differing, result.first_mismatch)
+                       : Verdict{true, error + bound, relative / limit};
+}
+
+}  // namespace tensoracle::core
