@@ -1,0 +1,23 @@
+"""Rewrites of an ONNX model, and its answers in onnxruntime. It needs the `onnx` extra.
+
+This is the part of `from_onnx` and `from_torch` that runs only on a miss. Those are the public interface.
+"""
+
+from tensoracle.convert.onnx.cutting import cut_at
+from tensoracle.convert.onnx.element_types import coarsest_type, half_type
+from tensoracle.convert.onnx.files import copy_model, load_model, save_model
+from tensoracle.convert.onnx.origins import take_origins
+from tensoracle.convert.onnx.reference import reference_session
+from tensoracle.convert.onnx.rewriting import rewrite
+
+__all__ = [
+    "coarsest_type",
+    "copy_model",
+    "cut_at",
+    "half_type",
+    "load_model",
+    "reference_session",
+    "rewrite",
+    "save_model",
+    "take_origins",
+]

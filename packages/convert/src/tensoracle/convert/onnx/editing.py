@@ -1,0 +1,75 @@
+"""Adding nodes and constants to a model, under names that it does not use yet."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._taken: set[str | None] = set()
+        for graph in model.graphs():
+            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
+            self._taken.update(value.name for node in graph for value in node.outputs)
+
+    def fresh_name(self, wish: str) -> str:
+        candidates = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
+        name = next(name for name in candidates if name not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def constant(self, tensor: ir.TensorProtocol, wish: str) -> ir.Value:
+        """An initializer of the main graph, which every subgraph can see."""
+        tensor.name = self.fresh_name(wish)
+        value = ir.Value(
+            name=tensor.name,
+            type=ir.TensorType(tensor.dtype),
+            shape=ir.Shape(tensor.shape.numpy()),
+            const_value=tensor,
+        )
+        self._model.graph.register_initializer(value)
+        return value
+
+    def add(
+        self,
+        where: ir.Node | ir.Graph,
+        op: str,
+        inputs: Sequence[ir.Value],
+        dtype: ir.DataType,
+        **attributes: Any,
+    ) -> ir.Value:
+        """Puts a node before the node `where`, or at the end of the graph `where`. Returns its one output."""
+        name = self.fresh_name(f"{inputs[0].name}/{op}")
+        output = ir.Value(name=name, type=ir.TensorType(dtype))
+        node = ir.node(op, inputs, attributes, outputs=[output], name=name)
+        if isinstance(where, ir.Graph):
+            where.append(node)
+        else:
+            where.prepend(node)
+        return output
+
+    def cast(self, where: ir.Node | ir.Graph, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        result = self.add(where, "Cast", [value], dtype, to=int(dtype))
+        result.shape = value.shape
+        return result
+
+    def follow(self, node: ir.Node, last: ir.Value) -> None:
+        """Moves the node of `last`, which is computed from `node`'s first output, behind `node`.
+
+        `last` takes over that output's name and its other uses.
+        """
+        old, moved, graph = node.outputs[0], last.producer(), node.graph
+        assert moved is not None
+        assert graph is not None
+        graph.remove(moved)
+        node.append(moved)
+        old.name, last.name, last.shape = last.name, old.name, old.shape
+        for use in old.uses():
+            if use.node is not moved:
+                use.node.replace_input_with(use.idx, last)
+        for index, output in enumerate(graph.outputs):
+            if output is old:
+                graph.outputs[index] = last

@@ -1,0 +1,168 @@
+"""A PyTorch module as an ONNX model, by torch.export and torch.onnx. It needs the runtime's `torch` extra."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import onnxscript.optimizer
+import torch
+from torch.export import _patches
+
+from tensoracle.convert.onnx.attention import zero_masked_rows
+from tensoracle.convert.onnx.origins import HOLDER
+from tensoracle.convert.onnx.outer_products import multiply_outer_products
+from tensoracle.convert.onnx.torch_errors import explain_export, explain_translation
+from tensoracle.convert.onnx.torch_guards import Axis as Axis
+from tensoracle.convert.onnx.torch_guards import Shapes, unguarded_shapes
+from tensoracle.core import BuildError
+
+# The first with an Attention operator, which TensorRT fuses best.
+_OPSET = 23
+_OPSET_WITHOUT_ATTENTION = 20
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_HEAD_WIDTHS = range(16, 257, 8)
+_NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
+
+Call = Callable[[torch.nn.Module, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+def _attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """scaled_dot_product_attention for any rank, by way of rank 4."""
+    leading = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+
+    def in_4d(tensor: Any) -> Any:
+        tensor = tensor[(None,) * (4 - tensor.ndim)]
+        return tensor.expand(*leading, -1, -1, -1).flatten(0, -4) if len(leading) > 1 else tensor
+
+    mask = None if attn_mask is None else in_4d(attn_mask)
+    result = _ATTENTION(in_4d(query), in_4d(key), in_4d(value), mask, *args, **kwargs)
+    rank = max(query.ndim, key.ndim, value.ndim)
+    return result.unflatten(0, leading) if len(leading) > 1 else result[(0,) * (4 - rank)]
+
+
+class _AttentionIn4d(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """torch.onnx translates attention of no other rank."""
+
+    def __torch_function__(
+        self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if function is _ATTENTION and any(tensor.ndim != 4 for tensor in args[:3]):
+            function = _attend
+        return function(*args, **(kwargs or {}))
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """From a list of tensors to a list of tensors, so that the exporter meets no class that it does not know."""
+
+    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+        super().__init__()
+        self.training, self._call = False, call
+        self.add_module(HOLDER, module)
+
+    def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        # Copies, since the module may change an input in place, or return one, or return a tensor twice.
+        with _AttentionIn4d():
+            results = self._call(getattr(self, HOLDER), [tensor.clone() for tensor in tensors])
+        return tuple(result.clone() for result in results)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of libraries that are absent and of its own deprecations. Its failures are exceptions."""
+    with contextlib.ExitStack() as stack:
+        if not logging.getLogger("tensoracle").isEnabledFor(logging.DEBUG):
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            for logger in map(logging.getLogger, _NOISY_LOGGERS):
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
+        yield
+
+
+def _fits_attention_operator(node: torch.fx.Node, dtype: str | None) -> bool:
+    """Whether TensorRT has a fused kernel for this scaled_dot_product_attention, and the exporter a translation."""
+    query, key, value = (argument.meta["val"] for argument in node.args[:3])
+    in_16_bits = query.itemsize == 2 if dtype is None else dtype != "float32"
+    # TensorRT-RTX's builder crashes on an Attention whose operands are one tensor.
+    if not in_16_bits or len(set(node.args[:3])) < 3 or not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    heads, widths = ([tensor.shape[axis] for tensor in (query, key, value)] for axis in (1, 3))
+    if not all(isinstance(size, int) for size in heads + widths):
+        return False
+    grouped = heads[0] > heads[1] if node.kwargs.get("enable_gqa") else heads[0] == heads[1]
+    return bool(grouped and heads[1] == heads[2] and len(set(widths)) == 1 and widths[0] in _HEAD_WIDTHS)
+
+
+def _choose_opset(program: torch.export.ExportedProgram, dtype: str | None) -> int:
+    attentions = [
+        node
+        for part in program.graph_module.modules()
+        if isinstance(part, torch.fx.GraphModule)
+        for node in part.graph.nodes
+        if node.target is torch.ops.aten.scaled_dot_product_attention.default
+    ]
+    fused = attentions and all(_fits_attention_operator(node, dtype) for node in attentions)
+    return _OPSET if fused else _OPSET_WITHOUT_ATTENTION
+
+
+def _name_axes(model: ir.Model, shapes: Shapes, varying: Mapping[str, Mapping[int, Axis]]) -> None:
+    """TensorRT takes axes of one name to be equal."""
+    for value, (name, shape) in zip(model.graph.inputs, shapes.items(), strict=True):
+        axes = varying.get(name, {})
+        value.shape = ir.Shape([axes[axis].name if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def export_module(
+    module: torch.nn.Module,
+    call: Call,
+    inputs: Mapping[str, torch.Tensor],
+    varying: Mapping[str, Mapping[int, Axis]],
+    outputs: Sequence[str],
+    dtype: str | None,
+    stage: Callable[[str], None],
+) -> tuple[ir.Model, list[Shapes]]:
+    """The model of `call(module, tensors)`, and shapes at which the module may compute something else.
+
+    `dtype` is the type that it will be given. `stage` is told of each step.
+    Raises BuildError, naming the submodule and the line.
+    """
+    dynamic = [dict.fromkeys(varying.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs]
+    shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+    # By default, torch.export unrolls a recurrent layer to the example's length.
+    with (
+        _quietly(),
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        stage("tracing it")
+        try:
+            program = torch.export.export(
+                _Flat(module, call), (list(inputs.values()),), dynamic_shapes=(dynamic,), strict=False
+            )
+        # The module's own code may raise anything.
+        except Exception as error:
+            raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
+        suspects = unguarded_shapes(program, shapes, varying)
+        stage("translating it to ONNX")
+        try:
+            translated: Any = torch.onnx.export(
+                program,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                opset_version=_choose_opset(program, dtype),
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise BuildError(explain_translation(error, module), kind="export") from error
+        model: ir.Model = translated.model
+        stage("simplifying it")
+        # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
+        onnxscript.optimizer.optimize_ir(model)
+    _name_axes(model, shapes, varying)
+    zero_masked_rows(model)
+    multiply_outer_products(model)
+    return model, suspects
