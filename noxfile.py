@@ -73,15 +73,22 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(venv_backend="venv", reuse_venv=True)
 def torch(session: nox.Session) -> None:
-    """Run the tests that use torch as their oracle. torch stays out of the workspace's environment."""
+    """Run the tests that need torch. It stays out of the workspace's environment."""
     pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]["constraint-dependencies"]
-    session.install(next(pin for pin in pins if pin.startswith("torch==")))
+    pinned = {pin.partition("==")[0]: pin for pin in pins}
+    session.install(pinned["torch"])
     # Everything else comes from the workspace.
     (packages,) = Path(session.virtualenv.location).glob("lib/python*/site-packages")
     (packages / "workspace.pth").write_text(
         f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
     )
+    constraints = Path(session.create_tmp()) / "pins.txt"
+    constraints.write_text("\n".join(pins))
+    session.install("-c", str(constraints), "onnxscript", "transformers")
+    # timm requires torchvision, whose wheel would bring a CUDA build of torch.
+    session.install("--no-deps", pinned["timm"], pinned["torchvision"])
     oracles = ["packages/convert/tests/test_with_torch.py", "packages/compare/tests/test_frameworks.py"]
+    oracles += [*map(str, Path("packages/runtime/tests").glob("test_torch_*.py")), "examples/torch_model"]
     session.run("python", "-c", "import torch")
     session.run("python", "-m", "pytest", "-q", *oracles, *session.posargs)
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from tensoracle.core import _native
 from tensoracle.core.command import main
+from tensoracle.core.dtypes import numpy_dtype
 
 onnx = pytest.importorskip("onnx", reason="onnx is not installed")
 helper, FLOAT = onnx.helper, onnx.TensorProto.FLOAT
@@ -98,3 +100,54 @@ def tensoracle(*arguments):
         except SystemExit as stop:
             status = stop.code
     return Result(status, out.getvalue(), err.getvalue())
+
+
+def written(path, text, **constants):
+    """A model from ONNX's text form of its graph, with each keyword as an initializer."""
+    header = "" if text.lstrip().startswith("<") else '<ir_version: 9, opset_import: ["" : 19]>'
+    model = onnx.parser.parse_model(header + text)
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()
+    )
+    onnx.save(model, path)
+    return path
+
+
+def weights(*shape, scale=None, seed=0):
+    return (np.random.default_rng(seed).standard_normal(shape) * (scale or shape[0] ** -0.5)).astype(
+        np.float32
+    )
+
+
+def decoder(path, mask="past + 1", layers=6):
+    """With the signature of an exported decoder: ids, a mask and two cached tensors for each layer."""
+    names = [f"past_{layer}_{part}" for layer in range(layers) for part in ("key", "value")]
+    inputs = "".join(f", float[batch,2,past,4] {name}" for name in names)
+    text = f"""g (float[batch,2,1,4] new, float[batch,"{mask}"] mask{inputs}) => (float[?,?,?,?] y) {{
+        total = Sum({", ".join(names)})
+        all = Concat<axis=2>(total, new)
+        wide = Unsqueeze(mask, axes)
+        y = Mul(all, wide)
+    }}"""
+    return written(path, text, axes=np.array([1, 3]))
+
+
+def relative_error(found, expected):
+    found, expected = (np.asarray(array, np.float64) for array in (found, expected))
+    assert found.shape == expected.shape
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def stored(entry):
+    """Each sample's record, and its tensors."""
+    native = _native.open_entry(json.dumps({"path": str(entry.path)}))
+    return [
+        (
+            record,
+            {
+                name: np.frombuffer(native.sample_data(index, name), numpy_dtype(own["dtype"]))
+                for name, own in record["tensors"].items()
+            },
+        )
+        for index, record in enumerate(json.loads(native.describe())["samples"])
+    ]

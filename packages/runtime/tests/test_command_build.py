@@ -163,7 +163,7 @@ def test_the_script_finds_a_function_here_and_keeps_stdout_for_the_result(model)
         ("scale.onnx -o scale.onnx", 2, "also an input"),
         ("scale.onnx --minShapes=x:1x64", 2, "missing from --opt-shapes and --max-shapes"),
         ("scale.onnx --atol 1", 2, "for --sample"),
-        ("scale.onnx --fp16", 2, "strongly typed"),
+        ("scale.onnx --int8", 2, "strongly typed"),
         ("scale.onnx --weights w.safetensors", 2, "brings its own"),
         ("scale.onnx --workspace-limit 1024", 2, "with a unit"),
         ("scale.onnx --force-rebuild --no-build", 2, "not allowed with"),

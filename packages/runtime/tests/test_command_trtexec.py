@@ -50,7 +50,7 @@ def test_a_pool_is_in_mebibytes_unless_it_has_a_unit(size, expected):
     ("line", "words"),
     [
         ("build --onnx=m.onnx --workspace=1024 --useDLACore=0", ["--workspace-limit", "DLA is not"]),
-        ("build --fp16 m.onnx --timingCacheFile t.cache", ["strongly typed", "--cache-dir"]),
+        ("build --best m.onnx --timingCacheFile t.cache", ["strongly typed", "--cache-dir"]),
         ("build m.onnx --memPoolSize=workspace:1,dlaSRAM:1", ["only the pool 'workspace'"]),
         ("build m.onnx --memPoolSize=1024", ["workspace:SIZE"]),
         ("build m.onnx --onnx=n.onnx", ["one GRAPH"]),

@@ -9,8 +9,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tensoracle.compare import OutputComparison as OutputComparison
     from tensoracle.compare import compare_outputs as compare_outputs
+    from tensoracle.runtime import compile_module as compile_module
 
-_HOMES = {"OutputComparison": "compare", "compare_outputs": "compare"}
+_HOMES = {"OutputComparison": "compare", "compare_outputs": "compare", "compile_module": "runtime"}
 
 
 def __getattr__(name: str) -> object:

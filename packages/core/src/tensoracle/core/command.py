@@ -11,6 +11,7 @@ from tensoracle.core.terminal import DONE, WRONG_USAGE
 _GROUP = "tensoracle.commands"
 _KNOWN = {
     "build": ("runtime", "build an engine from an ONNX file or a graph function"),
+    "inspect": ("runtime", "show an ONNX model's inputs, and how to build it"),
     "run": ("runtime", "run an engine on saved inputs"),
     "bench": ("runtime", "measure an engine's latency and throughput"),
     "doctor": ("runtime", "check the driver, the GPU, the backends and the cache"),

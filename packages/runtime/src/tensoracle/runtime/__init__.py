@@ -2,18 +2,21 @@
 
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
+from tensoracle.runtime.compiled_module import CompiledModule, compile_module
 from tensoracle.runtime.declaration import EngineOptions, Range, Sample, TensorSpec
 from tensoracle.runtime.engine import ActivationMemory, Engine
 from tensoracle.runtime.entry import Entry, Timings
 from tensoracle.runtime.execution import Execution, ExecutionStatistics
+from tensoracle.runtime.graphs.onnx_model import OnnxGraph, from_onnx
+from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import OnnxError
-from tensoracle.runtime.onnx_graph import OnnxGraph, from_onnx
 from tensoracle.runtime.opening import build_engine, load_engine, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
 __all__ = [
     "ActivationMemory",
     "Backend",
+    "CompiledModule",
     "Engine",
     "EngineOptions",
     "Entry",
@@ -27,12 +30,15 @@ __all__ = [
     "Sample",
     "TensorSpec",
     "Timings",
+    "TorchGraph",
     "active_backend",
     "as_weights",
     "build_engine",
     "check_plugin",
+    "compile_module",
     "constant",
     "from_onnx",
+    "from_torch",
     "load_engine",
     "open_engine",
     "register_plugins",

@@ -62,6 +62,8 @@ class Sample:
 
 
 Inputs = Mapping[str, Range | Sequence[int]]
+Dims = Mapping[str, int | tuple[int, int, int]]
+Profile = Mapping[str, Range]
 DeclaredIo = Mapping[str, TensorSpec | tuple[DTypeLike, Sequence[int | None]] | DTypeLike]
 
 
@@ -75,8 +77,11 @@ class EngineOptions(TypedDict, total=False):
     graph_files: PathLike | Iterable[PathLike] | None
     plugins: PathLike | Iterable[PathLike] | None
     inputs: Inputs | Sequence[Inputs] | None
+    dims: Dims | Sequence[Dims] | None
     io: DeclaredIo | None
     samples: Sequence[Sample] | None
+    verify: bool | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]] | None
+    tolerance: float | Mapping[str, float] | None
     workspace_limit: int | None
     optimization_level: int | None
     tf32: bool
@@ -121,16 +126,21 @@ def _named(mapping: object, what: str) -> Mapping[str, Any]:
     return mapping
 
 
-def _profile(inputs: object) -> dict[str, dict[str, Shape]]:
-    profile = {}
-    for name, shapes in _named(inputs, "inputs").items():
-        if isinstance(shapes, Range):
-            profile[name] = {"min": shapes.min, "opt": shapes.opt, "max": shapes.max}
-        else:
-            profile[name] = dict.fromkeys(
-                ("min", "opt", "max"), as_shape(shapes, f"input {name!r}, which is not a Range,")
-            )
-    return profile
+def _range(name: str, shapes: object) -> Range:
+    if isinstance(shapes, Range):
+        return shapes
+    shape = as_shape(shapes, f"input {name!r}, which is not a Range,")
+    return Range(shape, shape, shape)
+
+
+def parse_profiles(inputs: object) -> list[Profile]:
+    """`inputs=` as one or more profiles."""
+    listed = inputs if inputs and isinstance(inputs, list | tuple) else [inputs or {}]
+    return [{name: _range(name, shapes) for name, shapes in _named(own, "inputs").items()} for own in listed]
+
+
+def encode_profiles(profiles: Iterable[Profile]) -> list[dict[str, dict[str, Shape]]]:
+    return [{name: vars(bounds) for name, bounds in profile.items()} for profile in profiles]
 
 
 def encode_io(io: DeclaredIo | None) -> dict[str, dict[str, object]] | None:
@@ -194,20 +204,26 @@ def _add_sample(request: _native.Request, sample: Sample) -> None:
     request.add_sample(tensors, sample.atol, sample.rtol)
 
 
-def make_request(
-    graph: object, options: EngineOptions, backend: Mapping[str, str], *, will_load: bool
-) -> _native.Request:
+def check_keywords(given: Mapping[str, Any]) -> None:
     """Raises TypeError for an unknown or missing keyword, as a function with these parameters would."""
-    given: Mapping[str, Any] = options
     if unknown := given.keys() - EngineOptions.__annotations__.keys():
         raise TypeError(
             f"unexpected keyword argument {min(unknown)!r}; the options are {', '.join(EngineOptions.__annotations__)}"
         )
     if "name" not in given:
         raise TypeError("missing the keyword argument 'name'")
-    if not callable(graph):
-        raise ArgumentError(f"graph must be a function of (network, weights), not {type(graph).__name__}")
 
+
+def make_request(
+    graph: object,
+    options: EngineOptions,
+    backend: Mapping[str, str],
+    *,
+    will_load: bool,
+    model: Mapping[str, object] | None = None,
+) -> _native.Request:
+    """`graph` may have a `graph_version`, `graph_files` and `takes_weights`. `model` is what else enters the key."""
+    given: Mapping[str, Any] = options
     paths = {
         name: path_list(given[name], name) if given.get(name) is not None else []
         for name in ("weights", "plugins", "graph_files")
@@ -219,14 +235,12 @@ def make_request(
         )
     # A graph such as from_onnx's brings its own files and version.
     paths["graph_files"] += [os.fspath(path) for path in getattr(graph, "graph_files", ())]
-    inputs = given.get("inputs") or {}
     declaration = {name: plain_option(name, given.get(name)) for name in _PLAIN} | paths
     declaration |= encode_cache(given.get("cache_dir"), given.get("cache_layers"))
     declaration |= {
         "backend": backend,
-        "profiles": [
-            _profile(profile) for profile in (inputs if isinstance(inputs, list | tuple) else [inputs])
-        ],
+        "profiles": encode_profiles(parse_profiles(given.get("inputs"))),
+        "model": model,
         "io": encode_io(given.get("io")),
         "params": encode_params(given.get("params"), paths["graph_files"], paths["weights"]),
         "will_load": will_load,

@@ -4,8 +4,9 @@ import contextlib
 import mmap
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from tensoracle.core import FileError, MissingFileError, TensoracleError
 from tensoracle.runtime.onnx_references import EncodingError, ExternalTensor, external_tensors
@@ -14,6 +15,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _MAX_POINTER_SIZE = 1024
 # A writer emits the fields in order, so a model starts with the tag of ir_version.
 _MODEL_START = b"\x08"
+_Found = TypeVar("_Found")
 
 
 class OnnxError(TensoracleError, ValueError):
@@ -128,17 +130,21 @@ def _check_extent(model: Path, tensor: ExternalTensor, path: Path, size: int) ->
         )
 
 
-def model_files(model: Path) -> tuple[Path, ...]:
-    """The model, then its external data in the order of first use. Raises OnnxError or FileError."""
+def read_model(model: Path, walk: Callable[[mmap.mmap], _Found]) -> _Found:
+    """What `walk` finds in the model's encoding. Raises OnnxError or FileError."""
     with map_model(model) as data:
         # Reading ahead would fetch the very weights that the walk steps over.
         data.madvise(mmap.MADV_RANDOM)
         try:
-            tensors = external_tensors(data)
+            return walk(data)
         except EncodingError as error:
             raise _refusal(model, data[:64], error) from None
+
+
+def model_files(model: Path) -> tuple[Path, ...]:
+    """The model, then its external data in the order of first use. Raises OnnxError or FileError."""
     located: dict[str, tuple[Path, int]] = {}
-    for tensor in tensors:
+    for tensor in read_model(model, external_tensors):
         location = os.fsdecode(tensor.entries.get(b"location", b""))
         if location not in located:
             located[location] = _locate(model, tensor, location)

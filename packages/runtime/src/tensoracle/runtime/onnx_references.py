@@ -16,7 +16,7 @@ _CHILDREN: dict[str, dict[int, str]] = {
 }
 _GRAPH, _OPSET = 7, 8
 _NAME, _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 8, 13, 14, 1
-_VARINT, _BYTES = 0, 2
+VARINT, BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 # Searching a message this small for the key that every external tensor has is quicker than decoding it.
 _SEARCHED_SIZE = 4096
@@ -39,7 +39,7 @@ class ExternalTensor:
     """`location`, and perhaps `offset` and `length`, as the model spells them."""
 
 
-def _varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
+def varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
     """The number, and the position after it."""
     value = shift = 0
     while position < end and shift < 70:
@@ -52,18 +52,18 @@ def _varint(data: mmap.mmap, position: int, end: int) -> tuple[int, int]:
     raise EncodingError(f"the number before byte {position} has no end", truncated=position == len(data))
 
 
-def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+def fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each field's number and wire type, and where its value starts and stops."""
     while position < end:
-        tag, start = _varint(data, position, end)
+        tag, start = varint(data, position, end)
         wire = tag & 7
-        if tag < 8 or not (wire in (_VARINT, _BYTES) or wire in _FIXED_SIZES):
+        if tag < 8 or not (wire in (VARINT, BYTES) or wire in _FIXED_SIZES):
             raise EncodingError(f"byte {position} starts no valid field")
-        if wire == _BYTES:
-            size, start = _varint(data, start, end)
+        if wire == BYTES:
+            size, start = varint(data, start, end)
             stop = start + size
         else:
-            stop = _varint(data, start, end)[1] if wire == _VARINT else start + _FIXED_SIZES[wire]
+            stop = varint(data, start, end)[1] if wire == VARINT else start + _FIXED_SIZES[wire]
         if stop > end:
             raise EncodingError(
                 f"the field at byte {position} runs to byte {stop}, past the end at {end}",
@@ -75,13 +75,13 @@ def _fields(data: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int
 
 def _external_tensor(data: mmap.mmap, position: int, end: int) -> Iterator[ExternalTensor]:
     name, entries, external = b"", {}, False
-    for number, wire, start, stop in _fields(data, position, end):
-        if (number, wire) == (_NAME, _BYTES):
+    for number, wire, start, stop in fields(data, position, end):
+        if (number, wire) == (_NAME, BYTES):
             name = data[start:stop]
-        elif (number, wire) == (_DATA_LOCATION, _VARINT):
-            external = _varint(data, start, stop)[0] == _EXTERNAL
-        elif (number, wire) == (_EXTERNAL_DATA, _BYTES):
-            pair = {part: data[first:last] for part, _, first, last in _fields(data, start, stop)}
+        elif (number, wire) == (_DATA_LOCATION, VARINT):
+            external = varint(data, start, stop)[0] == _EXTERNAL
+        elif (number, wire) == (_EXTERNAL_DATA, BYTES):
+            pair = {part: data[first:last] for part, _, first, last in fields(data, start, stop)}
             entries[pair.get(1, b"")] = pair.get(2, b"")
     if external:
         yield ExternalTensor(name.decode(errors="replace"), entries)
@@ -91,8 +91,8 @@ def _walk(data: mmap.mmap, kind: str, position: int, end: int, depth: int) -> It
     if depth > _MAX_DEPTH:
         raise EncodingError(f"its messages nest deeper than {_MAX_DEPTH} levels")
     children = _CHILDREN[kind]
-    for number, wire, start, stop in _fields(data, position, end):
-        if wire != _BYTES or number not in children:
+    for number, wire, start, stop in fields(data, position, end):
+        if wire != BYTES or number not in children:
             continue
         if stop - start <= _SEARCHED_SIZE and data.find(b"location", start, stop) < 0:
             continue
@@ -104,7 +104,7 @@ def _walk(data: mmap.mmap, kind: str, position: int, end: int, depth: int) -> It
 
 def external_tensors(data: mmap.mmap) -> list[ExternalTensor]:
     """The tensors that a model keeps in other files, wherever in it they are. Raises EncodingError."""
-    present = {number for number, wire, _, _ in _fields(data, 0, len(data)) if wire == _BYTES}
+    present = {number for number, wire, _, _ in fields(data, 0, len(data)) if wire == BYTES}
     for number, what in ((_GRAPH, "graph"), (_OPSET, "operator set")):
         if number not in present:
             raise EncodingError(f"it has no {what}", truncated=True)

@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Unpack
 
 from tensoracle.core import (
     ArgumentError,
+    BuildError,
     CudaError,
     IncompatibleEngineError,
     LoadError,
+    MissingFileError,
     NoGpuError,
     TensoracleError,
     Weights,
@@ -21,7 +24,7 @@ from tensoracle.core import (
 )
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.core.weights import PathLike, path_list
-from tensoracle.runtime.backend.builder import Build, GraphFunction
+from tensoracle.runtime.backend.builder import Build
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaration import (
@@ -35,11 +38,16 @@ from tensoracle.runtime.declaration import (
 )
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import Entry, describe_entry
+from tensoracle.runtime.graphs.function import FunctionGraph, GraphFunction
+from tensoracle.runtime.graphs.onnx_model import OnnxGraph, OpenedOnnx
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.torch_graph import TorchGraph
 from tensoracle.runtime.plugins import register_plugins
 from tensoracle.runtime.remote import RemoteTier, remote_tier
 
 _log = logging.getLogger("tensoracle")
 _started_devices: set[int] = set()
+_MAX_ANSWERS = 32
 
 
 def _start_cuda(device: int | None) -> int:
@@ -57,11 +65,45 @@ def _start_cuda(device: int | None) -> int:
     return chosen
 
 
+def _opened(graph: GraphFunction | TorchGraph, options: EngineOptions) -> Graph:
+    if isinstance(graph, TorchGraph):
+        # It imports torch.
+        from tensoracle.runtime.graphs.torch_opening import OpenedModule
+
+        return OpenedModule(graph, options)
+    return OpenedOnnx(graph, options) if isinstance(graph, OnnxGraph) else FunctionGraph(graph, options)
+
+
 def _resolve(
-    graph: GraphFunction, options: EngineOptions, remote: RemoteTier | None, *, will_load: bool
+    graph: Graph, options: EngineOptions, remote: RemoteTier | None, *, will_load: bool
+) -> _native.Entry:
+    """A graph that disowns the entry under its key goes on to the next key of a series. So both entries stay."""
+    options, facts = graph.declared(options), graph.identify()
+    model = facts
+    for count in range(1, _MAX_ANSWERS + 1):
+        native = _resolve_key(graph, options, model, remote, will_load=will_load)
+        why = None if describe_entry(native).built else graph.disowns(native)
+        if why is None:
+            return native
+        _log.info("the entry of %r with this key is another model's: %s", options["name"], why)
+        model = {**facts, "answer_to_the_example": f"changed ({count})"}
+    raise BuildError(
+        f"the cache has {_MAX_ANSWERS} entries for {options['name']!r} that differ only in the module's answer to its "
+        "example. Something outside the module changes it: make that an argument, or remove those entries.",
+        kind="unsteady",
+    )
+
+
+def _resolve_key(
+    graph: Graph,
+    options: EngineOptions,
+    model: Mapping[str, object],
+    remote: RemoteTier | None,
+    *,
+    will_load: bool,
 ) -> _native.Entry:
     backend = active_backend()
-    request = make_request(graph, options, backend.describe(), will_load=will_load)
+    request = make_request(graph, options, backend.describe(), will_load=will_load, model=model)
     build = Build(backend, graph, request)
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
@@ -93,14 +135,7 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
     return Engine(loaded, dataclasses.replace(entry, timings=timings), device)
 
 
-def open_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Engine:
-    """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
-
-    `graph(network, weights)` defines the network. With a `graph_version` it is called only to build; without one,
-    once on every open, and its network enters the key. An exception from it reaches the caller as it is, and leaves
-    nothing behind. An engine that cannot be saved is returned all the same, with a warning in the log.
-    See EngineOptions for the keywords, and tensoracle.core for the errors.
-    """
+def open_graph(graph: Graph, options: EngineOptions) -> Engine:
     device = _start_cuda(options.get("device"))
     remote = remote_tier(options)
     native = _resolve(graph, options | {"device": device}, remote, will_load=True)
@@ -110,33 +145,63 @@ def open_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Engin
     return engine
 
 
-def _fit_to_push(native: _native.Entry, options: EngineOptions) -> bool:
+def open_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Engine:
+    """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
+
+    `graph` comes from `from_onnx` or `from_torch`, or is a function.
+    `graph(network, weights)` defines the network. With a `graph_version` it is called only to build; without one,
+    once on every open, and its network enters the key. An exception from it reaches the caller as it is, and leaves
+    nothing behind. An engine that cannot be saved is returned all the same, with a warning in the log.
+    See EngineOptions for the keywords, and tensoracle.core for the errors.
+    """
+    return open_graph(_opened(graph, options), options)
+
+
+def _check_if_possible(native: _native.Entry, options: EngineOptions) -> bool:
     """Runs the entry's samples, if it has any and this machine can. Raises SampleCheckError."""
-    if not options.get("samples"):
+    if not json.loads(native.describe())["samples"]:
         return True
     try:
         _load(native, _start_cuda(options.get("device")), None).close()
     except (NoGpuError, IncompatibleEngineError):
         # Each machine that pulls the entry runs them before it uses it.
-        pass
+        _log.info(
+            "there is no GPU for %r here, so it will be checked where it is first loaded", options["name"]
+        )
     except (LoadError, CudaError) as error:
-        _log.warning("%s; its samples could not be run, so %r was not pushed", error, options["name"])
+        _log.warning(
+            "%s; its samples could not be run, so %r is unchecked and was not pushed", error, options["name"]
+        )
         return False
     return True
 
 
-def build_engine(graph: GraphFunction, **options: Unpack[EngineOptions]) -> Entry:
+def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Entry:
     """Makes sure that the cache has the engine, and loads nothing. With TensorRT-RTX it needs no GPU.
 
-    Takes what `open_engine` takes. An engine that cannot be saved raises FileError. One that has samples and is
-    about to be pushed is loaded after all, where there is a GPU for it, and may raise SampleCheckError.
+    Takes what `open_engine` takes. An engine that cannot be saved raises FileError. With `verify`, or before a
+    push of an engine that has samples, it is loaded after all where there is a GPU for it, and may raise
+    SampleCheckError.
     """
     remote = remote_tier(options)
-    native = _resolve(graph, options, remote, will_load=False)
+    native = _resolve(_opened(graph, options), options, remote, will_load=False)
     entry = describe_entry(native)
-    if remote is not None and remote.will_push(entry) and _fit_to_push(native, options):
+    pushes = remote is not None and remote.will_push(entry)
+    wants_check = pushes or options.get("verify") not in (None, False)
+    if wants_check and _check_if_possible(native, options) and pushes and remote is not None:
         remote.push(entry)
     return entry
+
+
+def _refuse_other_than_engine(path: str) -> None:
+    if path.endswith(".onnx"):
+        raise ArgumentError(
+            f"{path!r} is a model, not an engine; call open_engine(from_onnx({path!r}), name=...)"
+        )
+    if os.sep not in path and not path.endswith((".engine", ".plan")) and not os.path.isfile(path):
+        raise MissingFileError(
+            f"there is no engine file {path!r}; for the cached engine of that name, call load_engine(name={path!r})"
+        )
 
 
 def load_engine(
@@ -159,6 +224,8 @@ def load_engine(
     """
     if (path is None) == (name is None and key is None):
         raise ArgumentError("give either a path, or a name or key")
+    if path is not None:
+        _refuse_other_than_engine(path_list([path], "path")[0])
     chosen = _start_cuda(device)
     query = encode_cache(cache_dir, cache_layers) | {"name": name, "key": key, "device": chosen}
     query |= (

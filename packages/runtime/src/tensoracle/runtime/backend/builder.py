@@ -1,7 +1,7 @@
 """Runs a graph function and TensorRT's builder for one request."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
@@ -12,14 +12,15 @@ from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.timed_build import TimedBuild
+from tensoracle.runtime.graphs.protocol import Graph
 
-GraphFunction = Callable[[Any, Weights], object]
+Profiles = Sequence[Mapping[str, Any]]
 
 
-def _add_profiles(builder: Any, config: Any, network: Any, identity: dict[str, Any]) -> None:
+def _add_profiles(builder: Any, config: Any, network: Any, profiles: Profiles) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     ranged = [tensor for tensor in inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
-    for ranges in [identity["inputs"], *identity.get("more_profiles", [])] if ranged else []:
+    for ranges in profiles if ranged else []:
         profile = builder.create_optimization_profile()
         for tensor in ranged:
             declare = profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape
@@ -38,8 +39,8 @@ def _set_capabilities(trt: Any, config: Any, capabilities: list[int]) -> None:
         config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
 
 
-def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any]) -> Any:
-    """Reads nothing but the identity, so no setting can shape the plan without being in its key."""
+def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], profiles: Profiles) -> Any:
+    """Reads only the identity and what follows from it, so no setting can shape the plan without being in its key."""
     settings = identity["settings"]
     config = builder.create_builder_config()
     config.builder_optimization_level = settings["optimization_level"]
@@ -52,13 +53,15 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any]) -
         config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level.upper())
     if isinstance(capabilities := identity["target"].get("compute_capabilities"), list):
         _set_capabilities(trt, config, capabilities)
-    _add_profiles(builder, config, network, identity)
+    _add_profiles(
+        builder, config, network, profiles or [identity["inputs"], *identity.get("more_profiles", [])]
+    )
     return config
 
 
-def _run(graph: GraphFunction, network: Any, weights: Weights, errors: Errors) -> None:
+def _run(graph: Graph, network: Any, weights: Weights, errors: Errors) -> Mapping[str, object]:
     try:
-        graph(network, weights)
+        known = graph.define(network, weights)
     except Exception as error:
         # A layer that TensorRT refuses comes back as None, which fails a line later for no visible reason.
         for message in errors.messages:
@@ -66,20 +69,24 @@ def _run(graph: GraphFunction, network: Any, weights: Weights, errors: Errors) -
         raise
     if errors.messages:
         raise BuildError(errors.explain("TensorRT refused part of the network"))
+    return known
 
 
 class Build:
     """A request's build callback. It runs the graph function once, and keeps the network until `release`."""
 
-    def __init__(self, backend: Backend, graph: GraphFunction, request: _native.Request) -> None:
+    def __init__(self, backend: Backend, graph: Graph, request: _native.Request) -> None:
         self._backend, self._graph, self._request = backend, graph, request
         self._builder: Any = None
         self._network: RetainingNetwork | None = None
+        self._record: dict[str, Any] = {}
 
     def __call__(self, weights: Weights, define_only: bool) -> None:
         """Delivers the network, if it has not yet, and unless `define_only` the plan."""
         network = self._define(weights) if self._network is None else self._network
         if not define_only:
+            types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
+            self._graph.add_checks(self._request, types)
             self._request.set_plan(_native.call_backend(lambda: self._build(network._network)))
             self.release()
 
@@ -98,14 +105,17 @@ class Build:
             flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
             self._network = RetainingNetwork(self._builder.create_network(flags))
             errors.messages.clear()
-            _run(self._graph, self._network, weights, errors)
-        self._request.set_network(json.dumps(record_network(self._network)))
+            known = _run(self._graph, self._network, weights, errors)
+        self._record = {**record_network(self._network), **known}
+        self._request.set_network(json.dumps(self._record))
         return self._network
 
     def _build(self, network: Any) -> Any:
         identity = json.loads(self._request.describe())["identity"]
         with Errors() as errors:
-            config = _configure(self._backend.module, self._builder, network, identity)
+            config = _configure(
+                self._backend.module, self._builder, network, identity, self._record.get("profiles", ())
+            )
             with BuildProgress(identity["name"]) as progress:
                 config.progress_monitor = progress.monitor
                 if self._backend.is_rtx:

@@ -11,6 +11,8 @@ from tensoracle.core import _native
 _log = logging.getLogger("tensoracle.tensorrt")
 # By ILogger.Severity. TensorRT's information is a builder's diary, so it counts as debugging.
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG - 5)
+# The ONNX parser says so of every int64 input and output. A call with another type is refused in any case.
+_INT64_REMINDER = "has Int64 binding."
 
 # For a call whose failure is raised or handled, and for one that only probes.
 ERRORS = (logging.ERROR,)
@@ -50,7 +52,7 @@ class Errors:
 
 
 def _record(severity: Any, message: str) -> None:
-    level = _LEVELS[int(severity)]
+    level = logging.DEBUG if message.endswith(_INT64_REMINDER) else _LEVELS[int(severity)]
     collector = _thread.collector
     if collector is not None:
         if level >= logging.ERROR:

@@ -1,18 +1,36 @@
 """TensorRT's ONNX parser."""
 
-import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tensoracle.core import BackendError, BuildError
 from tensoracle.runtime.backend.library import Backend, active_backend
 from tensoracle.runtime.backend.log import ERRORS, Errors
+from tensoracle.runtime.backend.onnx_gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.onnx_axes import without_placeholders
+from tensoracle.runtime.onnx_files import map_model, read_model
+from tensoracle.runtime.onnx_outline import Node, needed_nodes, nodes_of, outline_of
 
 _MAX_REPORTED = 10
+_FUSED_HEAD_WIDTHS = range(16, 257, 8)
+# The parser's advice for asymmetric quantisation names a flag that only serves the DLA.
+_ASYMMETRIC = ("ASYMMETRIC_QUANTIZATION", "shiftIsAllZeros", "Non-zero zero point")
 
 
-def _describe(error: Any) -> str:
+@dataclass(frozen=True)
+class Source:
+    """What the caller gave, of which the file to parse may be a rewrite."""
+
+    label: str
+    path: Path | None
+    origins: Mapping[str, str]
+    """For a model from PyTorch, each node's place in the module."""
+
+
+def _describe(error: Any, origins: Mapping[str, str]) -> str:
     # Where there is no GPU, TensorRT-RTX adds a CUDA error that has nothing to do with the node.
     lines = (
         line
@@ -20,29 +38,36 @@ def _describe(error: Any) -> str:
         if "cudaError 35" not in line and "cudaError 100" not in line
     )
     description = " ".join(" ".join(lines).split())
+    # All that it says of some operators is the text of an assertion.
+    description = "it is not supported." if description == "false" else description
     if error.node() < 0 or not error.node_operator():
         return description
     name = repr(error.node_name()) if error.node_name() else "with no name"
     functions = "".join(f" in the function {function!r}" for function in error.local_function_stack()[::-1])
-    return f"node {name} ({error.node_operator()}, number {error.node()}){functions}: {description}"
+    place = f" in {origins[error.node_name()]}" if error.node_name() in origins else functions
+    return f"node {name} ({error.node_operator()}, number {error.node()}){place}: {description}"
 
 
-def _explain(backend: Backend, parser: Any, path: Path, logged: list[str]) -> str:
+def _explain(
+    parser: Any, lacking: Mapping[str, object], origins: Mapping[str, str], logged: list[str]
+) -> list[str]:
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    lines = list(dict.fromkeys(map(_describe, errors) if errors else logged))
+    for error in errors:
+        quantises = error.node_operator() in ("QuantizeLinear", "DequantizeLinear")
+        if any(words in error.desc() for words in _ASYMMETRIC) or (quantises and "has type" in error.desc()):
+            return [
+                f"It is quantised asymmetrically, or to uint8 or int32, as in node {error.node_name()!r}.",
+                INT8_RECIPE,
+            ]
+    lines = list(dict.fromkeys([_describe(error, origins) for error in errors] or logged))
     if len(lines) > _MAX_REPORTED:
         lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
-    unknown = {error.node_operator() for error in errors if error.node_operator()}
-    if unknown := {operator for operator in unknown if not parser.supports_operator(operator)}:
-        remedy = "TensorRT-RTX takes no plugins" if backend.is_rtx else "or give plugins that provide them"
-        lines.append(
-            f"It has no {', '.join(sorted(unknown))}: export the model with other operators; {remedy}."
-        )
-    return "\n  ".join([f"{backend.name} {backend.version} cannot import {str(path)!r}:", *lines])
+    if origins and not lacking:
+        lines.append("You can compile the submodules around it, or write that part with other operators.")
+    return lines
 
 
-def parse_model(network: Any, model: mmap.mmap, path: Path) -> Any:
-    """Adds the model to `network`. The parser that it returns owns the weights. Raises BuildError."""
+def create_parser(network: Any) -> Any:
     backend = active_backend()
     if not hasattr(backend.module, "OnnxParser"):
         raise BackendError(
@@ -53,8 +78,60 @@ def parse_model(network: Any, model: mmap.mmap, path: Path) -> Any:
     parser = backend.module.OnnxParser(network._network if retains else network, backend.logger)
     if retains:
         network._retained.append(parser)
-    with Errors(quiet=ERRORS) as errors:
-        parsed = parser.parse(model, str(path))
-    if not parsed:
-        raise BuildError(_explain(backend, parser, path, errors.messages), kind="onnx")
     return parser
+
+
+def _allow_unfused_attention(network: Any, layers: range, *, everywhere: bool) -> None:
+    """The parser demands a fused kernel for each Attention, and there is none for fp32 or an unusual width."""
+    trt = active_backend().module
+    for layer in map(network.get_layer, layers):
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            query = layer.get_input(0)
+            if everywhere or query.dtype == trt.float32 or query.shape[-1] not in _FUSED_HEAD_WIDTHS:
+                # The bindings hand out every layer as the base class.
+                layer.__class__ = trt.IAttentionInputLayer
+                layer.attention.decomposable = True
+
+
+def _lacking(backend: Backend, parser: Any, path: Path, *, parsed: bool) -> dict[str, list[Node]]:
+    # TensorRT's own plugins stand in for operators, so there only the parser can tell.
+    if parsed and not backend.is_rtx:
+        return {}
+    nodes = read_model(path, nodes_of)
+    if not parsed:
+        errors = map(parser.get_error, range(parser.num_errors))
+        by_plugin = {error.node_operator() for error in errors if backend.is_rtx and "plugin" in error.desc()}
+        return lacking_nodes(
+            backend, lambda name: parser.supports_operator(name) and name not in by_plugin, nodes
+        )
+    # TensorRT-RTX's builder fails on some that its parser takes, unless no output needs them.
+    return lacking_nodes(backend, lambda _: True, needed_nodes(nodes, read_model(path, outline_of)))
+
+
+def parse_model(network: Any, path: Path, source: Source) -> Any:
+    """Adds the model to `network`. The parser that it returns owns the weights. Raises BuildError."""
+    backend = active_backend()
+    parser, first = create_parser(network), network.num_layers
+    with map_model(path) as model, Errors(quiet=ERRORS) as errors:
+        parsed = parser.parse(without_placeholders(model), str(path))
+    if parsed:
+        # A model that built as it is must keep its network, which check_graph compares with its entry's.
+        _allow_unfused_attention(network, range(first, network.num_layers), everywhere=path != source.path)
+    lacking = _lacking(backend, parser, path, parsed=parsed)
+    if parsed and not lacking:
+        return parser
+
+    lines = explain_types(read_model(path, outline_of))
+    # For an operator that the parser claims, its own words are an assertion.
+    if not lines and not any(map(parser.supports_operator, lacking)):
+        lines = _explain(parser, lacking, source.origins, errors.messages)
+    if lacking and source.path not in (None, path):
+        # With the tensors' names as the caller knows them.
+        known = read_model(source.path or path, nodes_of)
+        lacking = {
+            name: [node for node in known if node.operator == name] or own for name, own in lacking.items()
+        }
+    if INT8_RECIPE not in lines:
+        lines += explain_operators(backend, lacking, source.origins)
+    heading = f"{backend.name} {backend.version} cannot import {source.label}:"
+    raise BuildError("\n  ".join([heading, *lines]), kind="onnx")

@@ -1,8 +1,11 @@
-"""The builder's progress on a terminal, and its cancellation by Ctrl-C."""
+"""The progress of an export and a build on a terminal, and the builder's cancellation by Ctrl-C."""
 
+import contextlib
+import logging
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Self
 
@@ -11,7 +14,37 @@ from tensoracle.core.progress import can_draw
 from tensoracle.core.terminal import printable, show_status
 from tensoracle.runtime.backend.library import trt
 
+_log = logging.getLogger("tensoracle")
 _REDRAW_SECONDS = 0.25
+
+
+def _keep_drawing(finished: threading.Event, line: Callable[[float], str]) -> None:
+    start, drawn = time.monotonic(), False
+    while not finished.wait(_REDRAW_SECONDS):
+        show_status(line(time.monotonic() - start))
+        drawn = True
+    if drawn:
+        show_status("")
+
+
+@contextlib.contextmanager
+def show_stage(name: str) -> Iterator[Callable[[str], None]]:
+    """Yields the function to call with each stage of an export. A terminal shows it; elsewhere it is logged."""
+    if not can_draw():
+        yield lambda stage: _log.info("exporting %s: %s", name, stage)
+        return
+    stages, finished = [""], threading.Event()
+
+    def line(seconds: float) -> str:
+        return f"exporting {printable(name)}: {seconds:.0f} s, {stages[-1]}"
+
+    drawer = threading.Thread(target=_keep_drawing, args=(finished, line), daemon=True)
+    drawer.start()
+    try:
+        yield stages.append
+    finally:
+        finished.set()
+        drawer.join()
 
 
 class BuildProgress:
@@ -26,7 +59,7 @@ class BuildProgress:
         self._phases: dict[str, tuple[int, int]] = {}
         self._interrupted = False
         self._finished = threading.Event()
-        self._drawer = threading.Thread(target=self._draw, daemon=True)
+        self._drawer = threading.Thread(target=_keep_drawing, args=(self._finished, self._line), daemon=True)
         self._previous_handler: Any = None
 
     def __enter__(self) -> Self:
@@ -68,13 +101,8 @@ class BuildProgress:
 
         return Monitor()
 
-    def _draw(self) -> None:
-        start, drawn = time.monotonic(), False
-        while not self._finished.wait(_REDRAW_SECONDS):
-            line = f"building {self._name}: {time.monotonic() - start:.0f} s"
-            for phase, (done, steps) in list(self._phases.items())[-1:]:
-                line += f", {printable(phase).lower()} {done}/{steps}"
-            show_status(line)
-            drawn = True
-        if drawn:
-            show_status("")
+    def _line(self, seconds: float) -> str:
+        line = f"building {self._name}: {seconds:.0f} s"
+        for phase, (done, steps) in list(self._phases.items())[-1:]:
+            line += f", {printable(phase).lower()} {done}/{steps}"
+        return line

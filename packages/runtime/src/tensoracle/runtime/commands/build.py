@@ -17,10 +17,10 @@ from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.graph_argument import load_graph, user_code
 from tensoracle.runtime.commands.input_files import list_inputs
 from tensoracle.runtime.commands.outcome import entry_document
-from tensoracle.runtime.commands.shapes import merge_bounds, parse_profile, parse_shapes
+from tensoracle.runtime.commands.shapes import merge_bounds, parse_dims, parse_profile, parse_shapes
 from tensoracle.runtime.commands.trtexec import workspace_pool
 from tensoracle.runtime.declaration import EngineOptions, Sample
-from tensoracle.runtime.onnx_graph import OnnxGraph
+from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.opening import build_engine
 
 _BOUNDS = {"min": "the smallest shapes", "opt": "the shapes to tune for", "max": "the largest shapes"}
@@ -87,7 +87,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a file that it reads; repeatable",
     )
 
+    group = parser.add_argument_group("ONNX models")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--dtype", metavar="TYPE", help="compute in float16 or bfloat16; inputs and outputs keep their types")
+    for flag, dtype in (("--fp16", "float16"), ("--bf16", "bfloat16")):
+        add(flag, dest="dtype", action="store_const", const=dtype, help=f"--dtype {dtype}")
+    add = group.add_argument
+    add(
+        "--keep-fp32",
+        **repeated,
+        metavar="PATTERNS",
+        help="operator types or node names, as in Softmax,/head/*",
+    )
+    add("--accumulate", metavar="float32", help="sum matrix products in fp32")
+    add("--outputs", **repeated, metavar="NAMES", help="cut the graph at these tensors")
+    add(
+        "--verify",
+        **repeated,
+        nargs="?",
+        metavar="INPUTS",
+        help="check the engine against onnxruntime, on these saved inputs or on made-up ones; repeatable",
+    )
+    add("--tolerance", type=float, metavar="ERROR", help="the relative error that --verify allows")
+
     add = parser.add_argument_group("shapes").add_argument
+    add(
+        "--dims", **repeated, help="by the axes' names: batch=1/8/32,length=128, with min/opt/max for a range"
+    )
     add("--shapes", **repeated, help="ids:8x64,mask:8x64, or min/opt/max as in ids:1x1/8x64/64x512")
     for bound, summary in _BOUNDS.items():
         add(f"--{bound}-shapes", f"--{bound}Shapes", **repeated, metavar="SHAPES", help=summary)
@@ -160,20 +186,34 @@ def _profiles(options: argparse.Namespace) -> list[Any]:
     return [first, *further] if first or not further else further
 
 
+def _read(argument: str) -> dict[str, Any]:
+    with ExitStack() as stack:
+        return {name: tensor.read() for name, tensor in list_inputs([argument], stack).items()}
+
+
+def _rewrites(options: argparse.Namespace) -> dict[str, Any]:
+    lists = {
+        name: [part for text in getattr(options, name) for part in text.split(",")]
+        for name in ("keep_fp32", "outputs")
+    }
+    given = {"dtype": options.dtype, "accumulate": options.accumulate} | lists
+    return {name: value for name, value in given.items() if value}
+
+
 def _samples(options: argparse.Namespace) -> list[Sample]:
     if (options.atol or options.rtol) and not options.sample:
         raise UsageError("--atol and --rtol are for --sample, and there is none")
 
-    def read(argument: str) -> dict[str, Any]:
-        with ExitStack() as stack:
-            return {name: tensor.read() for name, tensor in list_inputs([argument], stack).items()}
-
     return [
-        Sample(read(inputs), read(outputs), options.atol, options.rtol) for inputs, outputs in options.sample
+        Sample(_read(inputs), _read(outputs), options.atol, options.rtol)
+        for inputs, outputs in options.sample
     ]
 
 
 def execute(options: argparse.Namespace) -> Outcome:
+    if options.graph is None and options.onnx is None and any(options.verify[-1:]):
+        # In `--verify model.onnx`, the flag has no value.
+        options.graph, options.verify[-1] = options.verify[-1], None
     if (options.graph is None) == (options.onnx is None):
         raise UsageError(
             "name one GRAPH: model.onnx (or --onnx=model.onnx), module:function or file.py:function"
@@ -183,13 +223,14 @@ def execute(options: argparse.Namespace) -> Outcome:
     options.graph = options.onnx if options.graph is None else options.graph
     profiles, params = _profiles(options), dict(options.param)
     samples = _samples(options)
-    graph, name = load_graph(options.graph, params)
+    graph, name = load_graph(options.graph, params, _rewrites(options))
     if isinstance(graph, OnnxGraph) and options.weights:
         raise UsageError("--weights is for a graph function; an ONNX model brings its own")
     if options.output:
         sources = [
             *options.weights,
             *(file for pair in options.sample for file in pair),
+            *filter(None, options.verify),
             *options.graph_files,
             *options.plugins,
             *getattr(graph, "graph_files", ()),
@@ -200,16 +241,24 @@ def execute(options: argparse.Namespace) -> Outcome:
         for key, value in vars(options).items()
         if key in EngineOptions.__annotations__ and value is not None
     }
+    given["dims"] = parse_dims(options.dims)
+    given["verify"] = [_read(file) for file in options.verify if file] or bool(options.verify)
     try:
         with user_code(options.graph):
             entry = build_engine(
                 graph, **{"name": name, "inputs": profiles, "params": params, "samples": samples} | given
             )
     except SignatureError as error:
-        if "Range" not in str(error) and not str(error).startswith("inputs "):
+        if "Range" not in str(error) and not str(error).startswith(("inputs ", "dims ")):
             raise
+        whole = (
+            f" `tensoracle inspect {options.graph}` prints a whole line."
+            if isinstance(graph, OnnxGraph)
+            else ""
+        )
         raise SignatureError(
-            f"{error}\nHere, inputs is --shapes NAME:8x64, or NAME:1x1/8x64/64x512 for a Range (min/opt/max)."
+            f"{error}\nHere, inputs is --shapes NAME:8x64, or NAME:1x1/8x64/64x512 for a Range (min/opt/max), "
+            f"and dims is --dims NAME=1/8/32.{whole}"
         ) from None
     assert entry.path is not None
     if options.output and not (options.output.exists() and options.output.samefile(entry.path)):

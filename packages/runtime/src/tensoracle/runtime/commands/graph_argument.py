@@ -12,11 +12,12 @@ import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from tensoracle.core import ArgumentError, BuildError, MissingFileError, TensoracleError
 from tensoracle.core.frame import UsageError
-from tensoracle.runtime.backend.builder import GraphFunction
-from tensoracle.runtime.onnx_graph import from_onnx
+from tensoracle.runtime.graphs.function import GraphFunction
+from tensoracle.runtime.graphs.onnx_model import from_onnx
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _FUNCTION = re.compile(rf"(?:(?P<file>.+\.py)|(?P<module>{_DOTTED})):(?P<name>{_DOTTED})")
@@ -78,8 +79,13 @@ def _bind(function: object, text: str, params: Mapping[str, object]) -> GraphFun
     return functools.partial(function, **params) if params else function
 
 
-def load_graph(text: str, params: Mapping[str, object]) -> tuple[GraphFunction, str]:
-    """The graph function, with `params` bound as keywords, and a name for its engine."""
+def load_graph(
+    text: str, params: Mapping[str, object], rewrites: Mapping[str, Any]
+) -> tuple[GraphFunction, str]:
+    """The graph function, with `params` bound as keywords, and a name for its engine.
+
+    `rewrites` are the keywords of `from_onnx`.
+    """
     text = os.path.expanduser(text)
     match = None if os.path.exists(text) else _FUNCTION.fullmatch(text)
     if match is None:
@@ -87,7 +93,12 @@ def load_graph(text: str, params: Mapping[str, object]) -> tuple[GraphFunction, 
             raise UsageError(f"name the graph function too, as in {text}:graph")
         if params:
             raise UsageError("--param is for a graph function; an ONNX model takes none")
-        return from_onnx(text), Path(text).stem
+        return from_onnx(text, **rewrites), Path(text).stem
+    if rewrites:
+        raise UsageError(
+            "--dtype, --fp16, --bf16, --keep-fp32, --accumulate and --outputs are for an ONNX model; "
+            "a graph function is strongly typed, and chooses its own types and outputs"
+        )
     with user_code(f"importing {match['file'] or match['module']}"):
         found: object = (
             _import_file(Path(match["file"])) if match["file"] else _import_module(match["module"])

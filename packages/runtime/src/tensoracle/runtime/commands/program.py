@@ -9,11 +9,17 @@ from types import ModuleType
 
 from tensoracle.core import __version__, frame
 from tensoracle.core.terminal import WRONG_USAGE
-from tensoracle.runtime.commands import bench, build, doctor, run
+from tensoracle.runtime.commands import bench, build, doctor, inspect, run
 from tensoracle.runtime.commands.trtexec import advice_for
 
 # Each has `configure(parser)`, and `execute(options)`, which returns a frame.Outcome.
-_COMMANDS: dict[str, ModuleType] = {"build": build, "run": run, "bench": bench, "doctor": doctor}
+_COMMANDS: dict[str, ModuleType] = {
+    "build": build,
+    "inspect": inspect,
+    "run": run,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 def _command_main(name: str, argv: Sequence[str] | None = None, program: str = "tensoracle") -> int:
@@ -35,6 +41,7 @@ def _command_main(name: str, argv: Sequence[str] | None = None, program: str = "
 
 
 build_main = functools.partial(_command_main, "build")
+inspect_main = functools.partial(_command_main, "inspect")
 run_main = functools.partial(_command_main, "run")
 bench_main = functools.partial(_command_main, "bench")
 doctor_main = functools.partial(_command_main, "doctor")

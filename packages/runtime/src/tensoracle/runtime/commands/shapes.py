@@ -15,6 +15,7 @@ _ITEM = re.compile(
     rf"(?P<shapes>{_SHAPE}(?:/{_SHAPE}/{_SHAPE})?)\s*(?:,\s*|$)",
     re.IGNORECASE,
 )
+_DIM = re.compile(r"\s*'?(.+?)'?\s*[=:]\s*([0-9]{1,18})(?:/([0-9]{1,18})/([0-9]{1,18}))?\s*")
 
 
 def _shape(text: str) -> Shape:
@@ -44,6 +45,21 @@ def parse_profile(texts: Iterable[str], flag: str) -> dict[str, Shape | Range]:
             if profile.setdefault(name, shapes) != shapes:
                 raise UsageError(f"{flag} gives {name!r} two different shapes")
     return profile
+
+
+def parse_dims(texts: Iterable[str]) -> dict[str, tuple[int, int, int]]:
+    """All uses of --dims, as in `batch=1/8/32,length=128`. Raises UsageError."""
+    dims: dict[str, tuple[int, int, int]] = {}
+    for item in (item for text in texts for item in re.findall(r"(?:'[^']*'|[^,])+", text) or [""]):
+        match = _DIM.fullmatch(item)
+        if match is None:
+            raise UsageError(
+                f"--dims has {item!r}; write NAME=SIZE or NAME=MIN/OPT/MAX, as in batch=1/8/32,length=128"
+            )
+        bounds = int(match[2]), int(match[3] or match[2]), int(match[4] or match[2])
+        if dims.setdefault(match[1], bounds) != bounds:
+            raise UsageError(f"--dims gives {match[1]!r} two different sizes")
+    return dims
 
 
 def parse_shapes(texts: Iterable[str], flag: str) -> dict[str, Shape]:

@@ -4,12 +4,12 @@ import argparse
 import re
 from collections.abc import Container, Iterable
 
-_TYPED = (
-    "there are no precision flags: networks are strongly typed, so export the model in the types to run in"
-)
 _NO_BUILDER_SETTING = "this setting of the builder is not offered; TensorRT's default applies"
 _ADVICE = {
-    "fp16 bf16 fp8 int8 int4 best precisionConstraints layerPrecisions layerOutputTypes": _TYPED,
+    "fp16 bf16": "an engine's precision is chosen when it is built: give it to `tensoracle build`",
+    "best": "networks are strongly typed, so choose one precision: `tensoracle build --fp16` or --bf16",
+    "fp8 int8 int4": "networks are strongly typed: quantise the model first, so that it has QuantizeLinear nodes",
+    "precisionConstraints layerPrecisions layerOutputTypes": "use `tensoracle build --fp16 --keep-fp32 PATTERN`",
     "calib calibProfile minShapesCalib optShapesCalib maxShapesCalib": (
         "there is no calibration: quantise the model first, so that it has QuantizeLinear nodes"
     ),
@@ -56,7 +56,7 @@ _ADVICE = {
         "use `tensoracle compare` on the outputs of `tensoracle run`, or `tensoracle build --sample`"
     ),
     "markDebug markUnfusedTensorsAsDebugTensors saveDebugTensors saveAllDebugTensors": (
-        "make the tensor an output of the model"
+        "make the tensor an output, with `tensoracle build --outputs NAME`"
     ),
     "dumpProfile exportProfile separateProfileRun dumpLayerInfo exportLayerInfo profilingVerbosity nvtxMode": (
         "layers are neither listed nor timed one by one"

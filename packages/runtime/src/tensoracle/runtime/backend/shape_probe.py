@@ -1,0 +1,56 @@
+"""Asks TensorRT what it makes of a model, without building it."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tensoracle.core import BackendError
+from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.backend.log import COMPLAINTS, Errors
+from tensoracle.runtime.backend.onnx_gaps import lacking_nodes
+from tensoracle.runtime.backend.onnx_parser import create_parser
+from tensoracle.runtime.onnx_outline import Node
+
+
+def _empty_network() -> tuple[Any, Any]:
+    """With its builder, which must outlive it."""
+    backend = active_backend()
+    with Errors() as errors:
+        try:
+            builder = backend.module.Builder(backend.logger)
+        except (TypeError, AttributeError):
+            raise BackendError(errors.explain(f"{backend.name} could not create a builder")) from None
+    return builder, builder.create_network(
+        1 << int(backend.module.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    )
+
+
+class ShapeProbe:
+    def __init__(self, define: Callable[[Any], object]) -> None:
+        """`define(network)` returns what must stay alive. Raises what it raises."""
+        self._builder, self._network = _empty_network()
+        self._parser = define(self._network)
+        inputs = map(self._network.get_input, range(self._network.num_inputs))
+        self._inputs = {tensor.name: tensor for tensor in inputs}
+        self.shape_inputs = {
+            name: math.prod(tensor.shape) for name, tensor in self._inputs.items() if tensor.is_shape_tensor
+        }
+        """The number of elements of each input whose values are sizes."""
+
+    @staticmethod
+    def lacking(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+        """By operator, the nodes that the active backend has no layer for."""
+        _builder, network = _empty_network()
+        return lacking_nodes(active_backend(), create_parser(network).supports_operator, nodes)
+
+    def fits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
+        """Whether every layer can work out its shape from inputs of these."""
+        with Errors(quiet=COMPLAINTS) as errors:
+            try:
+                for name, shape in shapes.items():
+                    # The parser renames an input that is an output too.
+                    self._inputs.get(name, self._inputs.get(f"__{name}")).shape = shape  # type: ignore[union-attr]
+                outputs = map(self._network.get_output, range(self._network.num_outputs))
+                return all(0 not in tuple(tensor.shape) for tensor in outputs) and not errors.messages
+            except (RuntimeError, ValueError):
+                return False

@@ -1,0 +1,225 @@
+"""Python values and code as text for a key: the same in any folder and on any machine.
+
+Code is known by its bytecode, so a comment is no change, and a file that was edited after its import misleads nobody.
+The caller's own code is followed through its globals. An installed library is known by its version. What cannot be
+described is known by its class alone, and left to the module's witness.
+"""
+
+import argparse
+import collections
+import decimal
+import enum
+import fractions
+import functools
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensoracle.core import _native
+
+_MAX_DEPTH, _MAX_ITEMS, _MAX_TEXT = 12, 32, 120
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype)
+_BY_REPR = (*_PLAIN, decimal.Decimal, fractions.Fraction, re.Pattern)
+_OPEN_STANDARD_CLASSES = (types.SimpleNamespace, argparse.Namespace)
+# They say where a model was loaded from, or to.
+PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "hf_device_map", "_is_hf_initialized"}
+_DEVICE = re.compile(r"cpu|cuda(:\d+)?")
+
+
+def _digest(text: str) -> str:
+    return _native.digest_bytes(text.encode(errors="backslashreplace"))[:32]
+
+
+@functools.cache
+def library_version(package: str) -> str | None:
+    """That of an installed library, without a build's tag such as +cpu. None for the caller's own code."""
+    state = getattr(sys.modules.get(package), "__dict__", {})
+    file, version = Path(state.get("__file__") or "."), getattr(sys.modules.get(package), "__version__", None)
+    if package in sys.stdlib_module_names and (
+        not state.get("__file__") or file.is_relative_to(sys.base_prefix)
+    ):
+        return "standard"
+    folder = file.parents[1] if file.name == "__init__.py" else file.parent
+    installed = folder.name in ("site-packages", "dist-packages") or any(
+        folder.glob(f"{package}-*.dist-info")
+    )
+    return (
+        version.partition("+")[0] if isinstance(version, str) and (installed or package == "torch") else None
+    )
+
+
+def _code_text(code: types.CodeType, docstring: object = None) -> str:
+    def constant(value: object) -> str:
+        if isinstance(value, types.CodeType):
+            return _code_text(value)
+        if isinstance(value, frozenset):
+            return repr(sorted(map(repr, value)))
+        return "None" if value is docstring else repr(value)
+
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    constants = list(map(constant, code.co_consts))
+    return repr((code.co_code, code.co_exceptiontable, code.co_names, code.co_freevars, arguments, constants))
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (
+        name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value)
+    )
+    return sorted({*code.co_names, *inner})
+
+
+class Describer:
+    """Writes values as flat facts, `dotted name -> text`, so that a miss can name the one that changed."""
+
+    def __init__(self, special: Callable[[Any], str | None]) -> None:
+        """`special` describes the values that the caller knows, and gives None for the others."""
+        self.code: dict[str, str] = {}
+        self.globals: dict[str, str] = {}
+        self.libraries: dict[str, str] = {}
+        self._special = special
+        # With each object, so that its id is not reused.
+        self._seen: dict[int, tuple[str, object]] = {}
+        self._labels: collections.Counter[str] = collections.Counter()
+
+    def _is_library(self, module: object) -> bool:
+        package = str(module).partition(".")[0]
+        version = library_version(package)
+        if version not in (None, "standard"):
+            self.libraries[package] = str(version)
+        return version is not None
+
+    def _label(self, value: Any, module: object, name: str) -> str:
+        """A new name for a class or a function. Only a library's has its module: the caller's may be `__main__`."""
+        label = f"{module}.{name}" if self._is_library(module) else name
+        self._labels[label] += 1
+        label += f"#{self._labels[label]}" if self._labels[label] > 1 else ""
+        self._seen[id(value)] = label, value
+        return label
+
+    def name_class(self, kind: type) -> str:
+        if id(kind) in self._seen:
+            return self._seen[id(kind)][0]
+        label = self._label(kind, kind.__module__, kind.__qualname__)
+        is_library = self._is_library(kind.__module__)
+        for name, member in sorted(vars(kind).items()):
+            function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            if isinstance(function, types.FunctionType):
+                # What a constructor did is in the attributes. A library's class may have been patched.
+                patched = not self._is_library(function.__globals__.get("__name__"))
+                if name not in ("__init__", "__annotate_func__") and (
+                    patched or not is_library or name == "forward"
+                ):
+                    self.globals[f"{label}.{name}"] = self._name_function(function)
+            elif not is_library and not name.startswith(("__", "_abc_")):
+                self.describe(member, f"{label}.{name}", self.globals)
+        bases = [self.name_class(base) for base in kind.__bases__ if base is not object]
+        if bases and not is_library:
+            self.globals[f"{label}.__bases__"] = ", ".join(bases)
+        return label
+
+    def _name_function(self, function: types.FunctionType) -> str:
+        if id(function) in self._seen:
+            return self._seen[id(function)][0]
+        # Not __module__, which functools.wraps copies from another function.
+        code, module = function.__code__, function.__globals__.get("__name__")
+        label = self._label(function, module, code.co_qualname)
+        self.code[label] = _digest(_code_text(code, function.__doc__))
+        bound: dict[str, Any] = {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                bound[name] = cell.cell_contents
+            except ValueError:  # The variable has no value yet.
+                continue
+        if self._is_library(module):
+            # A decorator, around what may be the caller's function.
+            bound = {name: value for name, value in bound.items() if isinstance(value, types.FunctionType)}
+        else:
+            names = _names_in(code)
+            bound |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+            bound |= {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
+            bound |= self._members(bound, names, set())
+        for name, value in bound.items():
+            if value is not None and name != "__name__":
+                self.describe(value, f"{label}:{name}", self.globals)
+        return label
+
+    def _members(self, bound: Mapping[str, Any], names: Iterable[str], visited: set[int]) -> dict[str, Any]:
+        """What code with these names may take from the caller's own modules among `bound`."""
+        members: dict[str, Any] = {}
+        for prefix, value in bound.items():
+            if isinstance(value, types.ModuleType) and id(value) not in visited:
+                visited.add(id(value))
+                if not self._is_library(value.__name__):
+                    found = {f"{prefix}.{name}": vars(value)[name] for name in names if name in vars(value)}
+                    members |= found | self._members(found, names, visited)
+        return members
+
+    def _scalar(self, value: Any) -> str | None:
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and value[1:] and os.path.isabs(value)):
+            return "a path" if not isinstance(value, str) or os.path.exists(value) else repr(value)
+        if isinstance(value, str) and _DEVICE.fullmatch(value):
+            return "a device"
+        if isinstance(value, enum.Enum):
+            return f"{type(value).__qualname__}.{value.name} = {value.value!r}"
+        if isinstance(value, _BY_REPR):
+            return repr(value)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return f"{value.dtype}{list(value.shape)} {_native.digest_bytes(value.tobytes())[:32]}"
+        if isinstance(value, type):
+            return self.name_class(value)
+        if isinstance(value, types.FunctionType):
+            return self._name_function(value)
+        if isinstance(value, types.ModuleType):
+            return value.__name__ if self._is_library(value.__name__) else "a module"
+        if isinstance(value, types.BuiltinFunctionType | types.MethodDescriptorType | np.ufunc):
+            return f"{getattr(value, '__module__', None)}.{value.__name__}"
+        return self._special(value)
+
+    def _parts(self, value: Any) -> tuple[str, list[tuple[object, Any]]]:
+        kind = type(value)
+        if isinstance(value, types.MethodType):
+            return "a method", [("function", value.__func__), ("self", value.__self__)]
+        if isinstance(value, functools.partial):
+            return "a partial", [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+        if isinstance(value, list | tuple | collections.deque):
+            return f"{len(value)} items", list(enumerate(value))
+        if isinstance(value, set | frozenset):
+            return "a set", list(enumerate(sorted(value, key=lambda item: self._scalar(item) or "")))
+        if isinstance(value, Mapping):
+            keys = [self._scalar(key) or type(key).__qualname__ for key in value]
+            return f"keys {', '.join(keys)}", list(enumerate(value.values()))
+        if hasattr(kind, "__wrapped__") or isinstance(value, functools._lru_cache_wrapper):
+            return self.name_class(kind), [("function", value.__wrapped__)]
+        # A logger, a lock or a file holds the state of the process.
+        standard = library_version(kind.__module__.partition(".")[0]) == "standard"
+        if standard and not isinstance(value, _OPEN_STANDARD_CLASSES):
+            return kind.__qualname__, []
+        slots = {
+            name: getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"
+        }
+        state = dict(getattr(value, "__dict__", {})) | slots
+        return self.name_class(kind), [
+            (name, state[name]) for name in sorted(state.keys() - PROVENANCE, key=str)
+        ]
+
+    def describe(self, value: Any, name: str, facts: dict[str, str], depth: int = 0) -> None:
+        """Adds `value` to `facts` under `name`, and its parts under longer names."""
+        if (text := self._scalar(value)) is None and id(value) in self._seen:
+            text = f"as {self._seen[id(value)][0]}"
+        if text is None:
+            text, parts = self._parts(value)
+            # Equal tuples may or may not be one object.
+            if parts and not isinstance(value, tuple | frozenset | types.MethodType):
+                self._seen[id(value)] = name, value
+            is_long = len(parts) > _MAX_ITEMS and isinstance(parts[0][0], int)
+            inner = {} if is_long else facts
+            for key, part in parts if depth < _MAX_DEPTH else ():
+                self.describe(part, f"{name}.{key}", inner, depth + 1)
+            text += f" {_digest(repr(inner))}" if is_long else ""
+        facts[name] = text if len(text) <= _MAX_TEXT else f"{text[:24]}... {_digest(text)}"

@@ -1,0 +1,228 @@
+"""An ONNX model as a graph."""
+
+import logging
+import os
+import resource
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tensoracle.core import ArgumentError, Weights
+from tensoracle.core.paths import PathLike, path_list
+from tensoracle.runtime.backend.onnx_gaps import warn_of_doubles
+from tensoracle.runtime.backend.onnx_parser import Source, parse_model
+from tensoracle.runtime.declaration import EngineOptions, Profile
+from tensoracle.runtime.graphs.dims import resolve_profiles
+from tensoracle.runtime.graphs.onnx_verification import Verification
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.references import References, identify_check
+from tensoracle.runtime.graphs.rewrites import Rewrites, converter
+from tensoracle.runtime.onnx_files import OnnxError, model_files, read_model
+from tensoracle.runtime.onnx_outline import Outline, is_placeholder, outline_of
+
+_log = logging.getLogger("tensoracle")
+_SPARE_DESCRIPTORS = 512
+
+
+def _ties_placeholders(outline: Outline, profiles: Iterable[Profile]) -> bool:
+    """Whether an engine that takes such axes to be equal would refuse some of the declared shapes."""
+    for profile in profiles:
+        sizes: dict[str, list[tuple[int, ...]]] = {}
+        for port in (port for port in outline.inputs if port.name in profile):
+            bounds = profile[port.name]
+            for name, *ends in zip(port.axes, bounds.min, bounds.max, strict=False):
+                if isinstance(name, str) and name and is_placeholder(name):
+                    sizes.setdefault(name, []).append(tuple(ends))
+        if any(
+            len(axes) > 1 and len({size for ends in axes for size in ends}) > 1 for axes in sizes.values()
+        ):
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class OnnxGraph:
+    """A graph function, from `from_onnx`. Every open takes the present content of `graph_files` into the identity."""
+
+    graph_files: tuple[Path, ...]
+    """The model, then its external data."""
+    rewrites: Rewrites = field(default_factory=Rewrites)
+    _origins: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    _folder: object = field(default=None, repr=False, compare=False)
+    """Holds the files of a model that came from memory."""
+    # Change it if the same files could come to give another network.
+    graph_version: ClassVar[str] = "onnx-1"
+
+    @property
+    def path(self) -> Path:
+        return self.graph_files[0]
+
+    def __call__(self, network: Any, weights: object = None) -> Any:
+        """Adds the model to `network`, and returns the parser, which owns the weights.
+
+        The network of `open_engine` keeps the parser alive. With one of your own, keep it until the build ends.
+        """
+        return self._define(network)[0]
+
+    def _define(self, network: Any) -> tuple[Any, str | None]:
+        """The parser, and the coarsest type of a model that was rewritten."""
+        # Otherwise the engine would hold data that is not in its identity.
+        if model_files(self.path) != self.graph_files:
+            raise OnnxError(
+                f"{str(self.path)!r} now names other external data than when from_onnx read it; call from_onnx again",
+                kind="changed",
+            )
+        label = repr(str(self.path)) if self._folder is None else "the ONNX model"
+        source = Source(label, self.path, self._origins)
+        precision = None
+        if asked := self.rewrites.asked():
+            convert = converter(f"from_onnx's {next(iter(asked))}=", "onnx")
+            model = convert.load_model(self.path)
+            convert.rewrite(model, **asked)
+            precision = convert.coarsest_type(model)
+            with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
+                path = convert.save_model(model, Path(folder))
+                del model
+                parser = parse_model(network, path, source)
+        else:
+            parser = parse_model(network, self.path, source)
+        return parser, precision
+
+
+class OpenedOnnx(Graph):
+    def __init__(self, graph: OnnxGraph, options: EngineOptions) -> None:
+        super().__init__(options)
+        self._graph, self.graph_version, self.graph_files = graph, graph.graph_version, graph.graph_files
+        self._outline = outline = read_model(graph.path, outline_of)
+        self._outputs = graph.rewrites.outputs or tuple(port.name for port in outline.outputs)
+        ports = [*outline.inputs, *(port for port in outline.outputs if port.name in self._outputs)]
+        if doubles := dict.fromkeys(port.name for port in ports if port.dtype == "float64"):
+            _log.warning("%s", warn_of_doubles(list(doubles)))
+
+        own_names = {self.network_name(port.name): port.name for port in outline.inputs}
+        declared = [
+            {own_names.get(name, name): bounds for name, bounds in own.items()} for own in self.profiles
+        ]
+        self._own_profiles = resolve_profiles(
+            {port.name: port.axes for port in outline.inputs}, declared, self.dims
+        )
+        self.profiles = [
+            {self.network_name(name): bounds for name, bounds in profile.items()}
+            for profile in self._own_profiles
+        ]
+        verify = options.get("verify")
+        self._verification = None
+        if verify is not None and verify is not False:
+            self._verification = Verification(verify, outline, self._own_profiles)
+        elif self.limits:
+            raise ArgumentError(
+                "tolerance is the limit of verify's check; give verify=True, or inputs to verify on"
+            )
+        self._precision: str | None = None
+
+    def network_name(self, input_name: str) -> str:
+        # The parser's name for an input that is an output too.
+        passed_through = input_name in self._outputs and any(
+            port.name == input_name for port in self._outline.inputs
+        )
+        return f"__{input_name}" if passed_through else input_name
+
+    def identify(self) -> Mapping[str, object]:
+        facts = self._graph.rewrites.identify()
+        if _ties_placeholders(self._outline, self._own_profiles):
+            facts["unnamed_axes"] = "independent"
+        if self._verification:
+            facts |= {"verify": self._verification.identify()} | identify_check(self.limits)
+        return facts
+
+    def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
+        _, self._precision = self._graph._define(network)
+        return (
+            {"fp32_products": False}
+            if self._graph.rewrites.accumulate and self._precision != "float32"
+            else {}
+        )
+
+    def references(self) -> References | None:
+        if self._verification is None:
+            return None
+        convert = converter("verify=", "onnx")
+        converter("verify=", "onnx", "onnxruntime")
+        model = convert.load_model(self._graph.path)
+        if self._graph.rewrites.outputs:
+            convert.cut_at(model, self._outputs)
+        precision = self._precision or convert.coarsest_type(model)
+        with convert.reference_session(model) as run:
+            samples = self._verification.answers(run, self.network_name)
+        return References(samples, "the model in onnxruntime", precision)
+
+
+class _OwnedFolder:
+    """A temporary folder that goes with this object, in the process that made it."""
+
+    def __init__(self) -> None:
+        self.path, owner = Path(tempfile.mkdtemp(prefix="tensoracle-")), os.getpid()
+        weakref.finalize(self, _OwnedFolder._remove, self.path, owner)
+
+    @staticmethod
+    def _remove(path: Path, owner: int) -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _allow_open_files(count: int) -> None:
+    """TensorRT's parser holds all of a model's files, and one for each tensor can pass the usual limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * count + _SPARE_DESCRIPTORS
+    if count > soft // 4 and 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def _save_copy(model: Any, folder: Path) -> tuple[Path, Mapping[str, str]]:
+    """Without PyTorch's notes of files and lines, which would make a miss of a new comment."""
+    convert = converter(f"from_onnx with a {type(model).__name__}", "onnx")
+    copy = convert.copy_model(model)
+    origins = convert.take_origins(copy)
+    return convert.save_model(copy, folder), origins
+
+
+def from_onnx(
+    path: PathLike | Any,
+    *,
+    dtype: object = None,
+    keep_fp32: str | Iterable[str] | None = None,
+    accumulate: object = None,
+    outputs: str | Iterable[str] | None = None,
+) -> OnnxGraph:
+    """The graph of an ONNX model, for `open_engine` and `build_engine`.
+
+    `path` is a file, of which no weights are read here, or a `ModelProto` or torch's `ONNXProgram`, which is copied.
+    The model and all its external data enter the identity by content, whatever `graph_version` is given.
+
+    `dtype` is "float16" or "bfloat16" to compute in; inputs and outputs keep their types. `keep_fp32` exempts
+    operator types, and nodes by pattern. `accumulate="float32"` sums matrix products in fp32. `outputs` names the
+    tensors to cut the graph at. These need the `onnx` extra on a miss.
+
+    Raises MissingFileError, or OnnxError for a file that is no whole model or whose external data is outside its
+    folder. A node that TensorRT cannot import raises BuildError when the engine is built.
+    """
+    rewrites = Rewrites.parse(dtype, keep_fp32, accumulate, outputs)
+    if type(path).__name__ in ("ModelProto", "ONNXProgram"):
+        folder = _OwnedFolder()
+        copy, origins = _save_copy(path, folder.path)
+        return OnnxGraph(model_files(copy), rewrites, origins, folder)
+    if hasattr(path, "named_modules"):
+        raise ArgumentError(
+            "from_onnx takes an ONNX model; for a PyTorch module, call from_torch(module, example)"
+        )
+    (name,) = path_list([path], "path")
+    if not name or "\0" in name:
+        raise ArgumentError(f"path is {name!r}; name an ONNX file")
+    # Links stay as they are: external data is beside the link, as in the Hugging Face cache.
+    files = model_files(Path(name).absolute())
+    _allow_open_files(len(files))
+    return OnnxGraph(files, rewrites)

@@ -1,0 +1,117 @@
+"""The inputs on which an ONNX model's engine is checked: those of `verify=`, or made-up ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensoracle.core import ArgumentError, BuildError
+from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.runtime.declaration import Profile
+from tensoracle.runtime.graphs.dims import format_axes
+from tensoracle.runtime.graphs.references import (
+    Arrays,
+    Reference,
+    Shapes,
+    at_bound,
+    at_other_shapes,
+    holds,
+    identify_arrays,
+    resized,
+)
+from tensoracle.runtime.lossless import convert
+from tensoracle.runtime.onnx_outline import Outline, Port
+
+
+def _made_up(port: Port, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[Any]:
+    dtype = numpy_dtype(port.dtype)
+    if "mask" in port.name.lower():
+        return np.ones(shape, dtype)
+    if "float" in port.dtype:
+        return np.asarray(random.standard_normal(shape, np.float32), dtype)
+    # Every table has the rows 0 and 1. Bytes are pixels.
+    return np.asarray(random.integers(0, 256 if port.dtype == "uint8" else 2, shape), dtype)
+
+
+def _gives_values(port: Port, profile: Profile) -> bool:
+    """Whether its Range is one of values, as a shape tensor's is."""
+    bounds = profile.get(port.name)
+    fixed = all(isinstance(size, int) for size in port.axes)
+    return bounds is not None and fixed and "int" in port.dtype and not bounds.min == bounds.max == port.axes
+
+
+class Verification:
+    def __init__(self, verify: object, outline: Outline, profiles: Sequence[Profile]) -> None:
+        """Raises ArgumentError for inputs that the model or the profiles do not take."""
+        self._ports = outline.inputs
+        self._values = {
+            port.name: profiles[0][port.name].opt for port in self._ports if _gives_values(port, profiles[0])
+        }
+        self._profiles = [
+            {name: bounds for name, bounds in profile.items() if name not in self._values}
+            for profile in profiles
+        ]
+        listed = [] if verify is True else [verify] if isinstance(verify, Mapping) else verify
+        if not isinstance(listed, list | tuple) or not all(isinstance(inputs, Mapping) for inputs in listed):
+            raise ArgumentError(
+                f"verify is a {type(verify).__name__}; give True, or a list of inputs by name, as in [{{'x': x}}]"
+            )
+        self._given = [self._checked(index, inputs) for index, inputs in enumerate(listed)]
+
+    def _checked(self, index: int, inputs: Mapping[str, Any]) -> Arrays:
+        names = [port.name for port in self._ports]
+        if set(inputs) != set(names):
+            raise ArgumentError(f"verify[{index}] has {list(inputs)}, but the model's inputs are {names}")
+        arrays = {}
+        for port in self._ports:
+            label, given = f"verify[{index}][{port.name!r}]", inputs[port.name]
+            array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+            fits = len(port.axes) == array.ndim and all(
+                isinstance(axis, str) or axis == size
+                for axis, size in zip(port.axes, array.shape, strict=True)
+            )
+            if not fits:
+                raise ArgumentError(
+                    f"{label} has the shape {array.shape}; the model takes {format_axes(port.axes)}"
+                )
+            arrays[port.name] = convert(array, numpy_dtype(port.dtype), label)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        if not any(holds(profile, shapes) for profile in self._profiles):
+            raise ArgumentError(f"verify[{index}] has the shapes {shapes}, which are outside dims and inputs")
+        return arrays
+
+    def identify(self) -> object:
+        return list(map(identify_arrays, self._given)) or "made-up inputs"
+
+    def _make_up(self) -> Arrays:
+        fixed = {
+            port.name: tuple(size for size in port.axes if isinstance(size, int)) for port in self._ports
+        }
+        shapes, random = at_bound(self._profiles[0], fixed, "opt"), np.random.default_rng(0)
+        return {
+            port.name: np.array(self._values[port.name], port.dtype).reshape(shapes[port.name])
+            if port.name in self._values
+            else _made_up(port, shapes[port.name], random)
+            for port in self._ports
+        }
+
+    def answers(self, run: Callable[[Arrays], Arrays], network_name: Callable[[str], str]) -> list[Reference]:
+        """For each set of inputs, and for the first at other shapes. Raises BuildError."""
+
+        def answer(inputs: Arrays) -> Reference:
+            return Reference({network_name(name): array for name, array in inputs.items()}, run(inputs))
+
+        def answer_at(shapes: Shapes) -> Reference:
+            return answer({name: resized(array, shapes[name]) for name, array in listed[0].items()})
+
+        listed = self._given or [self._make_up()]
+        try:
+            references = [answer(inputs) for inputs in listed]
+        except BuildError as error:
+            advice = (
+                "" if self._given else "\nThose inputs were made up; give real ones, as in verify=[{'x': x}]."
+            )
+            raise BuildError(f"{error}{advice}", kind=error.kind) from None
+        done = [{name: array.shape for name, array in inputs.items()} for inputs in listed]
+        return [*references, *at_other_shapes(answer_at, self._profiles, done)]

@@ -1,0 +1,61 @@
+"""What one open needs of its graph, whatever the kind."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tensoracle.core import Weights, _native
+from tensoracle.runtime.declaration import EngineOptions, Profile, Sample, check_keywords, parse_profiles
+from tensoracle.runtime.graphs.dims import parse_dims
+from tensoracle.runtime.graphs.references import References, add_references, parse_tolerance
+
+
+class Graph:
+    """A graph together with the options of one open. A kind overrides what it has."""
+
+    graph_version: str | None = None
+    """With none, the network that `define` makes enters the key."""
+    graph_files: tuple[Path, ...] = ()
+    takes_weights = False
+
+    def __init__(self, options: EngineOptions) -> None:
+        check_keywords(options)
+        self.profiles: list[Profile] = parse_profiles(options.get("inputs"))
+        """As they enter the key."""
+        self.dims = parse_dims(options.get("dims"))
+        self.limits = parse_tolerance(options.get("tolerance"))
+
+    def identify(self) -> Mapping[str, object]:
+        """What else enters the key. It imports no exporter and no ONNX library."""
+        return {}
+
+    def network_name(self, input_name: str) -> str:
+        """What TensorRT calls one of the model's inputs."""
+        return input_name
+
+    def declared(self, options: EngineOptions) -> EngineOptions:
+        """`options` with the ranges resolved, and the inputs under TensorRT's names."""
+        samples = [
+            replace(sample, inputs={self.network_name(name): value for name, value in sample.inputs.items()})
+            if isinstance(sample, Sample) and isinstance(sample.inputs, Mapping)
+            else sample
+            for sample in options.get("samples") or ()
+        ]
+        return options | {"inputs": self.profiles, "samples": samples}
+
+    def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
+        """Fills in `network`. Returns the fields of its record that the graph knows better."""
+        raise NotImplementedError
+
+    def references(self) -> References | None:
+        """The source's own answers. It is called after `define`, and only to build."""
+        return None
+
+    def disowns(self, entry: _native.Entry) -> str | None:
+        """Why an entry with the right key is not this graph's after all."""
+        return None
+
+    def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
+        if references := self.references():
+            add_references(request, references, self.limits, types)

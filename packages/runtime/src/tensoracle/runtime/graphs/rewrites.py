@@ -1,0 +1,69 @@
+"""The rewrites that a caller asks of a model. tensoracle-convert carries them out, and is imported on a miss only."""
+
+import importlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Self
+
+from tensoracle.core import ArgumentError, BackendError
+
+# Raise a rewrite's version when it would make another network of the same model.
+_VERSIONS = {"dtype": 1, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
+_SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+
+
+def converter(purpose: str, extra: str, module: str = "tensoracle.convert.onnx") -> ModuleType:
+    """Imports `module`. Raises BackendError, naming the extra to install."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise BackendError(
+            f"{purpose} needs the module {error.name}; install tensoracle-runtime[{extra}]. "
+            "An engine that is already in the cache opens without it.",
+            kind="not_installed",
+        ) from None
+
+
+def _type_name(given: object, what: str, allowed: tuple[str, ...]) -> str | None:
+    # A string, a NumPy type or dtype, or a torch.dtype.
+    name = str(getattr(given, "__name__", given)).removeprefix("torch.")
+    if given is not None and _SPELLINGS.get(name, name) not in allowed:
+        raise ArgumentError(f"{what} is {given!r}; give {' or '.join(map(repr, allowed))}, or None")
+    return None if given is None else _SPELLINGS.get(name, name)
+
+
+def _names(given: object, what: str) -> tuple[str, ...]:
+    listed = () if given is None else (given,) if isinstance(given, str) else given
+    names = tuple(listed) if isinstance(listed, Iterable) else (listed,)
+    if not all(isinstance(name, str) and name for name in names):
+        raise ArgumentError(f"{what} is {given!r}; give a list of names")
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    dtype: str | None = None
+    keep_fp32: tuple[str, ...] = ()
+    accumulate: str | None = None
+    outputs: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, dtype: object, keep_fp32: object, accumulate: object, outputs: object = None) -> Self:
+        """Raises ArgumentError."""
+        if outputs is not None and not (outputs := _names(outputs, "outputs")):
+            raise ArgumentError("outputs is empty; name a tensor, or leave it out for the model's own")
+        return cls(
+            _type_name(dtype, "dtype", ("float16", "bfloat16", "float32")),
+            tuple(sorted(_names(keep_fp32, "keep_fp32"))),
+            _type_name(accumulate, "accumulate", ("float32",)),
+            _names(outputs, "outputs"),
+        )
+
+    def asked(self) -> dict[str, Any]:
+        """The keywords of the converter's `rewrite`. Empty if the model stays as it is."""
+        return {name: value for name, value in vars(self).items() if value}
+
+    def identify(self) -> dict[str, object]:
+        asked = self.asked()
+        return asked | {"rewrite_versions": {name: _VERSIONS[name] for name in asked}} if asked else {}

@@ -1,0 +1,104 @@
+"""A PyTorch module as a graph. This file does not import torch: a program that calls `from_torch` has it."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tensoracle.core import ArgumentError
+from tensoracle.runtime.graphs.dims import Axes
+from tensoracle.runtime.graphs.references import Arrays
+from tensoracle.runtime.graphs.rewrites import Rewrites
+from tensoracle.runtime.graphs.torch_axes import NamedAxes, parse_axes
+
+if TYPE_CHECKING:
+    from tensoracle.runtime.graphs.torch_call import Call
+
+_log = logging.getLogger("tensoracle")
+_INPUT_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
+
+
+@dataclass(frozen=True, eq=False)
+class TorchGraph:
+    """A module and an example of its call, from `from_torch`. Every open takes the module as it is then."""
+
+    module: Any = field(repr=False)
+    rewrites: Rewrites
+    _call: "Call" = field(repr=False)
+    _example: Arrays = field(repr=False)
+    _devices: dict[str, Any] = field(repr=False)
+    _axes: Axes | None = field(repr=False)
+
+    @property
+    def input_names(self) -> list[str]:
+        """The engine's names for the example's tensors, which `axes` and `inputs` use."""
+        return list(self._example)
+
+
+def _plain_module(module: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        advice = {
+            "ExportedProgram": "pass program.module()",
+            "ONNXProgram": "pass it to from_onnx",
+            "ModelProto": "pass it to from_onnx",
+        }.get(
+            type(module).__name__, "wrap a function in a module's forward, and give an ONNX file to from_onnx"
+        )
+        raise ArgumentError(f"module is a {type(module).__name__}, not a torch.nn.Module; {advice}")
+    # What torch.compile returns.
+    module = module._modules.get("_orig_mod", module)
+    for path, child in module.named_modules():
+        if isinstance(child, torch.jit.ScriptModule):
+            raise ArgumentError(
+                f"{repr(path) if path else 'the module'} is TorchScript, which torch.export does not take; give the "
+                "module that it was made from, or export it with torch.onnx.export(dynamo=False) for from_onnx"
+            )
+    return module
+
+
+def from_torch(
+    module: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    *,
+    axes: NamedAxes | None = None,
+    dtype: object = None,
+    keep_fp32: str | Iterable[str] | None = None,
+    accumulate: object = None,
+) -> TorchGraph:
+    """The graph of a PyTorch module, for `open_engine` and `build_engine`. The module is never changed.
+
+    `args` and `kwargs` are an example of its call, which is copied. `args` may also be one tensor, or a mapping of
+    keywords such as a tokenizer's result. Its tensors become the engine's inputs, and everything else a constant.
+    `axes` names the axes that vary, as in `{"input_ids": {0: "batch", 1: "length"}}`, for `dims` to give their sizes.
+    `dtype`, `keep_fp32` and `accumulate` are as for `from_onnx`, and `keep_fp32` takes submodules' paths too.
+
+    The module is exported only on a miss, which needs the `torch` extra. Raises ArgumentError.
+    """
+    module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
+    from tensoracle.runtime.graphs.torch_call import Call
+    from tensoracle.runtime.graphs.torch_replica import dtype_of, to_array
+
+    tensors: list[tuple[str, Any]] = []
+    call = Call(module, args, kwargs, tensors)
+    for name, tensor in tensors:
+        if dtype_of(tensor) not in _INPUT_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_sparse:
+            raise ArgumentError(
+                f"the example's {name!r} is {dtype_of(tensor)}, {tensor.layout}, on {tensor.device}; an engine takes "
+                f"dense tensors of {', '.join(_INPUT_TYPES)}"
+            )
+    example = {name: to_array(tensor).copy() for name, tensor in tensors}
+    if len(example) != len(tensors):
+        raise ArgumentError(f"two of the example's tensors have one name, in {[name for name, _ in tensors]}")
+    if training := [path for path, child in module.named_modules() if child.training]:
+        _log.warning(
+            "%s is in training mode; the engine computes what it does in evaluation mode, with no dropout and with "
+            "the running statistics. Call .eval() first.",
+            f"the submodule {training[0]!r}" if training[0] else f"the {type(module).__name__}",
+        )
+    named = None if axes is None else parse_axes(axes, {name: array.shape for name, array in example.items()})
+    return TorchGraph(
+        module, rewrites, call, example, {name: tensor.device for name, tensor in tensors}, named
+    )

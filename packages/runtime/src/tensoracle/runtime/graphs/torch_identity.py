@@ -1,0 +1,120 @@
+"""What stands for a PyTorch module in the key: its tensors, classes, code, attributes and hooks."""
+
+import os
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from tensoracle.core import ArgumentError, _native
+from tensoracle.runtime.graphs.code_identity import PROVENANCE, Describer, library_version
+from tensoracle.runtime.graphs.torch_replica import dtype_of
+from tensoracle.runtime.graphs.torch_structure import Branch, Leaf, Structure
+
+_MAX_THREADS = 8
+_TOP = "(top)"
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# nn.Module's own: the tensors, children and forward hooks are listed apart, and the rest is for training and saving.
+_NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile", *PROVENANCE}
+
+
+def describe_tensor(tensor: torch.Tensor) -> str:
+    """Its type, shape and content, wherever it is."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return ", ".join(describe_tensor(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    if tensor.is_meta:
+        return f"{dtype_of(tensor)}{list(tensor.shape)} with no values"
+    dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    dense = dense.resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
+    content = dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
+    return f"{dtype_of(tensor)}{list(tensor.shape)} {_native.digest_bytes(content)[:32]}"
+
+
+def describe_tensors(module: torch.nn.Module) -> dict[str, dict[str, str]]:
+    """The weights and the buffers, by name. Raises ArgumentError for one that has no values."""
+    groups = {
+        "weights": dict(module.named_parameters(remove_duplicate=False)),
+        "buffers": dict(module.named_buffers(remove_duplicate=False)),
+    }
+    distinct = {}
+    for name, tensor in (pair for group in groups.values() for pair in group.items()):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            remedy = "load its weights onto the CPU or a GPU" if tensor.is_meta else "call the module once"
+            raise ArgumentError(f"the module's {name!r} has no values yet; {remedy} first")
+        distinct[id(tensor)] = tensor
+    # The other threads copy on their own stream, which does not wait for this one's.
+    for device in {tensor.device for tensor in distinct.values() if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
+        texts = dict(zip(distinct, pool.map(describe_tensor, distinct.values()), strict=True))
+    return {
+        kind: {name: texts[id(tensor)] for name, tensor in group.items()} for kind, group in groups.items()
+    }
+
+
+def _describe_argument(describer: Describer, structure: Structure, name: str, facts: dict[str, str]) -> None:
+    if isinstance(structure, Branch):
+        children = structure.items + structure.attributes
+        kind = describer.name_class(structure.kind) if structure.attributes else structure.family
+        facts[name] = f"{kind} of {[key for key, _ in children]}"
+        for key, child in children:
+            _describe_argument(describer, child, f"{name}.{key}", facts)
+    elif isinstance(structure, Leaf):
+        facts[name] = "a tensor"
+    elif isinstance(structure.value, str):
+        # Here a path or a device is what the caller means.
+        facts[name] = structure.text
+    else:
+        describer.describe(structure.value, name, facts)
+
+
+def identify_module(module: torch.nn.Module, arguments: Mapping[str, Structure]) -> dict[str, dict[str, str]]:
+    """`arguments` are the example's. Nothing here depends on a folder, a device or the example's values."""
+    tensors = describe_tensors(module)
+    paths = {id(child): path or _TOP for path, child in module.named_modules()}
+    names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+
+    def special(value: Any) -> str | None:
+        if id(value) in paths or id(value) in names:
+            return f"the module's {paths.get(id(value)) or names[id(value)]}"
+        if isinstance(value, torch.Tensor):
+            return describe_tensor(value)
+        if isinstance(value, torch.device):
+            return "a device"
+        return str(value) if isinstance(value, torch.dtype | torch.memory_format | torch.layout) else None
+
+    describer = Describer(special)
+    facts: dict[str, dict[str, str]] = {"modules": {}, "attributes": {}, "hooks": {}, "example": {}}
+
+    def describe_hooks(hooks: Mapping[int, Any], name: str) -> None:
+        for index, hook in enumerate(hooks.values()):
+            describer.describe(hook, f"{name}.{index}", facts["hooks"])
+
+    for path, child in module.named_modules():
+        prefix = f"{path}." if path else ""
+        # A child that stands in two places has the path of the first.
+        children = [
+            name if paths.get(id(own)) == prefix + name else f"{name}={paths.get(id(own))}"
+            for name, own in child._modules.items()
+        ]
+        facts["modules"][path or _TOP] = f"{describer.name_class(type(child))}({', '.join(children)})"
+        for name in sorted(vars(child).keys() - _NOT_ATTRIBUTES):
+            describer.describe(vars(child)[name], prefix + name, facts["attributes"])
+        for kind in _FORWARD_HOOKS:
+            describe_hooks(getattr(child, kind), prefix + kind[1:])
+    for kind in _FORWARD_HOOKS:
+        describe_hooks(getattr(torch.nn.modules.module, f"_global{kind}"), f"(every module).{kind[1:]}")
+    for name, structure in arguments.items():
+        _describe_argument(describer, structure, name, facts["example"])
+    libraries = {"python": "{}.{}".format(*sys.version_info), "torch": str(library_version("torch"))}
+    return (
+        tensors
+        | facts
+        | {
+            "code": describer.code,
+            "globals": describer.globals,
+            "libraries": describer.libraries | libraries,
+        }
+    )

@@ -1,0 +1,137 @@
+"""Running a module without changing it, in fp32."""
+
+import contextlib
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensoracle.core.dtypes import numpy_dtype
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy in evaluation mode that shares the parameters, and has its own buffers, attributes and hooks.
+
+    A forward may fill a cache or install hooks, and an export swaps tensors for fake ones. A deep copy would double
+    the weights, and fails on a lock.
+    """
+    originals = list(module.modules())
+    copies: dict[int, Any] = {id(original): object.__new__(type(original)) for original in originals}
+
+    def copy(value: Any) -> Any:
+        kind = type(value)
+        if id(value) in copies:
+            return copies[id(value)]
+        if kind in (dict, OrderedDict):
+            result = copies[id(value)] = kind()
+            result.update((key, copy(item)) for key, item in value.items())
+            return result
+        if kind is list:
+            copies[id(value)] = []
+            copies[id(value)].extend(map(copy, value))
+            return copies[id(value)]
+        if kind in (tuple, set):
+            return kind(map(copy, value))
+        if kind is types.MethodType:
+            return types.MethodType(value.__func__, copy(value.__self__))
+        if kind is functools.partial:
+            return functools.partial(copy(value.func), *copy(value.args), **copy(value.keywords))
+        if kind is torch.Tensor:
+            return copies.setdefault(id(value), value.detach().clone())
+        return value
+
+    for original in originals:
+        state = vars(copies[id(original)])
+        state.update((name, copy(value)) for name, value in vars(original).items())
+        # Not eval(), which a class may override to change its weights.
+        state["training"] = False
+        state.pop("_compiled_call_impl", None)
+    replica: torch.nn.Module = copies[id(module)]
+    return replica
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in _HALVES else value
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+
+class _InFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Widens each 16-bit operand as it is used, so no second copy of the weights is needed.
+
+    Any such mode also turns off nn.Transformer's fast path, which the export does not take either.
+    """
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        kinds: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if function in (torch.Tensor.half, torch.Tensor.bfloat16):
+            function = torch.Tensor.float
+        return function(
+            *map(_widened, args), **{name: _widened(value) for name, value in (kwargs or {}).items()}
+        )
+
+
+@contextlib.contextmanager
+def plain_inference() -> Iterator[None]:
+    """Without gradients, and without the caller's autocast or inference mode."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False)
+        if torch.is_autocast_enabled("cuda")
+        else contextlib.nullcontext(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def in_fp32() -> Iterator[None]:
+    """So that every machine and device gives the same answer, but for the order of sums."""
+    backends = torch.backends
+    with contextlib.ExitStack() as stack:
+        for backend in (
+            backends.cuda.matmul,
+            backends.cudnn.conv,
+            backends.cudnn.rnn,
+            backends.mkldnn.matmul,
+        ):
+            if backend.fp32_precision in ("tf32", "bf16"):
+                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+        stack.enter_context(plain_inference())
+        stack.enter_context(_InFp32())
+        yield
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """On the host, and of the same type even if NumPy lacks it. It may share the tensor's memory."""
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
+    raw: NDArray[Any] = dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
+    return raw.view(numpy_dtype(dtype_of(tensor))).reshape(tensor.shape)
+
+
+def to_tensor(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """A copy."""
+    dtype = getattr(torch, array.dtype.name)
+    if not array.size:
+        return torch.empty(array.shape, dtype=dtype, device=device)
+    return torch.from_numpy(array.flatten().view(np.uint8)).view(dtype).reshape(array.shape).to(device)

@@ -1,0 +1,162 @@
+import logging
+
+import numpy as np
+import pytest
+from onnx_models import onnx, relative_error, stored, tensoracle, weights, written
+from small_graphs import affine
+
+from tensoracle.core import ArgumentError, BuildError, SampleCheckError
+from tensoracle.runtime import build_engine, from_onnx, load_engine, open_engine
+
+onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+
+W = weights(16, 16)
+PRODUCT = "g (float[rows,16] x) => (float[rows,16] y) { y = MatMul(x, w) }"
+ROWS = {"rows": (1, 4, 8)}
+
+
+def test_the_fp32_models_answers_are_stored_for_the_inputs_and_two_more_shapes(tmp_path):
+    graph, x = from_onnx(written(tmp_path / "m.onnx", PRODUCT, w=W), dtype="float16"), weights(3, 16)
+    samples = stored(build_engine(graph, name="m", dims=ROWS, verify=[{"x": x}]))
+    assert [record["tensors"]["x"]["shape"] for record, _ in samples] == [[3, 16], [1, 16], [4, 16]]
+    assert (samples[0][1]["x"] == x.ravel()).all()
+    for record, tensors in samples:
+        assert relative_error(tensors["y"], (tensors["x"].reshape(-1, 16) @ W).ravel()) < 1e-6
+        assert record["rule"]["outputs"]["y"]["limit"] == 3e-2
+
+
+def test_the_inputs_and_the_tolerance_are_in_the_key(tmp_path):
+    path, x = written(tmp_path / "m.onnx", PRODUCT, w=W), weights(3, 16)
+    np.savez(tmp_path / "inputs.npz", x=x)
+    choices = [
+        {},
+        {"verify": True},
+        {"verify": {"x": x}},
+        {"verify": [{"x": 2 * x}]},
+        {"verify": True, "tolerance": 0.5},
+    ]
+    entries = [build_engine(from_onnx(path), name="m", dims=ROWS, **options) for options in choices]
+    assert len({entry.key for entry in entries}) == 5
+    assert [stored(entries[index])[0][0]["rule"]["outputs"]["y"]["limit"] for index in (1, 4)] == [1e-2, 0.5]
+    for index, arguments in [
+        (1, ["--verify", path]),
+        (2, [path, "--verify", tmp_path / "inputs.npz"]),
+        (4, [path, "--verify", "--tolerance=0.5"]),
+    ]:
+        assert (
+            tensoracle("build", "--dims=rows=1/4/8", *arguments, "--no-build", "--json").json["key"]
+            == entries[index].key
+        )
+
+
+def test_a_large_output_is_stored_in_part(tmp_path):
+    path = written(
+        tmp_path / "m.onnx",
+        "g (float[1024,1] x) => (float[1024,4096] y) { y = Mul(x, w) }",
+        w=weights(1, 4096),
+    )
+    ((record, tensors),) = stored(build_engine(from_onnx(path), name="m", verify=True))
+    whole = (tensors["x"][:, None] * weights(1, 4096)).ravel()
+    assert tensors["y"].size < whole.size / 10
+    assert (tensors["y"] == whole[:: record["tensors"]["y"]["step"]]).all()
+
+
+def test_a_half_model_is_checked_against_itself_in_fp32(tmp_path):
+    path = written(tmp_path / "m.onnx", PRODUCT.replace("float", "float16"), w=W.astype(np.float16))
+    record, tensors = stored(build_engine(from_onnx(path), name="m", dims=ROWS, verify=True))[0]
+    assert (tensors["x"].dtype, tensors["y"].dtype, record["rule"]["outputs"]["y"]["limit"]) == (
+        "float16",
+        "float32",
+        3e-2,
+    )
+    assert (
+        relative_error(tensors["y"], (tensors["x"].reshape(-1, 16).astype("f8") @ W.astype("f2")).ravel())
+        < 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"verify": [{"z": W}]}, r"has \['z'\], but the model's inputs are \['x'\]"),
+        ({"verify": [{"x": W[:2, :3]}]}, r"the model takes \(rows, 16\)"),
+        ({"verify": [{"x": W}]}, "outside dims"),
+        ({"verify": W}, "a list of inputs by name"),
+        ({"tolerance": 0.1}, "give verify=True"),
+        ({"verify": True, "tolerance": -1}, "a relative error"),
+        ({"verify": True, "tolerance": {"z": 1}}, "the outputs are 'y'"),
+    ],
+)
+def test_wrong_options_are_named(tmp_path, options, words):
+    with pytest.raises(ArgumentError, match=words):
+        build_engine(from_onnx(written(tmp_path / "m.onnx", PRODUCT, w=W)), name="m", dims=ROWS, **options)
+
+
+def test_a_graph_function_has_nothing_to_be_verified_against(options):
+    with pytest.raises(ArgumentError, match="give samples"):
+        build_engine(affine, **options, verify=True)
+
+
+def test_made_up_inputs_that_the_model_refuses_ask_for_real_ones(tmp_path):
+    text = "g (int64[4] ids) => (float[4,16] y) { far = Add(ids, k)  y = Gather(w, far) }"
+    with pytest.raises(BuildError, match=r"(?s)onnxruntime cannot run the model.*give real ones"):
+        build_engine(
+            from_onnx(written(tmp_path / "m.onnx", text, w=W, k=np.array(100))), name="m", verify=True
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", ["test_triu_pos", "test_lstm_batchwise", "test_maxpool_2d_ceil_output_size_reduce_by_one"]
+)
+def test_what_tensorrt_miscompiles_is_never_served(name, tmp_path):
+    texts = {
+        "test_triu_pos": (
+            "g (int64[4,5] x, int64 k) => (int64[4,5] y) { y = Trilu(x, k) }",
+            {"x": np.arange(1, 21).reshape(4, 5), "k": np.array(2)},
+        ),
+        "test_lstm_batchwise": (
+            "g (float[3,1,2] x, float[1,28,2] w, float[1,28,7] r) => (float[3,1,1,7] y, float[3,1,7] h) { y, h = LSTM<hidden_size=7, layout=1>(x, w, r) }",
+            {
+                "x": np.arange(1, 7, dtype="f4").reshape(3, 1, 2),
+                "w": np.full((1, 28, 2), 0.3, "f4"),
+                "r": np.full((1, 28, 7), 0.3, "f4"),
+            },
+        ),
+        "test_maxpool_2d_ceil_output_size_reduce_by_one": (
+            "g (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = MaxPool<ceil_mode=1, kernel_shape=[1,1], strides=[2,2]>(x) }",
+            {"x": np.arange(1, 5, dtype="f4").reshape(1, 1, 2, 2)},
+        ),
+    }
+    text, inputs = texts[name]
+    path = written(tmp_path / "m.onnx", '<ir_version: 10, opset_import: ["" : 22]>' + text)
+    expected = pytest.importorskip("onnx.reference").ReferenceEvaluator(onnx.load(path)).run(None, inputs)
+    try:
+        found = open_engine(from_onnx(path), name="m", verify=[inputs])(inputs)
+    except (SampleCheckError, BuildError, ValueError) as error:
+        print(f"MEASURED {name} is refused: {error}")
+        return
+    for one, other in zip(found.values(), expected, strict=True):
+        assert relative_error(one, other) < 1e-2
+
+
+@pytest.mark.gpu
+def test_an_overflow_is_refused_and_not_pushed_and_the_advice_mends_it(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "tensoracle")
+    text = "g (float[rows,16] x) => (float[rows,16] y) { a = MatMul(x, big)  y = MatMul(a, big) }"
+    path, remote = written(tmp_path / "m.onnx", text, big=W * 1000), tmp_path / "remote"
+    remote.mkdir()
+    options = {"name": "m", "dims": ROWS, "verify": True, "remote": remote, "push": True}
+    for attempt in (build_engine, open_engine):
+        with pytest.raises(SampleCheckError, match=r"output 'y' .*not finite.*limit is 0.03.*bfloat16"):
+            attempt(from_onnx(path, dtype="float16"), **options)
+    with pytest.raises(SampleCheckError):
+        load_engine(name="m")
+    assert not list(remote.rglob("*.engine"))
+    for mended in (from_onnx(path, dtype="bfloat16"), from_onnx(path, dtype="float16", keep_fp32="MatMul")):
+        assert relative_error(open_engine(mended, **options)(x=W[:5])["y"], W[:5] @ W @ W * 1e6) < 2e-2
+    with pytest.raises(
+        SampleCheckError,
+        match=r"relative error of [0-9.e-]+ against the model in onnxruntime; the limit is 1e-05",
+    ):
+        open_engine(from_onnx(path, dtype="bfloat16"), **options, tolerance=1e-5)

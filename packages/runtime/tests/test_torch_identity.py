@@ -1,0 +1,201 @@
+"""Which modules are hits. One engine is built; a miss then shows in the error that forbids building."""
+
+import copy
+import importlib.util
+import logging
+import os
+import sys
+import textwrap
+import threading
+
+import pytest
+from torch_models import torch
+
+from tensoracle.core import CacheMissError
+from tensoracle.runtime import build_engine, from_torch
+
+SOURCE = '''
+import logging, os, torch
+from torch import nn
+
+LIMIT = 50.0
+log = logging.getLogger(__name__)
+
+def bounded(x, low=-50.0):
+    return x.clamp(low, LIMIT)
+
+class Net(nn.Module):
+    """A docstring."""
+    power = 1
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+        self.register_buffer("offset", torch.ones(8), persistent=False)
+        self.table = torch.ones(8)
+        self.settings = {"scale": 2.0}
+        self.folder = os.path.dirname(__file__)
+
+    def forward(self, x, shift=0):
+        """Another."""
+        log.debug("forward")
+        y = self.body(x) * self.settings["scale"] + self.offset * self.table + shift
+        return bounded(y) ** self.power * float(os.environ.get("NET_GAIN", 1))
+'''
+
+
+def load(folder, source=SOURCE, name="net"):
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.py").write_text(source)
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.Net().eval()
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built")
+    build_engine(
+        from_torch(load(folder), torch.randn(2, 8)), name="net", cache_dir=folder, dims={"batch": (1, 2, 4)}
+    )
+    return folder
+
+
+@pytest.fixture
+def look_up(cache):
+    def find(module, *example, no_build=True, **keywords):
+        graph = from_torch(module, *(example or [torch.randn(2, 8)]), **keywords)
+        return build_engine(
+            graph, name="net", cache_layers=[cache], dims={"batch": (1, 2, 4)}, no_build=no_build
+        )
+
+    return find
+
+
+def test_the_same_weights_and_code_are_a_hit_in_any_folder_and_with_any_comments(tmp_path, look_up):
+    reworded = "# A comment.\n\n" + SOURCE.replace("Another.", "Other words.").replace(
+        "        y = ", "        # Here too.\n        y = "
+    )
+    module = load(tmp_path, reworded, "renamed")
+    module(torch.randn(2, 8))
+    assert look_up(module).reason == "hit"
+    assert look_up(copy.deepcopy(module), (), {"x": torch.randn(3, 8), "shift": 0}).reason == "hit"
+    assert look_up(torch.compile(module)).reason == "hit"
+
+
+def test_a_hit_in_a_new_process_imports_no_exporter(tmp_path, cache, run_python):
+    load(tmp_path)
+    code = """
+        sys.modules.update(dict.fromkeys(["onnx", "onnx_ir", "onnxscript", "onnxruntime", "tensoracle.convert"]))
+        sys.path.insert(0, folder)
+        import net, torch
+        before = set(sys.modules)
+        graph = from_torch(net.Net().eval(), torch.randn(2, 8))
+        print(build_engine(graph, name="net", cache_dir=cache, dims={"batch": (1, 2, 4)}).reason)
+        print([name for name in set(sys.modules) - before if name.startswith(("torch.onnx", "torch._dynamo", "sympy"))])
+    """
+    assert run_python(code, folder=str(tmp_path), cache=str(cache))[0].splitlines() == ["hit", "[]"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("m.body[0].weight.data[3, 3] += 1e-6", "weights.body.0.weight"),
+        ("m.offset[0] = 1.0000001", "buffers.offset"),
+        ("m.table[7] = 2", "attributes.table"),
+        ("m.settings['scale'] = 3.0", "attributes.settings.*'2.0' -> '3.0'"),
+        ("m.body[1] = torch.nn.GELU().eval()", "modules.body.1"),
+        (
+            "m.body[0].register_forward_hook(lambda module, inputs, output: output.clamp(-99, 99))",
+            "hooks.body.0.forward_hooks",
+        ),
+        ("m.register_forward_pre_hook(lambda module, inputs: None)", "hooks.forward_pre_hooks"),
+        ("m.body[1].forward = lambda x: x.relu()", "attributes.body.1.forward"),
+        ("type(m).power = 1.0", "globals.Net.power"),
+        ("m.half()", "weights.body.0.bias"),
+    ],
+)
+def test_a_changed_module_is_a_miss_that_says_which(tmp_path, look_up, change, words):
+    exec(change, {"m": (module := load(tmp_path)), "torch": torch})
+    with pytest.raises(CacheMissError, match=words):
+        look_up(module)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("+ shift", "- shift", "code.Net.forward"),
+        ("x.clamp(low, LIMIT)", "x.clip(low, LIMIT)", "code.bounded"),
+        ("LIMIT = 50.0", "LIMIT = 60.0", "globals.bounded:LIMIT"),
+        ("low=-50.0", "low=-60.0", "globals.bounded:.defaults"),
+    ],
+)
+def test_changed_code_is_a_miss_even_if_the_example_cannot_tell(tmp_path, look_up, old, new, words):
+    with pytest.raises(CacheMissError, match=words):
+        look_up(load(tmp_path, SOURCE.replace(old, new)))
+
+
+def test_a_patched_library_class_and_a_global_hook_are_misses(tmp_path, look_up, monkeypatch):
+    module = load(tmp_path)
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.raises(CacheMissError, match="every module"),
+    ):
+        look_up(module)
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda self, x: x.clamp(0, 99))
+    with pytest.raises(CacheMissError, match=r"ReLU\.forward"):
+        look_up(module)
+
+
+def test_another_call_or_precision_is_a_miss(tmp_path, look_up):
+    module = load(tmp_path)
+    with pytest.raises(CacheMissError, match=r"example.shift: \(none\) -> '1'"):
+        look_up(module, (torch.randn(2, 8), 1))
+    with pytest.raises(CacheMissError, match=r"model\.dtype"):
+        look_up(module, dtype=torch.float16)
+
+
+def test_the_witness_sees_what_the_key_cannot_and_both_entries_stay(tmp_path, look_up, monkeypatch):
+    module = load(tmp_path)
+    first = look_up(module)
+    monkeypatch.setenv("NET_GAIN", "1.001")
+    with pytest.raises(CacheMissError, match="answer_to_the_example"):
+        look_up(module)
+    second = look_up(module, no_build=False)
+    assert second.built
+    assert "answer_to_the_example" in second.reason
+    assert look_up(module).key == second.key != first.key
+    monkeypatch.delenv("NET_GAIN")
+    assert look_up(module).key == first.key
+
+
+def test_a_module_in_training_mode_gets_a_message_and_the_engine_of_its_evaluation(tmp_path, look_up, caplog):
+    module = load(tmp_path)
+    module.body.train()
+    assert look_up(module).reason == "hit"
+    assert ("tensoracle", logging.WARNING) in [
+        record[:2] for record in caplog.record_tuples if "'body' is in training mode" in record[2]
+    ]
+    assert module.body.training
+
+
+def test_attributes_that_cannot_be_described_do_no_harm(tmp_path, look_up):
+    module = load(tmp_path)
+    module.extras = [
+        threading.Lock(),
+        sys.stdout,
+        os,
+        iter(()),
+        {1, "a"},
+        range(10**9),
+        list(range(10**4)),
+        object(),
+    ]
+    module.extras.append(module.extras)
+    keys = set()
+    for _ in range(2):
+        with pytest.raises(CacheMissError, match=r"attributes\.extras") as caught:
+            look_up(module)
+        keys.add(textwrap.shorten(str(caught.value), 40))
+    assert len(keys) == 1
