@@ -69,12 +69,21 @@ nb::object call_backend(nb::handle work) {
   return result;
 }
 
-void call_shielded(nb::handle function, const nb::args& arguments) {
+nb::object call_shielded(nb::handle function, const nb::args& arguments) {
   try {
-    function(*arguments);
+    return function(*arguments);
   } catch (nb::python_error& failure) {
     raise_later(failure);
+    return nb::bool_(false);
   }
+}
+
+nb::object after_signals(nb::object value, nb::handle) {
+  while (PyErr_CheckSignals() != 0) {
+    nb::python_error failure;
+    raise_later(failure);
+  }
+  return value;
 }
 
 const part gates([](nb::module_& m) {
@@ -92,8 +101,11 @@ const part gates([](nb::module_& m) {
         "is "
         "torn down afterwards.");
   m.def("call_shielded", &call_shielded,
-        nb::sig("def call_shielded(function: object, /, *arguments: object) -> None"),
-        "Calls `function` for a caller that would swallow its exception, and has that raised later.");
+        nb::sig("def call_shielded(function: object, /, *arguments: object) -> object"),
+        "Calls `function` for a caller that would swallow its exception, and has that raised later. The "
+        "result is then False.");
+  m.def("after_signals", &after_signals, "value"_a, "owner"_a,
+        "Runs the handlers of waiting signals, shielded likewise, and returns `value`.");
   m.def("is_exiting", &gate_is_shut);
 });
 

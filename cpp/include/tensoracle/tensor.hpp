@@ -134,6 +134,9 @@ class tensor {
     }
     std::copy(values.begin(), values.end(), static_cast<T*>(data()));
   }
+  // Without this, `tensor({2}, int64_values)` would take 2 for a type and the values for a shape.
+  template <class T>
+  tensor(std::initializer_list<int64_t> shape, const std::vector<T>& values) : tensor(dims(shape), values) {}
 
   tensoracle_dtype dtype() const { return dtype_; }
   const dims& shape() const { return shape_; }

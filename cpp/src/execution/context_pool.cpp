@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "execution/graphs/capture_lock.hpp"
+
 namespace tensoracle::core {
 namespace {
 
@@ -31,6 +33,7 @@ Context::Context(LoadedEngine& engine, const tensoracle_signature& signature, te
 Context::~Context() {
   BackendCalls& backend = *engine_.backend;
   const auto turn = backend.turn();
+  const CaptureLock no_capture;
   backend.table.destroy_context(backend.table.user, handle_);
   // It may have compiled some in the background.
   if (kernels_ && attached_ && strategy == TENSORACLE_STRATEGY_LAZY) kernels_->note_change();
@@ -79,11 +82,14 @@ void Context::enqueue(const Addresses& addresses, CUstream stream) {
   unrun_shapes_.reset();
 }
 
-bool Context::record(const Addresses& addresses, CUstream stream) {
-  const int result = call_enqueue(addresses, stream, true);
-  if (result == TENSORACLE_NOT_CAPTURABLE) return false;
-  BackendCalls::check(result);
-  return true;
+std::optional<Capture> Context::capture(const Addresses& addresses, CUstream stream) {
+  const auto turn = engine_.backend->turn();
+  const CaptureLock alone;
+  return Capture::record(addresses, stream, [&] {
+    const int result = call_enqueue(addresses, stream, true);
+    if (result != TENSORACLE_NOT_CAPTURABLE) BackendCalls::check(result);
+    return result == 0;
+  });
 }
 
 ContextPool::ContextPool(std::shared_ptr<LoadedEngine> loaded,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "execution/activations.hpp"
-#include "execution/graphs/relocation.hpp"
+#include "execution/graphs/capture.hpp"
 #include "execution/launch_plan.hpp"
 #include "execution/loaded_engine.hpp"
 
@@ -22,8 +22,8 @@ class Context {
 
   // The addresses of shape tensors are not used.
   void enqueue(const Addresses& addresses, CUstream stream);
-  // Enqueues on a stream that is being captured. False if the engine does not allow that.
-  bool record(const Addresses& addresses, CUstream stream);
+  // Records an enqueue, as Capture::record does.
+  std::optional<Capture> capture(const Addresses& addresses, CUstream stream);
 
   const tensoracle_strategy strategy;
   uint64_t layout = 0;  // the runner's number for the shapes that are set; 0 if there is none

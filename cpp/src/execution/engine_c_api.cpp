@@ -1,5 +1,6 @@
 #include "abi/structs.hpp"
 #include "execution/execution.hpp"
+#include "execution/graphs/capture_lock.hpp"
 #include "store/sample_check.hpp"
 
 using namespace tensoracle::core;
@@ -53,6 +54,7 @@ std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<Loade
   const bool move_graphs = options.move_graphs == TENSORACLE_MOVE_AUTO
                                ? !engine->has_plugins
                                : options.move_graphs == TENSORACLE_MOVE_ALWAYS;
+  CaptureLock::refuse_if_held();
   const CallScope call;
   const cuda::ContextScope device(engine->cuda_context);
   const auto signature = engine->make_signature();

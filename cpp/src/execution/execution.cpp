@@ -1,6 +1,7 @@
 #include "execution/execution.hpp"
 
 #include "abi/structs.hpp"
+#include "execution/graphs/capture_lock.hpp"
 
 namespace tensoracle::core {
 
@@ -20,6 +21,7 @@ void Execution::check_open() const {
 Execution::Turn::Turn(Execution& execution) : execution_(execution), device_(execution.cuda_context_) {
   CallQueue& queue = *execution.queue_;
   execution.check_open();
+  CaptureLock::refuse_if_held();
   if (queue.holder == std::this_thread::get_id()) {
     throw Error(
         TENSORACLE_BAD_STATE,

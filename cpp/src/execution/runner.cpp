@@ -128,12 +128,11 @@ void Runner::promote_if_due(KnownShapes& shapes) {
                         (!policy.max_shape_changes || general->shape_changes <= kUsesForLane);
   std::unique_ptr<Context> context =
       reusable ? std::move(general) : contexts_.take(policy.recurring, shapes.layout.profile);
-  const Enqueue enqueue = [this, own = context.get()](const Addresses& addresses, CUstream stream) {
+  const auto record = [this, own = context.get()](const Addresses& addresses) {
     ++captures_;
-    return own->record(addresses, stream);
+    return own->capture(addresses, capture_stream_.get());
   };
-  shapes.lane.reset(new Lane{std::move(context),
-                             GraphCache(capture_stream_.get(), enqueue, contexts_.engine->has_plugins)});
+  shapes.lane.reset(new Lane{std::move(context), GraphCache(record, contexts_.engine->has_plugins)});
 }
 
 // Null for a plain enqueue.

@@ -287,6 +287,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) CAL
   *status = stream_of(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE)
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) CALL(needs_context,
   if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
+  for (const auto& [id, other] : gpu.streams) gpu.misuses += other->capture != nullptr;
   stream->capture = std::make_unique<CUgraph_st>();
   stream->spoilt = false;
   return CUDA_SUCCESS)

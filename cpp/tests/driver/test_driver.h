@@ -23,7 +23,7 @@ const char* test_driver_failed(void);
 
 /* The streams, events, graphs and blocks of memory that exist. */
 int test_driver_live(void);
-/* The calls that were made with no context current. */
+/* The calls that were made with no context current, and the captures that began during another. */
 int test_driver_misuses(void);
 
 #ifdef __cplusplus

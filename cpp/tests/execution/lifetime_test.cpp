@@ -209,6 +209,23 @@ TEST(threads_run_share_close_and_save_at_once) {
   CHECK(engine.overlaps == 0 && engine.contexts == 0 && test_driver_misuses() == 0);
 }
 
+TEST(threads_never_capture_at_once_even_for_different_engines) {
+  std::vector<std::future<void>> threads;
+  for (int number = 0; number < 3; ++number) {
+    threads.push_back(std::async(std::launch::async, [] {
+      TestEngine engine;
+      engine.hook = [](const std::string& name) { return name == "capture" && usleep(1000) != 0; };
+      for (int round = 0; round < 10; ++round) {
+        const Execution execution = engine.execute();
+        for (int call = 0; call < 4; ++call) CHECK(runs_right(execution, 1));
+        CHECK(statistic(execution, "replays") == 1);
+      }
+    }));
+  }
+  for (std::future<void>& thread : threads) thread.get();
+  CHECK(test_driver_misuses() == 0);
+}
+
 TEST(kernels_are_saved_at_once_then_when_due_and_merged_with_those_of_others) {
   const TemporaryFolder cache;
   const auto saved = [&] { return TestEngine(like_rtx(), cache.path).load().kernels; };

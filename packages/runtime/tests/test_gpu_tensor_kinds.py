@@ -28,11 +28,11 @@ def test_a_shape_tensors_values_choose_the_shape_and_the_graph(dtype, torch):
         lambda sizes: torch.from_numpy(np.array(sizes, dtype)).cuda(),
     ]
     with engine.create_execution() as execution:
+        x, y = torch.empty(4, 6, device="cuda"), torch.empty(24, device="cuda")
         for call in range(30):
-            sizes, x = (2 + call // 5 % 2, -1), torch.from_numpy(X + call).cuda()
-            assert torch.equal(
-                execution.run({"x": x, "sizes": kinds[call % 3](sizes)})["y"], -x.reshape(sizes)
-            )
+            sizes = (2 + call // 5 % 2, -1)
+            execution.run({"x": x.normal_(), "sizes": kinds[call % 3](sizes)}, out={"y": y.view(sizes)})
+            assert torch.equal(y, -x.ravel())
         assert execution.statistics.replays == 24
         with pytest.raises(
             ArgumentError, match=r"'sizes' holds \(12, -1\); this engine accepts \(1, -1\) to \(8, -1\)"

@@ -1,6 +1,9 @@
 """Nothing that a process does to its engines takes it down."""
 
 import pytest
+from small_graphs import mlp, mlp_options
+
+from tensoracle.runtime import build_engine
 
 AT_EXIT = "import atexit\nat_exit = []\natexit.register(lambda: [step() for step in at_exit])\n"
 
@@ -63,14 +66,37 @@ def test_an_interrupt_inside_tensorrts_logger_is_raised_afterwards(run_python):
     assert run_python(code)[0] == "interrupted"
 
 
+def test_any_signals_exception_ends_a_build(options, run_python):
+    code = """
+        import signal
+        class Stop(Exception):
+            pass
+        def stop(*_):
+            raise Stop
+        def graph(network, weights):
+            affine(network, weights)
+            signal.setitimer(signal.ITIMER_REAL, 0.002 * attempt)
+        signal.signal(signal.SIGALRM, stop)
+        for attempt in range(1, 11):
+            try:
+                build_engine(graph, **options, force_rebuild=True)
+                time.sleep(1)
+                print("swallowed")
+            except Stop:
+                pass
+    """
+    assert run_python(code, options=options)[0] == ""
+
+
 @pytest.mark.parametrize("ending", ["execution.close()", "pass", "time.sleep(3); os._exit(0)"])
-def test_new_kernels_are_saved_however_the_process_ends(run_affine, private_cache, ending):
+def test_new_kernels_are_saved_however_the_process_ends(run_affine, private_cache, tmp_path, ending):
+    build_engine(mlp, **(versioned := mlp_options(tmp_path) | {"graph_version": "1"}))
     code = f"""
         import pathlib
-        execution = open_engine(affine, **options).create_execution(specialization="eager")
+        execution = open_engine(mlp, **versioned).create_execution(specialization="eager")
         print(next(pathlib.Path(cache).glob("engines/*.kernels")).stat().st_size)
         execution.run({{"x": random_rows(77)}})
         {ending}
     """
-    first = int(run_affine(code, cache=str(private_cache))[0])
+    first = int(run_affine(code, cache=str(private_cache), versioned=versioned)[0])
     assert next(private_cache.glob("engines/*.kernels")).stat().st_size > first

@@ -32,7 +32,7 @@ std::optional<Capture> Capture::record(const Addresses& addresses, CUstream stre
   TENSORACLE_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
   bool enqueued = false;
   try {
-    enqueued = enqueue(addresses, stream);
+    enqueued = enqueue();
   } catch (...) {
     end();
     throw;

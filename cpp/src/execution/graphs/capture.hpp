@@ -9,7 +9,7 @@
 namespace tensoracle::core {
 
 // Issues one inference to the stream that is being captured. False if the engine does not allow that.
-using Enqueue = std::function<bool(const Addresses&, CUstream)>;
+using Enqueue = std::function<bool()>;
 
 struct Capture {
   // Nothing if the enqueue was refused, or something spoilt the capture. The stream has left capture mode

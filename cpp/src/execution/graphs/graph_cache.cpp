@@ -49,7 +49,7 @@ void GraphCache::note_failure() {
 std::optional<Capture> GraphCache::record_once(const Addresses& addresses) {
   std::optional<Capture> capture;
   try {
-    capture = Capture::record(addresses, stream_, enqueue_);
+    capture = recorder_(addresses);
   } catch (const Error& failure) {
     // The backend's own failure, such as Ctrl-C, says nothing about graphs.
     if (failure.status != TENSORACLE_CALLBACK_FAILED) note_failure();

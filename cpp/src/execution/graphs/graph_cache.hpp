@@ -12,10 +12,10 @@ class GraphCache {
  public:
   static constexpr size_t kCapacity = 8;
 
-  // `stream` is for captures alone. With `distrust`, an enqueue whose kernels cannot be read, and so not
-  // compared, is never replayed.
-  GraphCache(CUstream stream, Enqueue enqueue, bool distrust)
-      : stream_(stream), enqueue_(std::move(enqueue)), distrust_(distrust) {}
+  using Recorder = std::function<std::optional<Capture>(const Addresses&)>;
+
+  // With `distrust`, an enqueue whose kernels cannot be read, and so not compared, is never replayed.
+  GraphCache(Recorder recorder, bool distrust) : recorder_(std::move(recorder)), distrust_(distrust) {}
 
   // Null if there is none. `now` counts calls.
   CUgraphExec find(const Addresses& addresses, uint64_t now);
@@ -59,8 +59,7 @@ class GraphCache {
   void note_failure();
   void give_up(const char* why);
 
-  const CUstream stream_;
-  const Enqueue enqueue_;
+  const Recorder recorder_;
   const bool distrust_;
   std::vector<Captured> graphs_;
   std::unique_ptr<MovableGraph> movable_;

@@ -221,9 +221,14 @@ def call_backend(work: object) -> object:
     Calls `work`, which calls TensorRT. The process does not end meanwhile, and what this thread closes is torn down afterwards.
     """
 
-def call_shielded(function: object, /, *arguments: object) -> None:
+def call_shielded(function: object, /, *arguments: object) -> object:
     """
-    Calls `function` for a caller that would swallow its exception, and has that raised later.
+    Calls `function` for a caller that would swallow its exception, and has that raised later. The result is then False.
+    """
+
+def after_signals(value: object, owner: object) -> object:
+    """
+    Runs the handlers of waiting signals, shielded likewise, and returns `value`.
     """
 
 def is_exiting() -> bool: ...

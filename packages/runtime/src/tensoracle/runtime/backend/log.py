@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tensoracle.core import _native
@@ -51,6 +51,17 @@ class Errors:
         )
 
 
+def shielded(function: Callable[..., object]) -> Any:
+    """`function` as a method for TensorRT to call. Its exception is raised once TensorRT has returned.
+
+    The bindings swallow an exception, and Ctrl-C raises one in whichever code runs next. They also run signal
+    handlers themselves, just after looking the method up, so the look-up does that first.
+    """
+    return property(
+        functools.partial(_native.after_signals, functools.partial(_native.call_shielded, function))
+    )
+
+
 def _record(severity: Any, message: str) -> None:
     level = logging.DEBUG if message.endswith(_INT64_REMINDER) else _LEVELS[int(severity)]
     collector = _thread.collector
@@ -65,7 +76,6 @@ def make_logger(module: Any) -> Any:
     """The one ILogger of the process: TensorRT ignores any later one."""
 
     class Logger(module.ILogger):  # type: ignore[misc]
-        # The bindings swallow an exception, and Ctrl-C raises one in whichever Python code runs next.
-        log = staticmethod(functools.partial(_native.call_shielded, _record))
+        log = shielded(_record)
 
     return Logger()

@@ -13,6 +13,7 @@ from tensoracle.core import _native
 from tensoracle.core.progress import can_draw
 from tensoracle.core.terminal import printable, show_status
 from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.backend.log import shielded
 
 _log = logging.getLogger("tensoracle")
 _REDRAW_SECONDS = 0.25
@@ -84,20 +85,19 @@ class BuildProgress:
     def _note_interrupt(self, number: int, frame: FrameType | None) -> None:
         self._interrupted = True
 
+    def _phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+        self._phases[phase] = (0, steps)
+
+    def _step_complete(self, phase: str, step: int) -> bool:
+        if phase in self._phases:
+            self._phases[phase] = (step + 1, self._phases[phase][1])
+        return not (self._interrupted or _native.is_exiting())
+
     def _make_monitor(self) -> Any:
-        progress = self
-
         class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-                progress._phases[phase] = (0, steps)
-
-            def step_complete(self, phase: str, step: int) -> bool:
-                if phase in progress._phases:
-                    progress._phases[phase] = (step + 1, progress._phases[phase][1])
-                return not (progress._interrupted or _native.is_exiting())
-
-            def phase_finish(self, phase: str) -> None:
-                progress._phases.pop(phase, None)
+            phase_start = shielded(self._phase_start)
+            step_complete = shielded(self._step_complete)
+            phase_finish = shielded(lambda phase: self._phases.pop(phase, None))
 
         return Monitor()
 
