@@ -1,10 +1,11 @@
 """Runs the onnx package's own operator tests through tensoracle, and lists those that are not right, by cause.
 
-Each case runs in a process of its own, since TensorRT ends the process on some. With no GPU it only builds.
+Workers build every case, and others then run them. One is replaced when TensorRT ends it. With no GPU it only builds.
 """
 
 import argparse
 import collections
+import contextlib
 import json
 import logging
 import multiprocessing
@@ -21,11 +22,11 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from tensoracle.core import NoGpuError, TensoracleError
-from tensoracle.runtime import build_engine, from_onnx, load_engine, trt
+from tensoracle.core import ArgumentError, NoGpuError, SignatureError, TensoracleError
+from tensoracle.runtime import active_backend, build_engine, from_onnx, load_engine, trt
 
 TARGET = 570
-SECONDS_FOR_ONE = 90
+SECONDS_FOR_ONE = 45
 # Enough calls for the last to be a replay, where the engine allows one.
 CALLS = 4
 
@@ -37,12 +38,12 @@ def as_arrays(values):
     ]
 
 
-def build(path, inputs):
+def build(name, path, inputs):
     """Every size is fixed at the case's own, and so are the values of each input that proves to be a shape tensor."""
     declared = {}
     while True:
         try:
-            return build_engine(from_onnx(path), name="case", inputs=declared)
+            return build_engine(from_onnx(path), name=name, inputs=declared)
         except TensoracleError as error:
             wanting = re.match(r"the network's input '(.*?)' (is a shape tensor|has the shape)", str(error))
             if not wanting or wanting[1] in declared or wanting[1] not in inputs:
@@ -71,66 +72,96 @@ def difference(found, expected):
     return "" if right.all() else f"{np.count_nonzero(~right)} of {right.size} elements"
 
 
-def judge(case, folder, report):
-    """Reports (outcome, detail) for each step reached, so that a crash is put down to the right one."""
+def arrays_of(case):
     given, expected = map(as_arrays, case.data_sets[0])
     if not all(isinstance(value, np.ndarray | np.generic) for value in [*given, *expected]):
-        return report("not built", "sequences and optional values")
-    inputs = {
-        tensor.name: np.asarray(value) for tensor, value in zip(case.model.graph.input, given, strict=False)
-    }
-    onnx.save(case.model, path := Path(folder, f"{case.name}.onnx"))
-    report("not built", "TensorRT ended the process")
+        raise ArgumentError("TensorRT has no sequences or optional values")
+    return [
+        {tensor.name: np.asarray(value) for tensor, value in zip(tensors, values, strict=False)}
+        for tensors, values in ((case.model.graph.input, given), (case.model.graph.output, expected))
+    ]
+
+
+def build_case(case):
+    if active_backend().is_rtx:
+        # It needs none, and starting CUDA in every worker takes longer than the builds.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    onnx.save(case.model, path := f"{case.name}.onnx")
     try:
-        entry = build(path, inputs)
+        return "built", str(build(case.name, path, arrays_of(case)[0]).path)
     except TensoracleError as error:
-        return report("not built", str(error))
-    report("crashed", "TensorRT ended the process")
+        return "not built", re.sub(r".* cannot import '.*?': ", "", str(error))
+
+
+def run_case(case, path):
+    inputs, expected = arrays_of(case)
     try:
-        engine = load_engine(entry.path)
-        for _ in range(CALLS):
-            outputs = engine({name: inputs[name] for name in engine.inputs}, cast=True)
-            for tensor, value in zip(case.model.graph.output, expected, strict=False):
-                if why := difference(outputs[tensor.name], np.asarray(value)):
-                    return report("wrong", f"{tensor.name}: {why}")
+        with load_engine(path) as engine:
+            for _ in range(CALLS):
+                outputs = engine({name: inputs[name] for name in engine.inputs}, cast=True)
+                for name, value in expected.items():
+                    if why := difference(outputs[name], value):
+                        return "wrong", f"{name}: {why}"
     except NoGpuError:
-        return report("built", "")
-    except TensoracleError as error:
-        return report("refused", f"{type(error).__name__}: {error}")
-    return report("right", "")
+        return "built", ""
+    except (ArgumentError, SignatureError) as error:
+        return "refused", str(error)
+    return "right", ""
 
 
-def in_child(case, folder, pipe):
-    os.environ["TENSORACLE_CACHE_DIR"] = f"{folder}/{case.name}"
+def serve(pipe, work):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     try:
-        judge(case, folder, lambda *outcome: pipe.send(outcome))
+        while name := pipe.recv():
+            pipe.send(work(name))
     except Exception as error:
-        pipe.send(("crashed", repr(error)))
+        # A CUDA error spoils the process for every later case.
+        pipe.send(("failed", repr(error)))
     os._exit(0)
 
 
-def run_all(cases, jobs):
-    outcomes, running, waiting = {}, {}, collections.deque(cases)
-    with tempfile.TemporaryDirectory() as folder:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                case, (reading, writing) = waiting.popleft(), multiprocessing.Pipe(duplex=False)
-                child = multiprocessing.get_context("fork").Process(
-                    target=in_child, args=(case, folder, writing)
-                )
-                child.start()
-                writing.close()
-                running[reading] = case.name, child, time.monotonic()
-            for pipe in multiprocessing.connection.wait(list(running), timeout=1):
-                try:
-                    outcomes[running[pipe][0]] = pipe.recv()
-                except EOFError:
-                    running.pop(pipe)[1].join()
-            for _, child, start in running.values():
-                if time.monotonic() - start > SECONDS_FOR_ONE:
-                    child.kill()
+def in_workers(names, work, jobs, when_ended):
+    """`work(name)` for each name, or `when_ended` if it takes its process down or hangs."""
+    outcomes, busy, waiting = {}, {}, collections.deque(names)
+
+    def assign(pipe, worker):
+        name = waiting.popleft() if waiting else None
+        pipe.send(name)
+        if name:
+            busy[pipe] = worker, name, time.monotonic()
+
+    while waiting or busy:
+        while waiting and len(busy) < jobs:
+            pipe, theirs = multiprocessing.Pipe()
+            worker = multiprocessing.get_context("fork").Process(target=serve, args=(theirs, work))
+            worker.start()
+            theirs.close()
+            assign(pipe, worker)
+        for pipe in multiprocessing.connection.wait(list(busy), timeout=1):
+            worker, name, _ = busy.pop(pipe)
+            try:
+                outcomes[name] = pipe.recv()
+            except (EOFError, ConnectionError):
+                outcomes[name] = when_ended
+            if outcomes[name] is not when_ended and outcomes[name][0] != "failed":
+                assign(pipe, worker)
+            if len(outcomes) % 200 == 0:
+                print(f"{len(outcomes)} of {len(names)}", file=sys.stderr, flush=True)
+        for worker, _, start in busy.values():
+            if time.monotonic() - start > SECONDS_FOR_ONE:
+                worker.kill()
     return outcomes
+
+
+def run_all(cases, jobs):
+    ended = "TensorRT ended the process, or hung"
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        os.environ["TENSORACLE_CACHE_DIR"] = folder
+        outcomes = in_workers(cases, lambda name: build_case(cases[name]), jobs, ("not built", ended))
+        built = {name: path for name, (outcome, path) in outcomes.items() if outcome == "built"}
+        return outcomes | in_workers(
+            built, lambda name: run_case(cases[name], built[name]), jobs, ("failed", ended)
+        )
 
 
 def main():
@@ -143,7 +174,11 @@ def main():
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    cases = [case for case in collect_testcases(None) if not arguments.names or case.name in arguments.names]
+    cases = {
+        case.name: case
+        for case in collect_testcases(None)
+        if not arguments.names or case.name in arguments.names
+    }
     # Imported once, before the forks. It does not start CUDA.
     version = trt.__version__
     outcomes = run_all(cases, arguments.jobs)

@@ -1,7 +1,7 @@
 // One capture at a time in the process, and no context destroyed during one.
 //
-// The driver crashes in cuStreamEndCapture if another thread is capturing an enqueue of TensorRT-RTX at that
-// moment.
+// With TensorRT-RTX 1.6, two threads that capture enqueues of different engines at once crash the driver in
+// cuStreamEndCapture, with no code of ours in between.
 #pragma once
 
 #include <mutex>
