@@ -15,7 +15,7 @@ from tensoracle.runtime.backend import library
 from tensoracle.runtime.backend.log import make_logger
 
 Word = enum.Enum("Word", "INPUT OUTPUT DEVICE LINEAR USER_MANAGED LAZY EAGER NONE")
-ExecutionContextAllocationStrategy = DynamicShapesKernelSpecializationStrategy = Word
+TensorFormat = ExecutionContextAllocationStrategy = DynamicShapesKernelSpecializationStrategy = Word
 _VERBOSE = 4
 # Weak references with no callback, since Python swallows a signal's exception in one.
 contexts = []
@@ -70,6 +70,9 @@ class Context:
         self.addresses[name] = address
         return True
 
+    def is_stream_capturable(self, stream):
+        return True
+
     def execute_async_v3(self, stream):
         alive = [context for context in contexts[-50:] if context() is not None]
         self.engine.logger.log(_VERBOSE, "enqueuing")
@@ -94,7 +97,7 @@ class Engine:
         self.get_tensor_dtype = lambda name: "float32"
         self.get_tensor_shape = lambda name: (-1, WIDTH)
         self.get_tensor_location = lambda name: Word.DEVICE
-        self.get_tensor_format = lambda name, profile=0: Word.LINEAR
+        self.get_tensor_format = lambda name, profile: Word.LINEAR
         self.is_shape_inference_io = lambda name: False
         self.get_aliased_input_tensor = lambda name: None
         self.get_tensor_profile_shape = lambda name, profile: (ROWS.min, ROWS.opt, ROWS.max)
@@ -112,6 +115,10 @@ class Runtime:
 
 
 class DataType:
+    pass
+
+
+class INetworkDefinition:
     pass
 
 

@@ -12,7 +12,8 @@ from tensoracle.runtime.commands import machine
 from tensoracle.runtime.commands.diagnosis import diagnose
 from tensoracle.runtime.commands.machine import CacheFolder, Driver, InstalledBackend, Machine
 
-RTX = InstalledBackend("tensorrt_rtx", True, "1.6.1.120", [75, 80, 86, 89, 120, 121])
+RTX = InstalledBackend("tensorrt_rtx", True, "1.6.1.120", [75, 80, 86, 89, 120, 121], cuda=[13])
+RTX_CU12 = dataclasses.replace(RTX, cuda=[12])
 TENSORRT = InstalledBackend("tensorrt", True, "11.4.0.106")
 FULL = CacheFolder("/cache", layer=False, exists=True, unwritable="read-only")
 
@@ -40,7 +41,12 @@ def no_backend(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "expected", "words"),
     [
-        ({"driver": gpu(89, 12080)}, "error old_driver", "CUDA 12.8"),
+        ({"driver": gpu(89, 12080)}, "error old_driver", "580 or later, or uninstall this build"),
+        ({"driver": gpu(89, 12090)}, "error old_driver", "[rtx-cu12]"),
+        ({"driver": gpu(89, 12000)}, "error old_driver", "needs 13.0. Install driver 580 or later."),
+        ({"driver": gpu(89, 11080), "backends": [TENSORRT]}, "error old_driver", "driver 535"),
+        ({"driver": gpu(89, 12080), "backends": [RTX_CU12]}, "warning old_driver", "12.9"),
+        ({"backends": [dataclasses.replace(RTX, cuda=[12, 13])]}, "warning mixed_builds", "12 and 13"),
         ({"driver": gpu(90)}, "warning unsupported_gpu", "9.0, which is outside the support matrix"),
         (
             {"driver": gpu(90), "backends": [dataclasses.replace(RTX, version="1.7.1.0")]},
@@ -86,6 +92,8 @@ def test_each_fault_is_named_once(changes, expected, words):
 
 def test_a_sound_machine_has_no_findings():
     assert findings() == findings(driver=gpu(90), backends=[TENSORRT]) == []
+    assert findings(backends=[RTX_CU12]) == findings(driver=gpu(89, 12090), backends=[RTX_CU12]) == []
+    assert findings(driver=gpu(90, 12020), backends=[dataclasses.replace(TENSORRT, cuda=[12])]) == []
 
 
 @pytest.mark.parametrize("name", ["TENSORACLE_CHECK_GRAPH", "TENSORACLE_LOCK_TIMEOUT"])

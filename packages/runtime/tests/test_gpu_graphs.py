@@ -13,7 +13,7 @@ from small_graphs import (
     sum_and_difference,
 )
 
-from tensoracle.runtime import constant, open_engine, trt
+from tensoracle.runtime import Range, constant, open_engine, trt
 
 pytestmark = pytest.mark.gpu
 
@@ -205,3 +205,21 @@ def test_control_flow_follows_the_data_of_each_call(graph, answer, same_buffers,
             torch.testing.assert_close(kept[-1], answer(values), atol=1e-3, rtol=0)
         assert execution.statistics.replays == 0
         assert execution.statistics.captures <= 3
+
+
+def test_an_engine_that_allocates_while_it_runs_gives_right_answers():
+    """At the top of its range the scores take 64 GiB, so TensorRT-RTX does not plan their memory."""
+
+    def scores(network, weights):
+        x, plain = network.add_input("x", trt.float32, (-1, WIDTH)), trt.MatrixOperation.NONE
+        pairs = network.add_matrix_multiply(x, plain, x, trt.MatrixOperation.TRANSPOSE).get_output(0)
+        bounded = network.add_activation(pairs, trt.ActivationType.TANH).get_output(0)
+        finish(network, network.add_matrix_multiply(bounded, plain, x, plain).get_output(0))
+
+    rows = Range((1, WIDTH), (8, WIDTH), (1 << 17, WIDTH))
+    with open_engine(scores, name="wide", inputs={"x": rows}).create_execution() as execution:
+        for seed, count in enumerate([8] * 5 + [2048] * 5 + [8] * 5):
+            x = random_rows(count, seed)
+            expected = np.tanh(x.astype(np.float64) @ x.T) @ x
+            assert np.abs(execution.run({"x": x})["y"] - expected).max() < 0.01 * np.abs(expected).max()
+        print(execution.statistics)

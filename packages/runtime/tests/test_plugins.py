@@ -145,7 +145,12 @@ def test_a_load_that_lacks_a_creator_says_so(backend):
                 backend.module.ILogger.ERROR, "Cannot find plugin: Norm, version: 1, namespace:."
             )
 
-    failing = Backend("tensorrt", "11", SimpleNamespace(Runtime=Runtime), backend.logger)
+    failing = Backend(
+        "tensorrt",
+        "11",
+        SimpleNamespace(init_libnvinfer_plugins=lambda *_: True, Runtime=Runtime),
+        backend.logger,
+    )
     with pytest.raises(
         PluginError, match="uses the plugin 'Norm' version '1', whose creator is not registered"
     ):

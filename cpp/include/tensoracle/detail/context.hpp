@@ -51,6 +51,10 @@ class context {
   // False if TensorRT refuses a stream that is being captured.
   bool enqueue(void* const* addresses, void* stream, bool capturing) {
     const complaints errors;
+#ifdef TRT_MAJOR_RTX
+    // It allocates while it runs an engine whose tensors are very large, which no graph can hold.
+    if (capturing && !context_->isStreamCapturable(static_cast<cudaStream_t>(stream))) return false;
+#endif
     bool accepted = true;
     for (size_t index = 0; accepted && index < addresses_.size(); ++index) {
       if (addresses_[index] == addresses[index]) continue;

@@ -83,6 +83,13 @@ class loaded_engine {
                                                      " could not load '" + facts.name + "'");
   }
 
+  bool is_linear(const char* name) const {
+    for (int32_t number = 0; number < engine->getNbOptimizationProfiles(); ++number) {
+      if (engine->getTensorFormat(name, number) != nvinfer1::TensorFormat::kLINEAR) return false;
+    }
+    return true;
+  }
+
   json describe() {
     std::vector<json::object> tensors;
     std::vector<profile> profiles(static_cast<size_t>(std::max(engine->getNbOptimizationProfiles(), 1)));
@@ -98,7 +105,7 @@ class loaded_engine {
                          {"shape", shape},
                          {"host", engine->getTensorLocation(name) == nvinfer1::TensorLocation::kHOST},
                          {"shape_tensor", engine->isShapeInferenceIO(name)},
-                         {"linear", engine->getTensorFormat(name) == nvinfer1::TensorFormat::kLINEAR},
+                         {"linear", is_linear(name)},
                          {"aliases", aliases ? aliases : ""}});
       for (size_t number = 0; input && varies(shape) && number < profiles.size(); ++number) {
         using which = nvinfer1::OptProfileSelector;

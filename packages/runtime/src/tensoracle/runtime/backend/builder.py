@@ -11,6 +11,7 @@ from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
 from tensoracle.runtime.graphs.protocol import Graph
 
@@ -102,6 +103,7 @@ class Build:
                 self._builder = trt.Builder(self._backend.logger)
             except TypeError:
                 raise BuildError(errors.explain("TensorRT could not create a builder")) from None
+            register_standard_plugins(self._backend)
             flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
             self._network = RetainingNetwork(self._builder.create_network(flags))
             errors.messages.clear()

@@ -16,11 +16,15 @@ class Context:
         self._names, self._outputs = [*inputs, *outputs], outputs
         self._activation_bytes = activation_bytes
         self._addresses: Sequence[int] = ()
+        self._knows_capture = hasattr(context, "is_stream_capturable")
 
     def attach(self, profile: int, activations: int, stream: int) -> None:
         with Errors() as errors:
-            if profile and not self._context.set_optimization_profile_async(profile, stream):
-                raise ExecutionError(errors.explain(f"TensorRT could not select profile {profile}"))
+            try:
+                if profile:
+                    self._context.set_optimization_profile_async(profile, stream)
+            except RuntimeError:
+                raise ExecutionError(errors.explain(f"TensorRT could not select profile {profile}")) from None
             if activations:
                 self._context.set_device_memory(activations, self._activation_bytes)
 
@@ -55,6 +59,9 @@ class Context:
     def enqueue(self, addresses: Sequence[int], stream: int, capturing: bool) -> bool:
         """False if TensorRT refuses a stream that is being captured."""
         with Errors(quiet=ERRORS) as errors:
+            # TensorRT-RTX allocates while it runs an engine whose tensors are very large, which no graph can hold.
+            if capturing and self._knows_capture and not self._context.is_stream_capturable(stream):
+                return False
             enqueued = self._try_enqueue(addresses, stream)
         if not enqueued and not capturing:
             raise ExecutionError(errors.explain("TensorRT could not run the engine"))

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 import threading
@@ -10,11 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensoracle.core import BackendError
+from tensoracle.runtime.backend.installation import installation_of
 from tensoracle.runtime.backend.log import make_logger
 
 # In order of preference, each with the extra that installs it.
 EXTRAS = {"tensorrt": "tensorrt", "tensorrt_rtx": "rtx", "tensorrt_lean": "lean"}
-_TENSORRT_MAJOR = 11
+_OLDEST_TENSORRT = (10, 16)
+_log = logging.getLogger("tensoracle")
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,13 @@ def backend_named(wanted: str) -> str | None:
     return next((name for name, extra in EXTRAS.items() if wanted in (name, extra)), None)
 
 
-def choose_backend() -> str:
+def candidate_backends() -> list[str]:
+    """The one that TENSORACLE_BACKEND names, else all that are installed. Raises BackendError if that is none."""
     installed = installed_backends()
     wanted = os.environ.get("TENSORACLE_BACKEND", "")
     if not wanted:
         if installed:
-            return installed[0]
+            return installed
         raise BackendError(
             "no TensorRT is installed. Install one of tensoracle-runtime's extras: [tensorrt] for data-centre GPUs, "
             "[rtx] for RTX GPUs and for building with no GPU, or [lean] to only load and run."
@@ -58,7 +62,7 @@ def choose_backend() -> str:
         raise BackendError(f"TENSORACLE_BACKEND is {wanted!r}; choose from {', '.join(EXTRAS)}")
     if name not in installed:
         raise BackendError(f"TENSORACLE_BACKEND asks for {name}; install tensoracle-runtime[{EXTRAS[name]}]")
-    return name
+    return [name]
 
 
 def _loaded_version(module: Any) -> str:
@@ -68,18 +72,36 @@ def _loaded_version(module: Any) -> str:
     return ".".join(str(getattr(extension, f"getInferLib{part}Version")()) for part in parts)
 
 
-def _load() -> Backend:
-    name = choose_backend()
+def _refuse_old(name: str, version: tuple[int, ...]) -> None:
+    if name != "tensorrt_rtx" and version and version < _OLDEST_TENSORRT:
+        found, needed = (".".join(map(str, numbers)) for numbers in (version, _OLDEST_TENSORRT))
+        raise BackendError(f"{name} {found} is installed; tensoracle needs TensorRT {needed} or later")
+
+
+def _import(name: str) -> Backend:
+    # Importing one that is too old would take seconds, and leave its libraries in the process.
+    _refuse_old(name, installation_of(name).version)
     try:
         module = importlib.import_module(name)
         version = _loaded_version(module)
     except (ImportError, OSError, AttributeError) as error:
         raise BackendError(f"{name} is installed, but does not load: {error}") from error
-    if name != "tensorrt_rtx" and int(version.split(".")[0]) < _TENSORRT_MAJOR:
-        raise BackendError(
-            f"{name} {version} is installed; tensoracle needs TensorRT {_TENSORRT_MAJOR} or later"
-        )
+    _refuse_old(name, tuple(map(int, version.split("."))))
     return Backend(name, version, module, make_logger(module))
+
+
+def _load() -> Backend:
+    refusals: list[BackendError] = []
+    for name in candidate_backends():
+        try:
+            backend = _import(name)
+        except BackendError as refusal:
+            refusals.append(refusal)
+            continue
+        for passed in refusals:
+            _log.warning("%s. Using %s; set TENSORACLE_BACKEND=%s to skip the attempt.", passed, name, name)
+        return backend
+    raise BackendError("\n".join(map(str, refusals))) from refusals[0].__cause__
 
 
 _lock = threading.Lock()
@@ -87,7 +109,7 @@ _active: Backend | None = None
 
 
 def active_backend() -> Backend:
-    """The backend that TENSORACLE_BACKEND names, else the first one installed. Raises BackendError."""
+    """The backend that TENSORACLE_BACKEND names, else the first installed one that works. Raises BackendError."""
     global _active
     if _active is None:
         with _lock:

@@ -1,5 +1,7 @@
 """A plan loaded onto a GPU: the callbacks of c/backend.h. The core calls them in turn, with the device current."""
 
+import contextlib
+import ctypes
 import json
 import weakref
 from typing import Any
@@ -9,6 +11,7 @@ from tensoracle.runtime.backend.constants import dtype_name
 from tensoracle.runtime.backend.context import Context
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import ERRORS, Errors
+from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.entry import Entry
 
 
@@ -30,7 +33,29 @@ def _diagnosis(backend: Backend, runtime: Any, plan: Any) -> list[str]:
     return [f"TensorRT-RTX's diagnosis: {name}" for name, flag in reasons.items() if flags & int(flag)]
 
 
-def _describe_tensor(engine: Any, name: str) -> dict[str, Any]:
+def _create_runtime(backend: Backend, owned: list[Any]) -> Any:
+    with (
+        Errors(quiet=ERRORS) as errors,
+        contextlib.suppress(TypeError),
+    ):  # The bindings' word for a null pointer.
+        owned.append(backend.module.Runtime(backend.logger))
+        if not errors.messages:
+            return _last(owned)
+        # A runtime that could not start CUDA is half made. Any call crashes, and so does its destructor.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owned.pop()))
+    reason = errors.explain(f"{backend.name} {backend.version} could not start")
+    raise LoadError(f"{reason}\n`tensoracle doctor` checks that the driver is new enough for this build.")
+
+
+def _is_linear(trt: Any, engine: Any, name: str, profile: int) -> bool:
+    if hasattr(trt, "TensorFormat"):
+        return bool(engine.get_tensor_format(name, profile) == trt.TensorFormat.LINEAR)
+    # The lean bindings cannot return a format. The DLA's rows are padded: "Row major ... where column stride ...".
+    words: str = engine.get_tensor_format_desc(name, profile)
+    return words.startswith("Row major") and "stride" not in words
+
+
+def _describe_tensor(trt: Any, engine: Any, name: str) -> dict[str, Any]:
     is_input = engine.get_tensor_mode(name).name == "INPUT"
     return {
         "name": name,
@@ -39,14 +64,16 @@ def _describe_tensor(engine: Any, name: str) -> dict[str, Any]:
         "shape": list(engine.get_tensor_shape(name)),
         "host": engine.get_tensor_location(name).name == "HOST",
         "shape_tensor": engine.is_shape_inference_io(name),
-        "linear": engine.get_tensor_format(name).name == "LINEAR",
+        "linear": all(
+            _is_linear(trt, engine, name, profile) for profile in range(engine.num_optimization_profiles)
+        ),
         "aliases": "" if is_input else engine.get_aliased_input_tensor(name) or "",
     }
 
 
-def _describe(engine: Any) -> dict[str, Any]:
+def _describe(trt: Any, engine: Any) -> dict[str, Any]:
     tensors = [
-        _describe_tensor(engine, engine.get_tensor_name(index)) for index in range(engine.num_io_tensors)
+        _describe_tensor(trt, engine, engine.get_tensor_name(index)) for index in range(engine.num_io_tensors)
     ]
     ranged = [tensor["name"] for tensor in tensors if tensor["input"] and -1 in tensor["shape"]]
     profiles = [
@@ -73,11 +100,11 @@ class LoadedEngine:
 
     def load(self, owned: list[Any]) -> str:
         backend, facts = self._backend, self._facts
+        runtime = _create_runtime(backend, owned)
+        register_standard_plugins(backend)
         with Errors() as errors:
-            owned.append(backend.module.Runtime(backend.logger))
-            runtime = _last(owned)
             if facts.identity["settings"].get("version_compatible"):
-                # Such a plan carries the lean runtime of the version that built it.
+                # Such a plan may carry plugins, and the lean runtime of the version that built it.
                 runtime.engine_host_code_allowed = True
             owned.append(runtime.deserialize_cuda_engine(self._entry.plan()))
             self._engine = _last(owned)
@@ -93,7 +120,7 @@ class LoadedEngine:
             owned.append(self._config.create_runtime_cache())
             # A proxy can be called, but not passed to TensorRT.
             self._kernels: Any = weakref.ref(owned[-1])
-        description = _describe(self._engine)
+        description = _describe(backend.module, self._engine)
         self._activation_bytes = description["activation_bytes"]
         for tensor in description["tensors"]:
             (self.inputs if tensor["input"] else self.outputs).append(tensor["name"])

@@ -11,7 +11,10 @@ from tensoracle.core.terminal import format_size
 from tensoracle.runtime.backend.library import EXTRAS, backend_named
 from tensoracle.runtime.commands.machine import CacheFolder, InstalledBackend, Machine
 
-_MIN_CUDA, _MIN_CAPABILITY = 13000, 75
+_MIN_CAPABILITY = 75
+# For the builds for each major CUDA version: the oldest driver that NVIDIA supports, and its CUDA version.
+_OLDEST_DRIVERS = {12: (535, 12020), 13: (580, 13000)}
+_RTX_CUDA = 12090
 _LOW_SPACE = 1 << 30
 # What each variable accepts, ignoring case where the pattern says so. Empty is the same as unset.
 _FLAG = ("", "1 or 0")  # the core reads these
@@ -56,12 +59,24 @@ def _driver(machine: Machine, active: InstalledBackend | None) -> Iterator[Findi
         builds = active is not None and active.name == "tensorrt_rtx"
         effect = "Engines can be built here, but not run." if builds else "Engines cannot be run here."
         yield Finding("warning" if builds else "error", "no_gpu", f"{driver.problem}.{hint} {effect}")
-    if driver.cuda is not None and driver.cuda < _MIN_CUDA:
-        yield Finding(
-            "error",
-            "old_driver",
-            f"the driver supports CUDA {format_cuda(driver.cuda)}, and CUDA 13 is needed. Install driver 580 or later.",
-        )
+    if driver.cuda is not None:
+        yield from _driver_age(driver.cuda, active)
+
+
+def _driver_age(cuda: int, active: InstalledBackend | None) -> Iterator[Finding]:
+    supports = f"the driver supports CUDA {format_cuda(cuda)}"
+    build = active.cuda[0] if active is not None and len(active.cuda) == 1 else None
+    release, needed = _OLDEST_DRIVERS.get(build or 12, _OLDEST_DRIVERS[13])
+    if cuda >= needed:
+        if cuda < _RTX_CUDA and active is not None and active.name == "tensorrt_rtx":
+            message = f"{supports}, and TensorRT-RTX is made for {format_cuda(_RTX_CUDA)} or later."
+            yield Finding("warning", "old_driver", f"{message} Try it with `tensoracle doctor --self-test`.")
+        return
+    needs = f"this build of {active.name}" if active is not None and build else "TensorRT"
+    advice = f"Install driver {release} or later"
+    if active is not None and cuda >= _OLDEST_DRIVERS[12][1]:
+        advice += f", or uninstall this build and install tensoracle-runtime[{EXTRAS[active.name]}-cu12]"
+    yield Finding("error", "old_driver", f"{supports}, and {needs} needs {format_cuda(needed)}. {advice}.")
 
 
 def _gpus(machine: Machine, active: InstalledBackend | None) -> Iterator[Finding]:
@@ -70,7 +85,7 @@ def _gpus(machine: Machine, active: InstalledBackend | None) -> Iterator[Finding
     ):
         gpu = f"{name} has compute capability {format_capability(capability)}"
         if capability < _MIN_CAPABILITY:
-            yield Finding("error", "old_gpu", f"{gpu}; CUDA 13 and TensorRT need 7.5 or later.")
+            yield Finding("error", "old_gpu", f"{gpu}; TensorRT needs 7.5 or later.")
         elif active is None or active.version is None or not active.compute_capabilities:
             continue
         elif capability not in active.compute_capabilities:
@@ -110,6 +125,13 @@ def _backends(machine: Machine) -> Iterator[Finding]:
     for backend in machine.backends:
         if backend.problem:
             yield Finding("error" if backend.active else "warning", "broken_backend", backend.problem)
+        if len(backend.cuda) > 1:
+            yield Finding(
+                "warning",
+                "mixed_builds",
+                f"{backend.name} is installed for CUDA {' and '.join(map(str, backend.cuda))}, and the builds "
+                "overwrite each other's files. Uninstall both, and install one.",
+            )
 
 
 def _cache(cache: CacheFolder, builds: bool) -> Iterator[Finding]:

@@ -10,10 +10,16 @@ from tensoracle.core.frame import Outcome
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.commands.diagnosis import diagnose, format_capability, format_cuda
 from tensoracle.runtime.commands.machine import Machine, examine
+from tensoracle.runtime.commands.self_test.suite import passed, report, run_self_test
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exits with 1 if it finds an error, and with 0 if it finds only warnings or nothing."
+    parser.add_argument(
+        "--self-test",
+        action="store_true",
+        help="also build, reopen, run and replay small engines in a temporary cache, and check their answers",
+    )
 
 
 def _facts(machine: Machine) -> Iterator[tuple[str, str]]:
@@ -27,7 +33,9 @@ def _facts(machine: Machine) -> Iterator[tuple[str, str]]:
         capability = format_capability(gpu["compute_capability"])
         yield f"GPU {device}", f"{gpu['name']}, compute capability {capability}, {gpu['memory_gib']} GiB"
     for backend in machine.backends:
-        yield "backend", f"{backend.name} {backend.version or '(does not load)'}{', in use' * backend.active}"
+        build = "".join(f", cu{major}" for major in backend.cuda)
+        version = backend.version or "(does not load)"
+        yield "backend", f"{backend.name} {version}{build}{', in use' * backend.active}"
     if not machine.backends:
         yield "backend", "none"
     for cache in machine.caches:
@@ -49,4 +57,9 @@ def execute(options: argparse.Namespace) -> Outcome:
     document |= dataclasses.asdict(machine) | {"findings": list(map(dataclasses.asdict, findings))}
     lines = [f"{label:<11} {text}" for label, text in _facts(machine)]
     verdict = [f"{finding.severity}: {finding.message}" for finding in findings] or ["Nothing is wrong."]
-    return Outcome(document, [*lines, "", *verdict], ok)
+    if not options.self_test:
+        return Outcome(document, [*lines, "", *verdict], ok)
+    results = run_self_test(machine)
+    ok = ok and passed(results)
+    document |= {"ok": ok, "self_test": list(map(dataclasses.asdict, results))}
+    return Outcome(document, [*lines, "", *([*verdict, ""] if findings else []), *report(results)], ok)

@@ -10,14 +10,20 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tensoracle.core import TensoracleError, _native, describe_gpu
-from tensoracle.runtime.backend.library import choose_backend, installed_backends
+from tensoracle.runtime.backend.installation import installation_of
+from tensoracle.runtime.backend.library import candidate_backends, installed_backends
 
-_OTHER_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE", "XDG_CACHE_HOME")
+_OTHER_VARIABLES = (
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_TF32_OVERRIDE",
+    "XDG_CACHE_HOME",
+)
 _PROBE_SECONDS = 120
 _PROBE = """
 import json, sys
@@ -26,7 +32,8 @@ from tensoracle.runtime import active_backend
 try:
     backend = active_backend()
 except BackendError as error:
-    sys.exit(" ".join(str(error).split()))
+    print(json.dumps([None, [], " ".join(str(error).split())]))
+    sys.exit()
 names = backend.module.ComputeCapability.__members__ if backend.is_rtx else ()
 print(json.dumps([backend.version, sorted(int(name[2:]) for name in names if name.startswith("SM"))]))
 """
@@ -48,6 +55,8 @@ class InstalledBackend:
     compute_capabilities: list[int] = field(default_factory=list)
     """Those that TensorRT-RTX has a target for."""
     problem: str | None = None
+    cuda: list[int] = field(default_factory=list)
+    """The major CUDA version of each of its builds that is installed, if its wheels tell."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,19 @@ class Machine:
     missing_for_remote: list[str]
 
 
+def run_python(
+    arguments: list[str], variables: dict[str, str], seconds: float
+) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sys.executable, "-P", *arguments],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=seconds,
+    )
+
+
 def _driver() -> Driver:
     try:
         first = describe_gpu(0)
@@ -82,34 +104,36 @@ def _driver() -> Driver:
         return Driver(problem=str(error))
 
 
-def _probe(name: str, active: bool) -> InstalledBackend:
-    """In a process of its own: a process has one backend, and a broken library may crash it."""
+def _probe(name: str) -> tuple[InstalledBackend, bool]:
+    """In a process of its own: a process has one backend, and a broken library may crash it.
+
+    Also says whether an open would pass it over for the next one.
+    """
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE],
-            env=os.environ | {"TENSORACLE_BACKEND": name},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_PROBE_SECONDS,
-        )
+        done = run_python(["-c", _PROBE], {"TENSORACLE_BACKEND": name}, _PROBE_SECONDS)
     except subprocess.TimeoutExpired:
-        return InstalledBackend(name, active, problem=f"{name} did not load within {_PROBE_SECONDS} s")
+        return InstalledBackend(name, False, problem=f"{name} did not load within {_PROBE_SECONDS} s"), False
     if done.returncode == 0 and done.stdout.rstrip().endswith("]"):
-        return InstalledBackend(name, active, *json.loads(done.stdout.splitlines()[-1]))
+        found = InstalledBackend(name, False, *json.loads(done.stdout.splitlines()[-1]))
+        return found, found.problem is not None
     last_words = done.stderr.strip().rpartition("\n")[2]
-    return InstalledBackend(
-        name, active, problem=last_words or f"importing {name} ended with status {done.returncode}"
-    )
+    problem = last_words or f"importing {name} ended with status {done.returncode}"
+    return InstalledBackend(name, False, problem=problem), False
 
 
 def _backends() -> list[InstalledBackend]:
     try:
-        active = choose_backend()
+        candidates = candidate_backends()
     except TensoracleError:
-        active = None
+        candidates = []
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda name: _probe(name, name == active), installed_backends()))
+        probed = list(pool.map(_probe, installed_backends()))
+    usable = [one.name for one, passed_over in probed if one.name in candidates and not passed_over]
+    active = (usable or candidates)[:1]
+    return [
+        replace(one, active=one.name in active, cuda=list(installation_of(one.name).cuda))
+        for one, _ in probed
+    ]
 
 
 def _why_unwritable(folder: Path) -> str | None:

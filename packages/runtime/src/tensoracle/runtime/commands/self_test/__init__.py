@@ -1,0 +1,1 @@
+"""`tensoracle doctor --self-test`: small engines, from their build to their answers."""
