@@ -5,10 +5,12 @@ validation:
   anchors: warn
 nav:
   - A first engine: index.md
+  - PyTorch modules: pytorch.md
+  - ONNX: onnx.md
   - What makes a hit: identity.md
   - Execution and CUDA graphs: execution.md
   - Precision: precision.md
-  - ONNX: onnx.md
+  - Checking against the source: verify.md
   - C++: cpp.md
   - Caches:
       - Operating a cache: cache.md

@@ -229,6 +229,55 @@ def test_recurrence_and_attention_of_any_rank_take_a_varying_length():
     torch.testing.assert_close(fast(x := torch.randn(2, 9, 16)), module(x))
 
 
+def test_a_decoder_takes_and_returns_its_cache():
+    module = make_case("llama", small=True).module
+    # transformers has renamed it.
+    keyword = next(name for name in module(torch.ones(1, 1, dtype=torch.int64)) if name != "logits")
+
+    def step(batch, past):
+        with torch.no_grad():
+            cache = module(torch.randint(100, (batch, past)))[keyword]
+        return {
+            "input_ids": torch.randint(100, (batch, 1)),
+            "attention_mask": torch.ones(batch, past + 1, dtype=torch.int64),
+            keyword: cache,
+        }
+
+    axes = {
+        "input_ids": ["batch"],
+        "attention_mask": ["batch", "past + 1"],
+        f"{keyword}.*": {0: "batch", 2: "past"},
+    }
+    fast = compile_module(module, step(2, 5), axes=axes, dims={"batch": (1, 2, 4), "past": (1, 8, 63)})
+    for record, _ in stored(fast.engine.entry):
+        shapes = {name: own["shape"] for name, own in record["tensors"].items()}
+        assert shapes["attention_mask"][1] == shapes[f"{keyword}.layers.0.keys"][2] + 1
+    inputs = step(3, 9)
+    found, expected = fast(**inputs), module(**inputs)
+    assert (type(found[keyword]), found[keyword].get_seq_length()) == (type(expected[keyword]), 10)
+    assert relative_error(found.logits, first(expected)) < 1e-5
+
+
+@pytest.mark.parametrize(("keep_fp32", "fused"), [((), True), ("inner", False)])
+def test_attention_with_an_additive_mask_is_fused_unless_it_stays_in_fp32(tmp_path, keep_fp32, fused):
+    def attend(_, x):
+        mask = torch.where(x[:, :1] @ x[:, :1].mT > 0, 0.0, torch.finfo(torch.float32).min)
+        return F.scaled_dot_product_attention(x, x + 1, x * 2, mask)
+
+    module = Does(lambda self, x: self.inner(x), inner=Does(attend))
+    fast = compile_module(
+        module, x := torch.randn(2, 2, 32, 16), dtype="float16", keep_fp32=keep_fp32, **BATCH
+    )
+    assert relative_error(fast(x), module(x)) < 5e-3
+    assert (
+        any(
+            node.op_type == "Attention"
+            for node in library("onnx").load(tmp_path / "parsed/model.onnx").graph.node
+        )
+        == fused
+    )
+
+
 def test_keep_fp32_takes_a_submodules_path(tmp_path):
     module = nn.Sequential(
         collections.OrderedDict(body=nn.Linear(32, 32), head=nn.Sequential(nn.Linear(32, 24)))

@@ -9,7 +9,7 @@ import textwrap
 import threading
 
 import pytest
-from torch_models import torch
+from torch_models import library, torch
 
 from tensoracle.core import CacheMissError
 from tensoracle.runtime import build_engine, from_torch
@@ -199,3 +199,19 @@ def test_attributes_that_cannot_be_described_do_no_harm(tmp_path, look_up):
             look_up(module)
         keys.add(textwrap.shorten(str(caught.value), 40))
     assert len(keys) == 1
+
+
+def test_a_generative_model_has_one_key_in_every_process(start_python):
+    library("transformers")
+    code = """
+        from torch_models import make_case
+        case = make_case("llama", small=True)
+        try:
+            build_engine(from_torch(case.module, case.make_inputs(2, 8)), name="m", no_build=True)
+        except CacheMissError as error:
+            print(error)
+    """
+    processes = [start_python(code, env={"PYTHONHASHSEED": seed}) for seed in "12"]
+    one, other = (process.communicate()[0] for process in processes)
+    assert "is not in the cache" in one
+    assert one == other

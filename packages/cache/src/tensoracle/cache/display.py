@@ -15,6 +15,7 @@ from tensoracle.cache.remote import RemoteEntry, Transfer
 from tensoracle.core.terminal import format_size, printable
 
 _TARGET_WIDTH = 16
+_MOST_FACTS = 12
 _KINDS = {
     "side_file": "side file",
     "timings": "timing cache",
@@ -133,6 +134,9 @@ def _fields(value: object, prefix: str = "") -> Iterator[tuple[str, str]]:
     """A document's leaves, under the names that a diff gives them."""
     if isinstance(value, list) and value and all(isinstance(size, int) for size in value):
         yield prefix, str(tuple(value))
+    elif isinstance(value, dict) and prefix.startswith("model.") and len(value) > _MOST_FACTS:
+        # A module has thousands.
+        yield prefix, f"{len(value)} items, which --json lists"
     elif isinstance(value, dict | list) and value:
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _fields(item, f"{prefix}.{name}" if prefix else str(name))

@@ -4,7 +4,7 @@ This is the part of `from_onnx` and `from_torch` that runs only on a miss. Those
 """
 
 from tensoracle.convert.onnx.cutting import cut_at
-from tensoracle.convert.onnx.element_types import coarsest_type, half_type
+from tensoracle.convert.onnx.element_types import coarsest_type
 from tensoracle.convert.onnx.files import copy_model, load_model, save_model
 from tensoracle.convert.onnx.origins import take_origins
 from tensoracle.convert.onnx.reference import reference_session
@@ -14,7 +14,6 @@ __all__ = [
     "coarsest_type",
     "copy_model",
     "cut_at",
-    "half_type",
     "load_model",
     "reference_session",
     "rewrite",

@@ -1,4 +1,4 @@
-"""Attention with a query that may see no key, as the padding of a left-padded batch has it."""
+"""The Attention nodes of a PyTorch export."""
 
 import numpy as np
 import onnx_ir as ir
@@ -8,8 +8,16 @@ from tensoracle.convert.onnx.editing import Editor
 _BOOL, _INT32 = ir.DataType.BOOL, ir.DataType.INT32
 
 
+def has_fp32_attention(model: ir.Model) -> bool:
+    nodes = model.graph.all_nodes()
+    return any(node.op_type == "Attention" and node.outputs[0].dtype == ir.DataType.FLOAT for node in nodes)
+
+
 def zero_masked_rows(model: ir.Model) -> None:
-    """Gives such a query zeros, as PyTorch does. A softmax of nothing is NaN, which the next layer would spread."""
+    """Gives zeros to a query that may see no key, such as the padding of a left-padded batch, as PyTorch does.
+
+    A softmax of nothing is NaN, which the next layer would spread.
+    """
     editor = Editor(model)
     sees_any: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
     for node in list(model.graph.all_nodes()):
@@ -21,8 +29,7 @@ def zero_masked_rows(model: ir.Model) -> None:
         if key not in sees_any:
             allowed = mask
             if mask.dtype != _BOOL:
-                never = editor.constant(ir.tensor(np.array(-np.inf, mask.dtype.numpy())), "masked")
-                allowed = editor.add(node, "Greater", [mask, never], _BOOL)
+                allowed = editor.add(node, "Not", [editor.add(node, "IsInf", [mask], _BOOL)], _BOOL)
             keys = editor.constant(ir.tensor(np.array([-1])), "key_axis")
             most = editor.add(node, "ReduceMax", [editor.cast(node, allowed, _INT32), keys], _INT32)
             sees_any[key] = editor.add(node, "Cast", [most], _BOOL, to=int(_BOOL))

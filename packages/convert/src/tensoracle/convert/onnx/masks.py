@@ -9,7 +9,7 @@ from tensoracle.convert.onnx.element_types import FLOATS
 
 # A smaller constant may mean its value.
 _SENTINEL = 1e8
-_ENDS = {"Softmax", "Attention", "Shape", "Size", "Equal"}
+_ENDS = {"Softmax", "Attention", "Shape", "Size", "Equal", "IsInf"}
 _PASSES = {
     *("Add", "Sub", "Mul", "Neg", "Min", "Max", "Clip", "Where", "Cast", "CastLike", "Identity", "Trilu"),
     *("Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Tile", "Pad", "ConstantOfShape"),

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -11,9 +12,11 @@ import onnxscript.optimizer
 import torch
 from torch.export import _patches
 
-from tensoracle.convert.onnx.attention import zero_masked_rows
-from tensoracle.convert.onnx.origins import HOLDER
+from tensoracle.convert.onnx.attention import has_fp32_attention, zero_masked_rows
+from tensoracle.convert.onnx.element_types import half_type
+from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
+from tensoracle.convert.onnx.rewriting import rewrite
 from tensoracle.convert.onnx.torch_errors import explain_export, explain_translation
 from tensoracle.convert.onnx.torch_guards import Axis as Axis
 from tensoracle.convert.onnx.torch_guards import Shapes, unguarded_shapes
@@ -114,19 +117,53 @@ def _name_axes(model: ir.Model, shapes: Shapes, varying: Mapping[str, Mapping[in
         value.shape = ir.Shape([axes[axis].name if axis in axes else size for axis, size in enumerate(shape)])
 
 
+def _translate(
+    program: torch.export.ExportedProgram,
+    module: torch.nn.Module,
+    names: tuple[list[str], list[str]],
+    opset: int,
+) -> ir.Model:
+    try:
+        translated: Any = torch.onnx.export(
+            program,
+            input_names=names[0],
+            output_names=names[1],
+            opset_version=opset,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise BuildError(explain_translation(error, module), kind="export") from error
+    model: ir.Model = translated.model
+    # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
+    onnxscript.optimizer.optimize_ir(model)
+    zero_masked_rows(model)
+    multiply_outer_products(model)
+    return model
+
+
+@dataclass(frozen=True)
+class Export:
+    model: ir.Model
+    origins: Mapping[str, str]
+    """Each node's place in the module."""
+    suspects: Sequence[Shapes]
+    """Shapes at which the module may compute something else."""
+
+
 def export_module(
     module: torch.nn.Module,
     call: Call,
     inputs: Mapping[str, torch.Tensor],
     varying: Mapping[str, Mapping[int, Axis]],
     outputs: Sequence[str],
-    dtype: str | None,
+    rewrites: Mapping[str, Any],
     stage: Callable[[str], None],
-) -> tuple[ir.Model, list[Shapes]]:
-    """The model of `call(module, tensors)`, and shapes at which the module may compute something else.
+) -> Export:
+    """The model of `call(module, tensors)`, after `rewrite` with the keywords `rewrites`.
 
-    `dtype` is the type that it will be given. `stage` is told of each step.
-    Raises BuildError, naming the submodule and the line.
+    `stage` is told of each step. Raises BuildError, naming the submodule and the line.
     """
     dynamic = [dict.fromkeys(varying.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs]
     shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
@@ -145,24 +182,15 @@ def export_module(
         except Exception as error:
             raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
         suspects = unguarded_shapes(program, shapes, varying)
-        stage("translating it to ONNX")
-        try:
-            translated: Any = torch.onnx.export(
-                program,
-                input_names=list(inputs),
-                output_names=list(outputs),
-                opset_version=_choose_opset(program, dtype),
-                dynamo=True,
-                optimize=False,
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            raise BuildError(explain_translation(error, module), kind="export") from error
-        model: ir.Model = translated.model
-        stage("simplifying it")
-        # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
-        onnxscript.optimizer.optimize_ir(model)
-    _name_axes(model, shapes, varying)
-    zero_masked_rows(model)
-    multiply_outer_products(model)
-    return model, suspects
+        for opset in dict.fromkeys([_choose_opset(program, rewrites.get("dtype")), _OPSET_WITHOUT_ATTENTION]):
+            stage("translating it to ONNX")
+            model = _translate(program, module, (list(inputs), list(outputs)), opset)
+            stage("rewriting the graph")
+            _name_axes(model, shapes, varying)
+            origins = take_origins(model)
+            # PyTorch runs a 16-bit module's long sums in fp32 too.
+            rewrite(model, **{"dtype": half_type(model), **rewrites})
+            # One that has stayed in fp32 has no fused kernel, and TensorRT-RTX's builder can crash on it.
+            if not has_fp32_attention(model):
+                break
+    return Export(model, origins, suspects)

@@ -27,9 +27,14 @@ _MAX_DEPTH, _MAX_ITEMS, _MAX_TEXT = 12, 32, 120
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype)
 _BY_REPR = (*_PLAIN, decimal.Decimal, fractions.Fraction, re.Pattern)
 _OPEN_STANDARD_CLASSES = (types.SimpleNamespace, argparse.Namespace)
-# They say where a model was loaded from, or to.
-PROVENANCE = {"name_or_path", "_name_or_path", "_commit_hash", "hf_device_map", "_is_hf_initialized"}
+# They say where a model was loaded from or to, or hold a hash, which differs in each process.
+_PROVENANCE = re.compile(r"_?name_or_path|hf_device_map|_is_hf_initialized|_(.*_)?hash")
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
+
+
+def telling_names(attributes: Iterable[str]) -> list[str]:
+    """Those that may bear on what an object computes, in order."""
+    return sorted((name for name in attributes if not _PROVENANCE.fullmatch(str(name))), key=str)
 
 
 def _digest(text: str) -> str:
@@ -204,9 +209,7 @@ class Describer:
             name: getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"
         }
         state = dict(getattr(value, "__dict__", {})) | slots
-        return self.name_class(kind), [
-            (name, state[name]) for name in sorted(state.keys() - PROVENANCE, key=str)
-        ]
+        return self.name_class(kind), [(name, state[name]) for name in telling_names(state)]
 
     def describe(self, value: Any, name: str, facts: dict[str, str], depth: int = 0) -> None:
         """Adds `value` to `facts` under `name`, and its parts under longer names."""

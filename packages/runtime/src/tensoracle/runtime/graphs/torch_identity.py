@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensoracle.core import ArgumentError, _native
-from tensoracle.runtime.graphs.code_identity import PROVENANCE, Describer, library_version
+from tensoracle.runtime.graphs.code_identity import Describer, library_version, telling_names
 from tensoracle.runtime.graphs.torch_replica import dtype_of
 from tensoracle.runtime.graphs.torch_structure import Branch, Leaf, Structure
 
@@ -17,7 +17,7 @@ _MAX_THREADS = 8
 _TOP = "(top)"
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # nn.Module's own: the tensors, children and forward hooks are listed apart, and the rest is for training and saving.
-_NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile", *PROVENANCE}
+_NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
@@ -100,7 +100,7 @@ def identify_module(module: torch.nn.Module, arguments: Mapping[str, Structure])
             for name, own in child._modules.items()
         ]
         facts["modules"][path or _TOP] = f"{describer.name_class(type(child))}({', '.join(children)})"
-        for name in sorted(vars(child).keys() - _NOT_ATTRIBUTES):
+        for name in telling_names(vars(child).keys() - _NOT_ATTRIBUTES):
             describer.describe(vars(child)[name], prefix + name, facts["attributes"])
         for kind in _FORWARD_HOOKS:
             describe_hooks(getattr(child, kind), prefix + kind[1:])

@@ -31,7 +31,7 @@ from tensoracle.runtime.graphs.references import (
     stored_reference,
 )
 from tensoracle.runtime.graphs.rewrites import converter
-from tensoracle.runtime.graphs.torch_axes import complete_axes
+from tensoracle.runtime.graphs.torch_axes import complete_axes, with_formulas
 from tensoracle.runtime.graphs.torch_call import flatten_result
 from tensoracle.runtime.graphs.torch_graph import TorchGraph
 from tensoracle.runtime.graphs.torch_identity import describe_tensors, identify_module
@@ -158,7 +158,7 @@ class OpenedModule(Graph):
         """The example, at the nearest shapes that the engine takes. One of zeros says little, so noise goes first."""
         example, shapes = self._graph._example, _shapes(self._graph._example)
         if not any(holds(profile, shapes) for profile in self.profiles):
-            shapes = clamped(self.profiles[0], shapes)
+            shapes = with_formulas(self._axes, clamped(self.profiles[0], shapes))
         example = {name: resized(array, shapes[name]) for name, array in example.items()}
         noise = {
             name: np.random.default_rng(index).random(array.shape, np.float32).astype(array.dtype)
@@ -205,7 +205,7 @@ class OpenedModule(Graph):
                     label = self._axes[name][axis] and axis_name(self._axes[name], axis)
                     varying.setdefault(name, {})[axis] = export.Axis(label or f"{name}:{axis}", tuple(sizes))
                     shapes[name][axis] = size if size > 1 else max(2, ranges[0].opt[axis])
-        return varying, {name: tuple(shape) for name, shape in shapes.items()}
+        return varying, with_formulas(self._axes, {name: tuple(shape) for name, shape in shapes.items()})
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         graph = self._graph
@@ -226,25 +226,22 @@ class OpenedModule(Graph):
                     {name: resized(array, shapes[name]) for name, array in graph._example.items()}
                 )
                 inputs = dict(zip(shapes, tensors, strict=True))
-                model, self._suspects = export.export_module(
-                    self._replica(), call, inputs, varying, list(self.outputs), graph.rewrites.dtype, stage
+                exported = export.export_module(
+                    self._replica(), call, inputs, varying, list(self.outputs), graph.rewrites.asked(), stage
                 )
-            stage("rewriting the graph")
-            origins = convert.take_origins(model)
-            # PyTorch runs a 16-bit module's long sums in fp32 too.
-            convert.rewrite(model, **{"dtype": convert.half_type(model)} | graph.rewrites.asked())
-            self._precision = convert.coarsest_type(model)
+            self._suspects, self._precision = exported.suspects, convert.coarsest_type(exported.model)
             with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
-                path = convert.save_model(model, Path(folder))
-                del model
+                stage("writing its weights")
+                path = convert.save_model(exported.model, Path(folder))
                 stage("importing it into TensorRT")
-                parse_model(network, path, Source(f"the module {self._label}", None, origins))
+                parse_model(network, path, Source(f"the module {self._label}", None, exported.origins))
         return {"fp32_products": False} if graph.rewrites.accumulate and self._precision != "float32" else {}
 
     def references(self) -> References:
         first = self._samples[0].inputs
 
         def answer_at(shapes: Shapes) -> Reference:
+            shapes = with_formulas(self._axes, shapes)
             return self._answer({name: resized(array, shapes[name]) for name, array in first.items()})
 
         done = [_shapes(sample.inputs) for sample in self._samples]
