@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx_models import scaling
 from safetensors.numpy import load_file, save_file
 from small_graphs import affine, affine_options
 
 from tensoracle.producer import KernelSpec, compile_bundle
-from tensoracle.runtime import build_engine
+from tensoracle.runtime import build_engine, from_onnx
 
 pytestmark = pytest.mark.dist
 
@@ -67,6 +68,14 @@ def test_core(alone, wheels):
 
 def test_runtime(alone):
     assert builds_an_engine(alone("runtime", RTX, "[rtx]"))
+
+
+def test_a_rewritten_and_checked_model_is_a_hit_with_the_runtime_alone(alone, tmp_path):
+    path = scaling(tmp_path / "m.onnx")
+    build_engine(from_onnx(path, dtype="float16"), name="m", verify=True)
+    assert (
+        "hit" in alone("runtime", RTX, "[rtx]").run("tensoracle", "build", path, "--fp16", "--verify").split()
+    )
 
 
 def test_runtime_from_a_git_url(new_environment):

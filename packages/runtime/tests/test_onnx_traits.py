@@ -190,6 +190,16 @@ def test_an_asymmetric_model_gets_a_recipe_that_builds(tmp_path, monkeypatch, ho
     assert build_engine(from_onnx("int8.onnx"), name="m").built
 
 
+def test_uint8_with_no_offset_is_not_taken_for_int8(tmp_path):
+    text = (
+        "g (float[2,16] x) => (float[2,16] y) { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"
+    )
+    with pytest.raises(BuildError, match=r"(?s)quantised to uint8.*quantize_static"):
+        build_engine(
+            from_onnx(written(tmp_path / "m.onnx", text, s=np.float32(0.1), z=np.uint8(0))), name="m"
+        )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_the_int8_recipe_gives_the_models_answers(tmp_path, monkeypatch, dtype):

@@ -1,8 +1,11 @@
 import logging
+import re
+import textwrap
 
 import numpy as np
 import pytest
 from onnx_models import onnx, relative_error, stored, tensoracle, weights, written
+from small_graphs import ROWS as AFFINE_ROWS
 from small_graphs import affine
 
 from tensoracle.core import ArgumentError, BuildError, SampleCheckError
@@ -103,6 +106,36 @@ def test_made_up_inputs_that_the_model_refuses_ask_for_real_ones(tmp_path):
         build_engine(
             from_onnx(written(tmp_path / "m.onnx", text, w=W, k=np.array(100))), name="m", verify=True
         )
+
+
+def test_the_stored_answers_decide_whether_an_engine_is_served(tmp_path, stand_in, run_python):
+    """The stand-in computes 2x + 1, whatever the model says."""
+    text = "g (float[rows,64] x) => (float[rows,64] y) { a = Mul(x, two)  y = Add(a, shift) }"
+    paths = []
+    for shift, tolerance in [(1.01, None), (1.1, None), (1.1, 0.1)]:
+        graph = from_onnx(written(tmp_path / "m.onnx", text, two=np.float32(2), shift=np.float32(shift)))
+        paths.append(
+            str(
+                build_engine(
+                    graph, name="m", inputs={"x": AFFINE_ROWS}, verify=True, tolerance=tolerance
+                ).path
+            )
+        )
+    code = """
+        for path in paths * 2:
+            try:
+                print(load_engine(path).entry.reason)
+            except SampleCheckError as error:
+                print(error)
+    """
+    out, log = run_python(stand_in + textwrap.dedent(code), paths=paths)
+    close, wrong, tolerated, *again = out.splitlines()
+    assert (close, tolerated, again) == ("loaded", "loaded", [close, wrong, tolerated])
+    assert re.search(
+        r"output 'y' .* relative error of 0.04\d* against the model in onnxruntime; the limit is 0.01.* Try ",
+        wrong,
+    )
+    assert log.count("passed its check") == 2
 
 
 @pytest.mark.gpu

@@ -13,6 +13,8 @@ _log = logging.getLogger("tensoracle.tensorrt")
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG - 5)
 # The ONNX parser says so of every int64 input and output. A call with another type is refused in any case.
 _INT64_REMINDER = "has Int64 binding."
+# It only warns that it takes uint8 for int8, which cuts off the upper half of the values.
+UINT8_AS_INT8 = "Defaulting to INT8 instead"
 
 # For a call whose failure is raised or handled, and for one that only probes.
 ERRORS = (logging.ERROR,)
@@ -64,6 +66,7 @@ def shielded(function: Callable[..., object]) -> Any:
 
 def _record(severity: Any, message: str) -> None:
     level = logging.DEBUG if message.endswith(_INT64_REMINDER) else _LEVELS[int(severity)]
+    level = logging.ERROR if UINT8_AS_INT8 in message else level
     collector = _thread.collector
     if collector is not None:
         if level >= logging.ERROR:

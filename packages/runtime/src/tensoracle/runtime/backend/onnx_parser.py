@@ -7,7 +7,7 @@ from typing import Any
 
 from tensoracle.core import BackendError, BuildError
 from tensoracle.runtime.backend.library import Backend, active_backend
-from tensoracle.runtime.backend.log import ERRORS, Errors
+from tensoracle.runtime.backend.log import ERRORS, UINT8_AS_INT8, Errors
 from tensoracle.runtime.backend.onnx_gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.onnx_axes import without_placeholders
@@ -59,6 +59,8 @@ def _explain(
                 f"It is quantised asymmetrically, or to uint8 or int32, as in node {error.node_name()!r}.",
                 INT8_RECIPE,
             ]
+    if any(UINT8_AS_INT8 in message for message in logged):
+        return ["It is quantised to uint8.", INT8_RECIPE]
     lines = list(dict.fromkeys([_describe(error, origins) for error in errors] or logged))
     if len(lines) > _MAX_REPORTED:
         lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
@@ -118,7 +120,7 @@ def parse_model(network: Any, path: Path, source: Source) -> Any:
         # A model that built as it is must keep its network, which check_graph compares with its entry's.
         _allow_unfused_attention(network, range(first, network.num_layers), everywhere=path != source.path)
     lacking = _lacking(backend, parser, path, parsed=parsed)
-    if parsed and not lacking:
+    if parsed and not lacking and not any(UINT8_AS_INT8 in message for message in errors.messages):
         return parser
 
     lines = explain_types(read_model(path, outline_of))

@@ -10,7 +10,12 @@ from tensoracle.core import BackendError, BuildError
 from tensoracle.core.frame import Outcome
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.backend.library import active_backend
-from tensoracle.runtime.backend.onnx_gaps import explain_operators, explain_types, warn_of_doubles
+from tensoracle.runtime.backend.onnx_gaps import (
+    INT8_RECIPE,
+    explain_operators,
+    explain_types,
+    warn_of_doubles,
+)
 from tensoracle.runtime.backend.shape_probe import ShapeProbe
 from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
 from tensoracle.runtime.graphs.dims import Axes, Bounds, axis_name, format_axes, terms_of
@@ -102,9 +107,10 @@ def execute(options: argparse.Namespace) -> Outcome:
     notes = explain_types(outline)
     needed = [node for node in needed_nodes(nodes, outline) if node.operator in lacking]
     cut = _cut_before(needed, nodes, outline) if needed else []
-    words = None if notes or (needed and not cut) else _suggest(options.model, outline, cut, notes)
-    if needed:
-        notes[:0] = [line for text in explain_operators(backend, lacking, {}) for line in text.splitlines()]
+    ways = explain_operators(backend, lacking, {}) if needed else []
+    hopeless = notes or (needed and not cut) or INT8_RECIPE in ways
+    words = None if hopeless else _suggest(options.model, outline, cut, notes)
+    notes[:0] = [line for text in ways for line in text.splitlines()]
     if doubles := [port.name for port in (*outline.inputs, *outline.outputs) if port.dtype == "float64"]:
         notes.insert(0, warn_of_doubles(doubles))
 
