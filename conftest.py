@@ -1,8 +1,41 @@
-"""Rules for every test in the workspace: a private cache, and GPU tests that skip with a reason."""
+"""Rules for every test in the workspace: a private cache, GPU tests that skip with a reason, and no other skips."""
 
+import fnmatch
 import os
+from pathlib import Path
 
 import pytest
+
+
+class ExpectedSkips:
+    """Fails the run for a skip that is not listed. Each line of the list is a pattern for `test: reason`."""
+
+    def __init__(self, path):
+        self.path = path
+        self.patterns = [line for line in Path(path).read_text().splitlines() if line and line[0] != "#"]
+        self.unexpected = []
+
+    def pytest_runtest_logreport(self, report):
+        if report.skipped and not hasattr(report, "wasxfail"):
+            skip = f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}"
+            if not any(fnmatch.fnmatchcase(skip, pattern) for pattern in self.patterns):
+                self.unexpected.append(skip)
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionfinish(self, session):
+        if self.unexpected:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter):
+        for skip in dict.fromkeys(self.unexpected):
+            terminalreporter.write_line(f"UNEXPECTED SKIP, not in {self.path}: {skip}", red=True)
+
+
+def pytest_configure(config):
+    # Under xdist the controller sees every worker's reports.
+    if (path := os.environ.get("TENSORACLE_EXPECTED_SKIPS")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(ExpectedSkips(path))
 
 
 def pytest_collection_modifyitems(items):

@@ -11,7 +11,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "docs", "cpp", "sanitize", "tests", "dist"]
+nox.options.sessions = ["lint", "types", "docs", "sanitize", "threads", "tests", "dist"]
 
 ROOT = Path(__file__).parent
 STUB = ROOT / "packages/core/src/tensoracle/core/_native.pyi"
@@ -23,7 +23,11 @@ def _native_sources() -> list[str]:
     patterns = ["*.c", "*.h", "*.cpp", "*.hpp", "*.cu", "*.cuh"]
     listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard", *patterns]
     names = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.splitlines()
-    return [name for name in names if Path(name).exists() and "/tests/data/" not in name]
+    return [
+        name
+        for name in names
+        if Path(name).exists() and not re.search("/tests/(data|abi_1/tensoracle)/", name)
+    ]
 
 
 def _generate_stub(session: nox.Session, destination: Path) -> None:
@@ -93,18 +97,27 @@ def torch(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "-q", *oracles, *session.posargs)
 
 
+def _test_cpp(session: nox.Session, *options: str) -> None:
+    folder = _build_cpp(session, session.name, "-DTENSORACLE_TESTS=ON", "-DTENSORACLE_WERROR=ON", *options)
+    session.run("ctest", "--test-dir", folder, "--output-on-failure", "--parallel", "2")
+
+
 @nox.session
 def cpp(session: nox.Session) -> None:
-    """Build the core with warnings as errors, and run its C and C++ tests."""
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DTENSORACLE_TESTS=ON", "-DTENSORACLE_WERROR=ON"]
-    session.run("ctest", "--test-dir", _build_cpp(session, "cpp", *options), "--output-on-failure")
+    """Run the core's C and C++ tests on an optimised build."""
+    _test_cpp(session, "-DCMAKE_BUILD_TYPE=Release")
 
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """Run the core's tests under AddressSanitizer and UndefinedBehaviorSanitizer."""
-    folder = _build_cpp(session, "sanitize", "-DTENSORACLE_TESTS=ON", "-DTENSORACLE_SANITIZE=ON")
-    session.run("ctest", "--test-dir", folder, "--output-on-failure")
+    """Run them under AddressSanitizer and UndefinedBehaviorSanitizer, with C structs grown as a later version's."""
+    _test_cpp(session, "-DTENSORACLE_SANITIZE=ON", "-DTENSORACLE_GROW_STRUCTS=ON")
+
+
+@nox.session
+def threads(session: nox.Session) -> None:
+    """Run them under ThreadSanitizer."""
+    _test_cpp(session, "-DTENSORACLE_SANITIZE_THREADS=ON")
 
 
 @nox.session
@@ -118,6 +131,21 @@ def gpu(session: nox.Session) -> None:
     """Run the tests that need a GPU, and fail if there is none."""
     session.run("python", "-c", _FIND_GPU)
     session.run("pytest", "-m", "gpu", *session.posargs)
+
+
+@nox.session
+def operators(session: nox.Session) -> None:
+    """Run the onnx package's operator tests on the GPU, and list those that are not right with their causes."""
+    session.run("python", "-c", _FIND_GPU)
+    session.run("python", "tests/operators/run_operators.py", *session.posargs)
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Have threads open, run, close, drop and interrupt at random on the GPU, for 300 seconds or those given."""
+    session.run("python", "-c", _FIND_GPU)
+    script = "packages/runtime/tests/lifetime_scenarios.py"
+    session.run(UV, "run", "--with", "torch", script, *(session.posargs or ["300"]))
 
 
 @nox.session

@@ -25,6 +25,7 @@ from onnx.backend.test.case.node import collect_testcases
 from tensoracle.core import ArgumentError, NoGpuError, SignatureError, TensoracleError
 from tensoracle.runtime import active_backend, build_engine, from_onnx, load_engine, trt
 
+# Of the cases that are not an "expanded" copy of another, which spells its operator out in simpler ones.
 TARGET = 570
 SECONDS_FOR_ONE = 45
 # Enough calls for the last to be a replay, where the engine allows one.
@@ -184,12 +185,19 @@ def main():
     outcomes = run_all(cases, arguments.jobs)
     if arguments.json:
         arguments.json.write_text(json.dumps(outcomes, indent=0))
-    counts = collections.Counter(outcome for outcome, _ in outcomes.values())
+    counts = collections.Counter(
+        outcome for name, (outcome, _) in outcomes.items() if "_expanded" not in name
+    )
+    expanded = collections.Counter(outcome for outcome, _ in outcomes.values()) - counts
     for name, (outcome, detail) in sorted(outcomes.items(), key=lambda item: (item[1][0], item[0])):
         if outcome not in ("right", "built"):
             print(f"{outcome}: {name}: {' '.join(detail.split())[:200]}")
-    print(f"onnx {onnx.__version__}, TensorRT {version}, {len(cases)} cases: {dict(counts)}")
-    return 0 if counts["right"] >= (len(cases) if arguments.names else TARGET) else 1
+    print(
+        f"onnx {onnx.__version__}, TensorRT {version}: {dict(counts)}; their expanded copies: {dict(expanded)}"
+    )
+    if arguments.names:
+        return 0 if all(outcomes.get(name, [""])[0] == "right" for name in arguments.names) else 1
+    return 0 if counts["right"] >= TARGET else 1
 
 
 if __name__ == "__main__":

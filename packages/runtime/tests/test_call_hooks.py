@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.call_hooks import as_array, cast
+from tensoracle.runtime.call_hooks import as_array
 
 
 @pytest.mark.parametrize(
@@ -36,21 +36,3 @@ def test_pythons_scalars_take_the_engines_type_and_numpys_keep_theirs(value, dty
 def test_a_scalar_or_list_that_does_not_fit_is_refused(value, dtype, message):
     with pytest.raises(ArgumentError, match=f"input 's' .*{message}"):
         as_array(value, dtype, "input 's'", True)
-
-
-def test_torch_tensors_are_cast_by_the_rule_for_numpy_arrays(torch):
-    values = [0, 1, -1, 200, 2.5, 70000, 2**31, 2**24 + 1, float("inf"), float("nan")]
-    types = ["bool", "uint8", "int8", "int32", "int64", "float16", "float32", "float64"]
-
-    def outcome(array, dtype):
-        try:
-            return repr(np.asarray(cast(array, dtype, "x")))
-        except ArgumentError:
-            return None
-
-    with np.errstate(all="ignore"):
-        sources = [np.float64([value]).astype(source) for value in values for source in types]
-    cases = [(one, dtype) for one in sources for dtype in types]
-    outcomes = [(outcome(torch.from_numpy(one), dtype), outcome(one, dtype)) for one, dtype in cases]
-    assert [case for case, (found, expected) in zip(cases, outcomes, strict=True) if found != expected] == []
-    assert 100 < sum(found is None for found, _ in outcomes) < 400

@@ -147,9 +147,7 @@ def test_new_addresses_equal_a_plain_enqueue_however_the_engine_touches_its_tens
     counts = graphed.statistics
     assert counts.enqueues + counts.replays == 12
     # A copy or a fill has no argument to rewrite, and too few kernels to be worth staging.
-    assert counts.moved_replays == (
-        9 if graph in (product, convolution, halves_swapped) else counts.moved_replays
-    ), counts
+    assert counts.moved_replays == 9 or graph not in (product, convolution, halves_swapped)
     for inputs, result in zip(calls, results, strict=True):
         for name, expected in plain.run(inputs).items():
             assert torch.equal(result[name], expected)
