@@ -157,6 +157,13 @@ TEST(the_wrong_backend_version_or_platform_is_named_without_a_gpu) {
   CHECK(says("tensorrt_lean", "11.10.0.1", "another platform"));
   CHECK(says("tensorrt_lean", "11.0.9.999", "the same or a later version"));
   CHECK(says("tensorrt", "12.1.0.106", "the same or a later version"));
+  CHECK(says("tensorrt", "10.16.1.11", "the same or a later version"));
+  identity["backend"]["version"] = "10.16.1.11";
+  CHECK(says("tensorrt_lean", "11.0.0.1", "another platform"));
+  CHECK(says("tensorrt", "12.0.0.1", "the same or a later version"));
+  identity["settings"]["exclude_lean_runtime"] = true;
+  CHECK(says("tensorrt_lean", "10.16.1.11", "another platform"));
+  CHECK(says("tensorrt_lean", "11.0.0.1", "With exclude_lean_runtime it needs that version"));
 }
 
 TEST(every_field_of_a_gpus_kind_is_in_the_key) {

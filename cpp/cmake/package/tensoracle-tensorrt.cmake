@@ -13,9 +13,9 @@ function(_tensoracle_add_tensorrt_headers target)
   _tensoracle_site_folders(sites)
   set(cuda_hints ${sites} "$ENV{CUDA_HOME}/include")
   find_path(TENSORACLE_CUDA_INCLUDE_DIR cuda_runtime_api.h HINTS ${cuda_hints} PATHS /usr/local/cuda/include
-    PATH_SUFFIXES nvidia/cu13/include)
+    PATH_SUFFIXES nvidia/cu13/include nvidia/cuda_runtime/include)
   find_path(TENSORACLE_CUDA_CRT_INCLUDE_DIR crt/host_defines.h HINTS ${cuda_hints} PATHS /usr/local/cuda/include
-    PATH_SUFFIXES nvidia/cu13/include)
+    PATH_SUFFIXES nvidia/cu13/include nvidia/cuda_nvcc/include)
   if(NOT TENSORACLE_CUDA_INCLUDE_DIR OR NOT TENSORACLE_CUDA_CRT_INCLUDE_DIR)
     message(FATAL_ERROR "CUDA's headers were not found. Install nvidia-cuda-runtime and nvidia-cuda-crt, or set CUDA_HOME.")
   endif()
@@ -68,7 +68,7 @@ function(tensoracle_link_tensorrt target)
   endif()
 
   find_package(Threads REQUIRED)
-  target_link_libraries(${target} PRIVATE tensoracle::tensoracle "${library}" Threads::Threads)
+  target_link_libraries(${target} PRIVATE tensoracle::tensoracle "${library}" Threads::Threads ${CMAKE_DL_LIBS})
   # The run path suits a module that is installed in a top-level Python package.
   set_property(TARGET ${target} APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../tensoracle/core/lib" "$ORIGIN/../${wheel}")
 endfunction()

@@ -70,6 +70,8 @@ struct builder_options : engine_options {
   // Unset, these three follow the environment.
   std::optional<bool> no_build, check_graph;
   std::optional<std::chrono::duration<double>> lock_timeout;
+
+  bool exclude_lean_runtime = false;  // with version_compatible
 };
 
 namespace detail {
@@ -117,6 +119,7 @@ inline json encode_declaration(const builder_options& options, const json& backe
                       {"tf32", options.tf32},
                       {"compute_capabilities", options.compute_capabilities},
                       {"version_compatible", options.version_compatible},
+                      {"exclude_lean_runtime", options.exclude_lean_runtime},
                       {"hardware_compatibility", unless_empty(options.hardware_compatibility)},
                       {"force_rebuild", options.force_rebuild},
                       {"no_build", options.no_build},

@@ -75,11 +75,13 @@ int current_device() {
   return query && query(&device) == CUDA_SUCCESS ? device : 0;
 }
 
+void* optional_symbol(const char* name) { return find_symbol(driver().library, name); }
+
 void* symbol(const char* name) {
-  if (void* function = find_symbol(driver().library, name)) return function;
+  if (void* function = optional_symbol(name)) return function;
   throw Error(
       TENSORACLE_CUDA_ERROR,
-      text("the NVIDIA driver is too old: it has no ", name, ". Install driver 580 or later (CUDA 13)."),
+      text("the NVIDIA driver is too old: it has no ", name, ". Install driver 535 or later (CUDA 12)."),
       "old_driver");
 }
 

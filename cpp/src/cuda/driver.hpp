@@ -18,6 +18,9 @@ int current_device();
 // A driver function. One that the driver lacks is an error which says that the driver is too old.
 void* symbol(const char* name);
 
+// A driver function, or null. Use it for one that is newer than CUDA 12.0.
+void* optional_symbol(const char* name);
+
 [[noreturn]] void fail_call(CUresult result, const char* function);
 
 inline void check(CUresult result, const char* function) {
@@ -36,6 +39,14 @@ inline void check(CUresult result, const char* function) {
     static const auto pointer = reinterpret_cast<decltype(&function)>(         \
         ::tensoracle::core::cuda::symbol(TENSORACLE_CUDA_SPELLING(function))); \
     return pointer;                                                            \
+  }())
+
+// The same, or null if the driver lacks it.
+#define TENSORACLE_CUDA_OPTIONAL(function)                                              \
+  ([] {                                                                                 \
+    static const auto pointer = reinterpret_cast<decltype(&function)>(                  \
+        ::tensoracle::core::cuda::optional_symbol(TENSORACLE_CUDA_SPELLING(function))); \
+    return pointer;                                                                     \
   }())
 
 // Calls a driver function and throws its failure.

@@ -30,6 +30,11 @@ Json parse_settings(const Json& root, const Backend& backend) {
     settings["workspace_limit"] = integer_in(root.at("workspace_limit"), "workspace_limit", 0, INT64_MAX);
   }
   if (root.value("version_compatible", false)) settings["version_compatible"] = true;
+  if (root.value("exclude_lean_runtime", false)) {
+    if (!settings.contains("version_compatible"))
+      refuse_declaration("exclude_lean_runtime needs version_compatible: no other plan holds a runtime");
+    settings["exclude_lean_runtime"] = true;
+  }
   if (root.contains("hardware_compatibility")) {
     const std::string level = root.at("hardware_compatibility");
     if (level != "ampere_plus" && level != "same_compute_capability") {
@@ -70,6 +75,7 @@ void check_declared_fields(const Json& root) {
                 "tf32",
                 "compute_capabilities",
                 "version_compatible",
+                "exclude_lean_runtime",
                 "hardware_compatibility",
                 "io",
                 "device",

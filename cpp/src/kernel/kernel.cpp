@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "abi/log.hpp"
 #include "cuda/device_scope.hpp"
 
 namespace tensoracle::core {
@@ -42,10 +43,15 @@ void check_load(CUresult result, const char* function, const Cubin& cubin) {
 
 // A compressed fatbin shows its parameters to the driver only.
 void check_loaded_layout(CUkernel handle, const Cubin& cubin) {
+  const auto parameter_of = TENSORACLE_CUDA_OPTIONAL(cuKernelGetParamInfo);
+  if (!parameter_of) {
+    log_warning("a driver older than CUDA 12.4 cannot check the signature of ", quote(cubin.file));
+    return;
+  }
   std::vector<ParameterSlot> slots;
   size_t offset = 0, size = 0;
-  while (slots.size() <= kMaxParameters && TENSORACLE_CUDA_FUNCTION(cuKernelGetParamInfo)(
-                                               handle, slots.size(), &offset, &size) == CUDA_SUCCESS) {
+  while (slots.size() <= kMaxParameters &&
+         parameter_of(handle, slots.size(), &offset, &size) == CUDA_SUCCESS) {
     slots.push_back({offset, size});
   }
   const Image seen{cubin.format, {{{}, {{cubin.symbol, slots}}}}};

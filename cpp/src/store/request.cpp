@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "abi/log.hpp"
+#include "cuda/device.hpp"
 #include "identity/identity.hpp"
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
@@ -369,6 +370,9 @@ void tensoracle_request::set_plan(std::string_view plan) {
 std::string tensoracle_request::timings_path(bool for_writing) const {
   const Json identity = describe().at("identity");
   if (for_writing) guard(nullptr, [&] { make_cache_folder(declaration_.cache.folder, "timings"); });
-  return text(declaration_.cache.folder, "/timings/",
-              tag_of({identity.at("backend"), identity.at("target"), identity.at("platform")}), ".timings");
+  Json shared_by = {identity.at("backend"), identity.at("target"), identity.at("platform")};
+  // Such a target covers many kinds of GPU, and timings hold for one. A caller with no GPU times nothing.
+  if (declaration_.settings.contains("hardware_compatibility"))
+    guard(nullptr, [&] { shared_by.push_back(cuda::gpu_kind(cuda::resolve_device(declaration_.device))); });
+  return text(declaration_.cache.folder, "/timings/", tag_of(shared_by), ".timings");
 }

@@ -192,6 +192,8 @@ CUresult answer(Value* place, Value value) {
 // clang-format off
 #define CALL(kind, ...) { return call(__func__, kind, [&] { __VA_ARGS__; }); }
 
+static std::map<int, int> attributes{{CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 6}};
+
 void test_driver_fail_after(int calls, const char* spared) {
   const std::lock_guard lock(Device::mutex);
   gpu.until_failure = calls;
@@ -199,6 +201,7 @@ void test_driver_fail_after(int calls, const char* spared) {
   gpu.failed = "";
 }
 const char* test_driver_failed() { const std::lock_guard lock(Device::mutex); return gpu.failed; }
+void test_driver_set_attribute(int attribute, int value) { const std::lock_guard lock(Device::mutex); attributes[attribute] = value; }
 int test_driver_live() { const std::lock_guard lock(Device::mutex); return gpu.live; }
 int test_driver_misuses() { const std::lock_guard lock(Device::mutex); return gpu.misuses; }
 
@@ -220,7 +223,7 @@ CUresult cuDeviceGetCount(int* count) CALL(anywhere, *count = 1)
 CUresult cuDeviceGetName(char* name, int size, CUdevice) CALL(anywhere, std::strncpy(name, "Test GPU", static_cast<size_t>(size)))
 CUresult cuDeviceTotalMem(size_t* size, CUdevice) CALL(anywhere, *size = size_t{8} << 30)
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) CALL(anywhere,
-  *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR ? 6 : 8)
+  *value = attributes.emplace(attribute, 8).first->second)
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) CALL(anywhere, *context = reinterpret_cast<CUcontext>(&gpu))
 CUresult cuCtxGetCurrent(CUcontext* context) CALL(anywhere, *context = context_depth ? reinterpret_cast<CUcontext>(&gpu) : nullptr)

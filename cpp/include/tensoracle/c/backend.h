@@ -52,6 +52,13 @@ typedef struct tensoracle_backend {
                        tensoracle_deliver deliver, void* sink);
 } tensoracle_backend;
 
+/* For the message of a failed `load`. {"advice": what to do if `backend` is known to refuse a GPU of this
+ * compute capability (such as 90), and otherwise ""}. `backend` is JSON: {"name", "version"}. The caller
+ * destroys the document. */
+TENSORACLE_API tensoracle_status tensoracle_backend_advise(const char* backend, int32_t compute_capability,
+                                                           tensoracle_document** advice,
+                                                           tensoracle_error** error);
+
 /* Calls `work(user)` as if it were one of those callbacks: an engine or execution that this thread closes or
  * destroys meanwhile is torn down when `work` returns. Use it around your own calls into TensorRT if its
  * logger can run a garbage collector or a signal handler. */

@@ -3,11 +3,13 @@
 
 #include <NvInferRuntime.h>
 
+#include <list>
+
 #include "tensoracle/c/log.h"
 #include "tensoracle/detail/json.hpp"
 
-#if !defined(TRT_MAJOR_RTX) && NV_TENSORRT_MAJOR < 11
-#error "tensoracle needs TensorRT 11 or later, or TensorRT-RTX"
+#if !defined(TRT_MAJOR_RTX) && NV_TENSORRT_MAJOR * 100 + NV_TENSORRT_MINOR < 1016
+#error "tensoracle needs TensorRT 10.16 or later, or TensorRT-RTX"
 #endif
 
 namespace tensoracle::detail {
@@ -63,13 +65,22 @@ class complaints {
   std::string text;
 
  private:
+  friend class listener;
+  struct record {
+    nvinfer1::ErrorCode code;
+    std::string description;
+  };
+
+  // What the error recorder tells of. A list, since a description must stay where it is.
+  std::list<record> records_;
   static inline thread_local complaints* current_ = nullptr;
   complaints* outer_;
   manner how_;
 };
 
 // TensorRT keeps to the first logger of a process, which may be Python's or the application's. Errors are
-// therefore taken from an error recorder, which belongs to each builder and runtime.
+// therefore taken from an error recorder, which belongs to each builder and runtime. All threads share it, so
+// it holds the errors of the asking thread's innermost `complaints`.
 class listener final : public nvinfer1::ILogger, public nvinfer1::IErrorRecorder {
  public:
   // Never destroyed: an engine in a static variable may outlive any other static.
@@ -85,17 +96,38 @@ class listener final : public nvinfer1::ILogger, public nvinfer1::IErrorRecorder
                                                         : TENSORACLE_LOG_DEBUG,
                        message);
   }
-  bool reportError(nvinfer1::ErrorCode, ErrorDesc description) noexcept override {
+  bool reportError(nvinfer1::ErrorCode code, ErrorDesc description) noexcept override {
+    try {
+      if (complaints::current_)
+        complaints::current_->records_.push_back({code, description ? description : ""});
+    } catch (...) {  // It is still logged.
+    }
     complaints::report(TENSORACLE_LOG_ERROR, description);
     return false;
   }
-  int32_t getNbErrors() const noexcept override { return 0; }
-  nvinfer1::ErrorCode getErrorCode(int32_t) const noexcept override { return nvinfer1::ErrorCode::kSUCCESS; }
-  ErrorDesc getErrorDesc(int32_t) const noexcept override { return ""; }
+  int32_t getNbErrors() const noexcept override {
+    return complaints::current_ ? static_cast<int32_t>(complaints::current_->records_.size()) : 0;
+  }
+  nvinfer1::ErrorCode getErrorCode(int32_t index) const noexcept override {
+    const complaints::record* found = record_at(index);
+    return found ? found->code : nvinfer1::ErrorCode::kUNSPECIFIED_ERROR;
+  }
+  ErrorDesc getErrorDesc(int32_t index) const noexcept override {
+    const complaints::record* found = record_at(index);
+    return found ? found->description.c_str() : "";
+  }
   bool hasOverflowed() const noexcept override { return false; }
-  void clear() noexcept override {}
+  void clear() noexcept override {
+    if (complaints::current_) complaints::current_->records_.clear();
+  }
   RefCount incRefCount() noexcept override { return 1; }
   RefCount decRefCount() noexcept override { return 1; }
+
+ private:
+  const complaints::record* record_at(int32_t index) const noexcept {
+    if (index < 0 || index >= getNbErrors()) return nullptr;
+    return &*std::next(complaints::current_->records_.begin(), index);
+  }
 };
 
 }  // namespace tensoracle::detail

@@ -6,6 +6,7 @@
 #include "tensoracle/constants.hpp"
 #include "tensoracle/detail/backend.hpp"
 #include "tensoracle/detail/network_record.hpp"
+#include "tensoracle/detail/standard_plugins.hpp"
 #include "tensoracle/detail/timed_build.hpp"
 #include "tensoracle/entry.hpp"
 
@@ -13,6 +14,14 @@ namespace tensoracle::detail {
 
 using graph_function =
     std::function<void(nvinfer1::INetworkDefinition&, const weights_view&, constant_pool&)>;
+
+#if !defined(TRT_MAJOR_RTX) && NV_TENSORRT_MAJOR < 11
+inline constexpr uint32_t network_flags =
+    1U << static_cast<uint32_t>(nvinfer1::NetworkDefinitionCreationFlag::kSTRONGLY_TYPED);
+#else
+// Every network is strongly typed, and the flag is deprecated.
+inline constexpr uint32_t network_flags = 0;
+#endif
 
 // The configuration is read from the identity alone, so no setting can shape the plan without being in its
 // key.
@@ -65,6 +74,7 @@ inline void apply_settings(nvinfer1::IBuilderConfig& config, const document& req
   }
 #else
   if (request.integer(settings + "version_compatible")) config.setFlag(flag::kVERSION_COMPATIBLE);
+  if (request.integer(settings + "exclude_lean_runtime")) config.setFlag(flag::kEXCLUDE_LEAN_RUNTIME);
   using level = nvinfer1::HardwareCompatibilityLevel;
   if (const std::string wanted = request.string(settings + "hardware_compatibility"); !wanted.empty())
     config.setHardwareCompatibilityLevel(wanted == "ampere_plus" ? level::kAMPERE_PLUS
@@ -82,8 +92,8 @@ class defined_network {
     builder_.reset(nvinfer1::createInferBuilder(listener::instance()));
     if (!builder_) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not create a builder");
     builder_->setErrorRecorder(&listener::instance());
-    // Every network is strongly typed in these versions, so it takes no flag.
-    network_.reset(builder_->createNetworkV2(0));
+    register_standard_plugins();
+    network_.reset(builder_->createNetworkV2(network_flags));
     if (!network_) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not create a network");
     constants_.emplace(*network_, declared);
     {

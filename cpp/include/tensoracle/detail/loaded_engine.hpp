@@ -5,7 +5,9 @@
 #include "tensoracle/c/engine.h"
 #include "tensoracle/callback.hpp"
 #include "tensoracle/detail/context.hpp"
+#include "tensoracle/detail/standard_plugins.hpp"
 #include "tensoracle/entry.hpp"
+#include "tensoracle/gpu.hpp"
 #include "tensoracle/options.hpp"
 #include "tensoracle/plugins.hpp"
 
@@ -25,6 +27,13 @@ inline std::string diagnose_plan([[maybe_unused]] nvinfer1::IRuntime& runtime,
   }
 #endif
   return text;
+}
+
+inline std::string advice_for_this_gpu() {
+  const auto capability = static_cast<int32_t>(describe_gpu(-1).integer("/kind/compute_capability"));
+  const std::string advice =
+      document::from(tensoracle_backend_advise, describe_backend().c_str(), capability).string("/advice");
+  return advice.empty() ? "" : "\n  " + advice;
 }
 
 class loaded_engine {
@@ -69,16 +78,23 @@ class loaded_engine {
   void deserialize() {
     complaints errors;
     runtime.reset(nvinfer1::createInferRuntime(listener::instance()));
-    if (!runtime) throw errors.explain(TENSORACLE_LOAD_FAILED, "TensorRT could not create a runtime");
+    if (!runtime || !errors.text.empty()) {
+      // A runtime that could not start CUDA is half made. Any call crashes, and so does its destructor.
+      static_cast<void>(runtime.release());
+      errors.text += "\n`tensoracle doctor` checks that the driver is new enough for this build.";
+      throw errors.explain(TENSORACLE_LOAD_FAILED,
+                           std::string(backend_name) + ' ' + backend_version() + " could not start");
+    }
+    register_standard_plugins();
     runtime->setErrorRecorder(&listener::instance());
-    // Such a plan carries the lean runtime of the version that built it.
+    // Such a plan may carry plugins, and the lean runtime of the version that built it.
     if (facts.facts.integer("/identity/settings/version_compatible")) runtime->setEngineHostCodeAllowed(true);
     size_t size = 0;
     const void* plan = tensoracle_entry_plan(stored.get(), &size);
     engine.reset(runtime->deserializeCudaEngine(plan, size));
     if (engine) return;
     diagnose_plugins(errors.text);
-    errors.text += diagnose_plan(*runtime, plan, size);
+    errors.text += diagnose_plan(*runtime, plan, size) + advice_for_this_gpu();
     throw errors.explain(TENSORACLE_LOAD_FAILED, std::string(backend_name) + ' ' + backend_version() +
                                                      " could not load '" + facts.name + "'");
   }

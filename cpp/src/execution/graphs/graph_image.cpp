@@ -25,11 +25,14 @@ bool read_argument_block(KernelNode& kernel) {
 
 bool read_argument_list(KernelNode& kernel) {
   const CUDA_KERNEL_NODE_PARAMS& launch = kernel.launch;
+  // Both came with CUDA 12.4.
+  const auto of_function = TENSORACLE_CUDA_OPTIONAL(cuFuncGetParamInfo);
+  const auto of_kernel = TENSORACLE_CUDA_OPTIONAL(cuKernelGetParamInfo);
+  if (launch.func ? !of_function : !of_kernel) return false;
   for (size_t index = 0;; ++index) {
     size_t offset = 0, size = 0;
-    const CUresult result =
-        launch.func ? TENSORACLE_CUDA_FUNCTION(cuFuncGetParamInfo)(launch.func, index, &offset, &size)
-                    : TENSORACLE_CUDA_FUNCTION(cuKernelGetParamInfo)(launch.kern, index, &offset, &size);
+    const CUresult result = launch.func ? of_function(launch.func, index, &offset, &size)
+                                        : of_kernel(launch.kern, index, &offset, &size);
     // An invalid index is the one past the last.
     if (result != CUDA_SUCCESS) return result == CUDA_ERROR_INVALID_VALUE && index > 0;
     put_argument(kernel, offset, launch.kernelParams[index], size);

@@ -87,6 +87,7 @@ class EngineOptions(TypedDict, total=False):
     tf32: bool
     compute_capabilities: Sequence[int] | None
     version_compatible: bool
+    exclude_lean_runtime: bool
     hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None
     device: int | None
     cache_dir: PathLike | None
@@ -103,7 +104,8 @@ class EngineOptions(TypedDict, total=False):
 _PLAIN: dict[str, tuple[type, str]] = {
     **dict.fromkeys(("name", "graph_version", "hardware_compatibility"), (str, "a string")),
     **dict.fromkeys(
-        ("tf32", "version_compatible", "force_rebuild", "no_build", "check_graph"), (bool, "True or False")
+        ("tf32", "version_compatible", "exclude_lean_runtime", "force_rebuild", "no_build", "check_graph"),
+        (bool, "True or False"),
     ),
     **dict.fromkeys(("workspace_limit", "optimization_level", "device"), (numbers.Integral, "an integer")),
     "lock_timeout": (numbers.Real, "a number of seconds"),

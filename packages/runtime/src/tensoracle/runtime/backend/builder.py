@@ -9,6 +9,7 @@ from tensoracle.runtime.backend.constants import held_arrays
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
+from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
@@ -50,6 +51,9 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], p
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_limit"])
     if settings.get("version_compatible"):
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        config.plugins_to_serialize = libraries_of_parsed_plugins(network)
+    if settings.get("exclude_lean_runtime"):
+        config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
     if level := settings.get("hardware_compatibility"):
         config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level.upper())
     if isinstance(capabilities := identity["target"].get("compute_capabilities"), list):
@@ -88,7 +92,7 @@ class Build:
         if not define_only:
             types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
             self._graph.add_checks(self._request, types)
-            self._request.set_plan(_native.call_backend(lambda: self._build(network._network)))
+            self._request.set_plan(_native.call_backend(lambda: self._build(network)))
             self.release()
 
     def release(self) -> None:
@@ -112,11 +116,11 @@ class Build:
         self._request.set_network(json.dumps(self._record))
         return self._network
 
-    def _build(self, network: Any) -> Any:
-        identity = json.loads(self._request.describe())["identity"]
+    def _build(self, retaining: RetainingNetwork) -> Any:
+        identity, network = json.loads(self._request.describe())["identity"], retaining._network
         with Errors() as errors:
             config = _configure(
-                self._backend.module, self._builder, network, identity, self._record.get("profiles", ())
+                self._backend.module, self._builder, retaining, identity, self._record.get("profiles", ())
             )
             with BuildProgress(identity["name"]) as progress:
                 config.progress_monitor = progress.monitor

@@ -6,7 +6,7 @@ import json
 import weakref
 from typing import Any
 
-from tensoracle.core import ExecutionError, LoadError, _native
+from tensoracle.core import ExecutionError, LoadError, _native, describe_gpu
 from tensoracle.runtime.backend.constants import dtype_name
 from tensoracle.runtime.backend.context import Context
 from tensoracle.runtime.backend.library import Backend
@@ -30,7 +30,10 @@ def _diagnosis(backend: Backend, runtime: Any, plan: Any) -> list[str]:
         return []
     flags = int(runtime.get_engine_validity(plan)[1])
     reasons = backend.module.EngineInvalidityDiagnostics.__members__
-    return [f"TensorRT-RTX's diagnosis: {name}" for name, flag in reasons.items() if flags & int(flag)]
+    lines = [f"TensorRT-RTX's diagnosis: {name}" for name, flag in reasons.items() if flags & int(flag)]
+    capability = describe_gpu()["kind"]["compute_capability"]
+    advice = _native.backend_advice(json.dumps(backend.describe()), capability)
+    return [*lines, advice] if advice else lines
 
 
 def _create_runtime(backend: Backend, owned: list[Any]) -> Any:

@@ -10,6 +10,7 @@ from tensoracle.runtime.backend.library import Backend, active_backend
 from tensoracle.runtime.backend.log import ERRORS, UINT8_AS_INT8, Errors
 from tensoracle.runtime.backend.onnx_gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.onnx_axes import without_placeholders
 from tensoracle.runtime.onnx_files import map_model, read_model
 from tensoracle.runtime.onnx_outline import Node, needed_nodes, nodes_of, outline_of
@@ -75,12 +76,23 @@ def create_parser(network: Any) -> Any:
         raise BackendError(
             f"{backend.name} has no ONNX parser; install tensoracle-runtime[tensorrt] or [rtx]"
         )
+    register_standard_plugins(backend)
     retains = type(network) is RetainingNetwork
     # The parser holds its network by a reference that the collector cannot see, so a cycle would never be freed.
     parser = backend.module.OnnxParser(network._network if retains else network, backend.logger)
     if retains:
         network._retained.append(parser)
     return parser
+
+
+def libraries_of_parsed_plugins(network: RetainingNetwork) -> list[str]:
+    """What a version-compatible plan must carry, for the operators that the parser made plugins of."""
+    trt = active_backend().module
+    parsers = (one for one in network._retained if isinstance(one, trt.OnnxParser))
+    try:
+        return sorted({path for parser in parsers for path in parser.get_used_vc_plugin_libraries()})
+    except RuntimeError as error:
+        raise BuildError(f"TensorRT could not find the plugins that this model needs: {error}") from None
 
 
 def _allow_unfused_attention(network: Any, layers: range, *, everywhere: bool) -> None:

@@ -142,6 +142,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         **switch,
         help="let later TensorRT versions load it",
     )
+    add(
+        "--exclude-lean-runtime",
+        "--excludeLeanRuntime",
+        **switch,
+        help="with --version-compatible: a smaller plan, for this version only",
+    )
     add("--hardware-compatibility", choices=("ampere_plus", "same_compute_capability"), help="other GPUs too")
     add("--device", type=int, metavar="N", help="the GPU to build for")
 

@@ -1,6 +1,7 @@
 """What is wrong with a machine. An error stops engines from being built or run safely; a warning may not."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -88,6 +89,10 @@ def _gpus(machine: Machine, active: InstalledBackend | None) -> Iterator[Finding
             yield Finding("error", "old_gpu", f"{gpu}; TensorRT needs 7.5 or later.")
         elif active is None or active.version is None or not active.compute_capabilities:
             continue
+        elif advice := _native.backend_advice(
+            json.dumps({"name": active.name, "version": active.version}), capability
+        ):
+            yield Finding("error", "unsupported_gpu", f"{gpu}. {advice}")
         elif capability not in active.compute_capabilities:
             refuses = tuple(map(int, active.version.split(".")[:2])) >= (1, 7)
             effect = (

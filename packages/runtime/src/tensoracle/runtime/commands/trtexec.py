@@ -38,7 +38,7 @@ _ADVICE = {
     "safe consistency restricted safetyPlugins dumpKernelText remoteAutoTuningConfig": (
         "TensorRT's safety runtime is not supported"
     ),
-    "useRuntime leanDLLPath excludeLeanRuntime tempdir tempfileControls": (
+    "useRuntime leanDLLPath tempdir tempfileControls": (
         "the installed backend is the runtime; TENSORACLE_BACKEND=lean chooses the lean one"
     ),
     "runtimePlatform": "engines are built for this platform only",
@@ -76,7 +76,7 @@ _ADVICE = {
         "the runtime chooses its memory and its kernels itself; leave it out"
     ),
     "minShapes optShapes maxShapes saveEngine memPoolSize stronglyTyped noTF32 skipInference buildOnly vc "
-    "versionCompatible builderOptimizationLevel": "it is a flag of `tensoracle build`",
+    "versionCompatible excludeLeanRuntime builderOptimizationLevel": "it is a flag of `tensoracle build`",
     "shapes": "it is a flag of `tensoracle build` and `tensoracle bench`",
 }
 ADVICE = {f"--{flag}": advice for flags, advice in _ADVICE.items() for flag in flags.split()}
