@@ -1,6 +1,7 @@
 #include "entry.hpp"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 
 namespace tensoracle::python {
@@ -20,7 +21,13 @@ nb::object plan(const held_entry& self) {
 }
 
 const part entries([](nb::module_& m) {
-  nb::class_<held_entry>(m, "Entry")
+  nb::class_<held_entry>(m, "Entry", nb::is_weak_referenceable())
+      .def(
+          "save_plan",
+          [](const held_entry& self, const std::filesystem::path& path) {
+            detail::call(tensoracle_entry_save_plan, self.handle.get(), path.c_str());
+          },
+          "path"_a, without_gil())
       .def("sample_data", &sample_data, "sample"_a, "name"_a)
       .def(
           "describe",

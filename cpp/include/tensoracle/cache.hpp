@@ -21,6 +21,7 @@ class cache {
     return plan("\"unused_for\":" + std::to_string(time.count()));
   }
   document plan_max_size(uint64_t bytes) const { return plan("\"max_size\":" + std::to_string(bytes)); }
+  document plan_keep(size_t count) const { return plan("\"keep\":" + std::to_string(count)); }
   document plan_removal(const std::string& key) const { return plan("\"keys\":[" + literal(key) + "]"); }
 
   static document prune(const document& plan) { return document::from(tensoracle_cache_prune, plan.json()); }

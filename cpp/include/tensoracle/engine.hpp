@@ -138,6 +138,7 @@ inline engine load_engine(const std::filesystem::path& path, const load_options&
   detail::json::object query = detail::encode_shared(options, detail::describe_backend(), device.ordinal);
   query["path"] = detail::unless_empty(path);
   query["key"] = detail::unless_empty(options.key);
+  query["latest"] = options.latest;
   detail::entry_handle stored(
       detail::result_of<tensoracle_entry*>(tensoracle_entry_open, detail::json(query).c_str()));
   detail::register_declared_plugins(options);
@@ -146,5 +147,20 @@ inline engine load_engine(const std::filesystem::path& path, const load_options&
 
 // Loads the one entry of the cache with `options.name` or `options.key` that this GPU and backend can run.
 inline engine load_engine(const load_options& options) { return load_engine({}, options); }
+
+// Loads a bare TensorRT plan, such as trtexec saves. It has no checksums, so damage can go unnoticed.
+inline engine load_plan(const std::filesystem::path& path, const plan_options& options = {}) {
+  const detail::starting_device device(options.device);
+  std::vector<detail::json> ranges;
+  for (const profile& each : options.value_ranges) ranges.push_back(detail::encode_profile(each));
+  detail::json::object query = detail::encode_shared(options, detail::describe_backend(), device.ordinal);
+  query["plan"] = path;
+  query["value_ranges"] = ranges;
+  query["allow_host_code"] = options.allow_host_code;
+  detail::entry_handle stored(
+      detail::result_of<tensoracle_entry*>(tensoracle_entry_open, detail::json(query).c_str()));
+  detail::register_declared_plugins(options);
+  return {std::move(stored), device.ordinal, options.io};
+}
 
 }  // namespace tensoracle

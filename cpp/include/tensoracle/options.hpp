@@ -46,6 +46,14 @@ struct engine_options {
 // Without a path, `name` or the start of `key` must single out one entry of the cache.
 struct load_options : engine_options {
   std::string key;
+  bool latest = false;  // of several entries with `name`, take the last to be built
+};
+
+// For load_plan. `name` is not used.
+struct plan_options : engine_options {
+  // For each profile, the ranges of the shape tensors' values, where TensorRT does not report them.
+  std::vector<profile> value_ranges;
+  bool allow_host_code = false;  // which a version-compatible plan carries
 };
 
 // docs/cpp.md describes each field.

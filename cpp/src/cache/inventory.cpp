@@ -59,6 +59,7 @@ void read_header(const std::string& cache, ListedEntry& entry) {
         entry.digests.insert(entry.digests.end(), digests->begin(), digests->end());
     });
     entry.name = identity.at("name");
+    entry.built = build_time(header);
     entry.backend = std::move(identity.at("backend"));
     entry.target = std::move(identity.at("target"));
   } catch (const Error& failure) {

@@ -31,6 +31,7 @@ struct ListedEntry {
   // From the file's name if the header cannot be read.
   std::string name;
   Json backend, target;
+  int64_t built = 0;
   // Of the weights, plugin libraries and graph files.
   std::vector<std::string> digests;
   std::string problem;

@@ -107,11 +107,17 @@ CacheInventory survey(const CacheLocation& cache, std::vector<CacheFile>& untouc
 }
 
 PruneRule parse_rule(const Json& options) {
-  if (options.count("unused_for") + options.count("max_size") + options.count("keys") != 1)
-    fail(TENSORACLE_INVALID_ARGUMENT, "give exactly one of unused_for, max_size and keys");
+  if (options.count("unused_for") + options.count("max_size") + options.count("keep") +
+          options.count("keys") !=
+      1)
+    fail(TENSORACLE_INVALID_ARGUMENT, "give exactly one of unused_for, max_size, keep and keys");
   PruneRule rule;
   if (options.contains("keys")) {
     rule.keys = options.at("keys").get<std::set<std::string>>();
+  } else if (options.contains("keep")) {
+    if (!options.at("keep").is_number_unsigned())
+      fail(TENSORACLE_INVALID_ARGUMENT, "keep must be a whole number of entries, 0 or more");
+    rule.keep = options.at("keep").get<uint64_t>();
   } else if (options.contains("max_size")) {
     if (!options.at("max_size").is_number_unsigned())
       fail(TENSORACLE_INVALID_ARGUMENT, "max_size must be a whole number of bytes, 0 or more");

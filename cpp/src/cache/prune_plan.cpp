@@ -8,6 +8,24 @@ namespace {
 
 using Kind = CacheFileKind;
 
+// The entries that `keep` later builds have replaced. One whose header cannot be read has no known age.
+std::set<const ListedEntry*> superseded_entries(const std::vector<ListedEntry>& entries, uint64_t keep) {
+  std::vector<const ListedEntry*> latest_first;
+  for (const ListedEntry& entry : entries) {
+    if (entry.problem.empty()) latest_first.push_back(&entry);
+  }
+  const auto order = [](const ListedEntry* entry) {
+    return std::tie(entry->built, entry->engine.status.stamp.modified, entry->engine.id);
+  };
+  std::sort(latest_first.begin(), latest_first.end(), [&](auto* a, auto* b) { return order(a) > order(b); });
+  std::map<std::tuple<std::string, Json, Json>, uint64_t> seen;
+  std::set<const ListedEntry*> superseded;
+  for (const ListedEntry* entry : latest_first) {
+    if (++seen[{entry->name, entry->backend.at("name"), entry->target}] > keep) superseded.insert(entry);
+  }
+  return superseded;
+}
+
 class PrunePlanner {
  public:
   explicit PrunePlanner(const CacheInventory& inventory) : inventory_(inventory) {
@@ -39,6 +57,7 @@ class PrunePlanner {
 
   PrunePlan plan(const PruneRule& rule) && {
     if (!rule.keys) clear_leftovers();
+    if (rule.keep) superseded_ = superseded_entries(inventory_.entries, *rule.keep);
     for (PruneItem item : aged_) {
       item.reason = verdict(item, rule);
       if (item.reason && take(item) && item.entry) release(*item.entry);
@@ -67,6 +86,7 @@ class PrunePlanner {
   // Null if the item stays.
   const char* verdict(const PruneItem& item, const PruneRule& rule) const {
     if (rule.keys) return rule.keys->count(item.file->id) ? "asked for" : nullptr;
+    if (rule.keep) return superseded_.count(item.entry) ? "later builds are kept" : nullptr;
     if (rule.max_size) return plan_.size_after > *rule.max_size ? "over the size limit" : nullptr;
     // A layer records no use, so nothing says that the side files of its entries are idle.
     if (item.file->kind == Kind::side_file && !is_orphan(item)) return nullptr;
@@ -116,6 +136,7 @@ class PrunePlanner {
   Dependents dependents_;
   std::map<std::string, size_t> users_;
   std::set<std::string> fixed_keys_;
+  std::set<const ListedEntry*> superseded_;
   size_t opaque_ = 0;
 };
 

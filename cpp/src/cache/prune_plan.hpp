@@ -27,6 +27,8 @@ struct CacheInventory {
 struct PruneRule {
   std::optional<double> unused_for;
   std::optional<uint64_t> max_size;
+  // This many of each name, for each backend and target: the last to be built.
+  std::optional<uint64_t> keep;
   std::optional<std::set<std::string>> keys;
 };
 

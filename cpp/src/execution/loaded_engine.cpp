@@ -27,8 +27,9 @@ void add_shown_names(Json& description) {
 // A plugin need not come from a declared library: TensorRT brings some, and a program can register its own.
 bool holds_plugins(const tensoracle_entry& entry) {
   if (!entry.identity().at("plugins").empty()) return true;
-  return entry.identity().at("backend").at("name") != "tensorrt_rtx" &&
-         entry.file.section("network").find("\"PLUGIN") != std::string_view::npos;
+  if (entry.identity().at("backend").at("name") == "tensorrt_rtx") return false;
+  // A bare plan has no record of its network, so it may.
+  return entry.is_bare() || entry.file.section("network").find("\"PLUGIN") != std::string_view::npos;
 }
 
 }  // namespace

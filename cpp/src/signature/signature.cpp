@@ -188,7 +188,8 @@ tensoracle_signature::tensoracle_signature(const Json& description)
         fail(TENSORACLE_INVALID_ARGUMENT, "input ", quote(input.name), " has no range");
       throw Error(TENSORACLE_SIGNATURE_MISMATCH,
                   text("this engine cannot be run: input ", quote(input.name),
-                       " is a shape tensor, and the range of its values is not known"),
+                       " is a shape tensor, and the range of its values is not known. For a bare plan, give "
+                       "it to load_plan as value_ranges."),
                   "shape_tensor");
     }
   }

@@ -7,6 +7,7 @@
 #include "identity/identity.hpp"
 #include "platform/folder.hpp"
 #include "platform/threads.hpp"
+#include "store/bare_plan.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -67,9 +68,10 @@ EngineFileHead parse_head(uint64_t file_size, const std::string& name,
   if (!starts_with({kMagic, sizeof kMagic}, start.substr(0, sizeof kMagic))) {
     if (starts_with(start, "version https://git-lfs"))
       refuse_file("lfs_pointer", name, "is a Git LFS pointer; run `git lfs pull`");
-    refuse_file(
-        "foreign", name, "is not a tensoracle engine file",
-        starts_with(start, "ftrt") ? ": it is a bare TensorRT plan, with no identity or checksums" : "");
+    refuse_file("foreign", name, "is not a tensoracle engine file",
+                is_bare_plan(start) ? ": it is a bare TensorRT plan, with no identity or checksums. "
+                                      "load_plan, `tensoracle run` and `tensoracle bench` take one."
+                                    : "");
   }
   if (start.size() < kPage) refuse_file("truncated", name, "is truncated: it ends inside its header");
   Prefix prefix;
@@ -136,6 +138,15 @@ EngineFileHead read_engine_head(const File& file) {
   });
 }
 
+int64_t build_time(const Json& header) {
+  constexpr int64_t kSecond = 1'000'000'000;
+  const auto part = [&](const char* field, int64_t most) {
+    const Json value = header.at("build").value(field, Json());
+    return value.is_number_integer() ? std::clamp<int64_t>(value.get<int64_t>(), 0, most) : 0;
+  };
+  return part("time", INT64_MAX / kSecond - 1) * kSecond + part("nanosecond", kSecond - 1);
+}
+
 void encode_engine_file(Json header, const std::vector<Section>& sections,
                         const std::function<void(std::string_view)>& write) {
   static constexpr char zeros[kSectionAlignment] = {};
@@ -182,6 +193,17 @@ EngineFile::EngineFile(std::vector<char> content, const std::string& name, const
     content_.copy(destination, size, offset);
   });
   verify(kind);
+}
+
+EngineFile EngineFile::around_plan(const File& file, Json header) {
+  EngineFile made;
+  made.name_ = file.path();
+  made.mapping_ = Mapping(file);
+  made.content_ = made.mapping_.bytes();
+  made.head_.file_size = made.content_.size();
+  made.head_.header = std::move(header);
+  made.head_.header["sections"]["plan"] = {0, made.content_.size()};
+  return made;
 }
 
 void EngineFile::verify(const char* kind) const {

@@ -34,6 +34,9 @@ struct EngineFileHead {
 // Verifies all but the body, and reads none of it. An engine's key is checked against its identity.
 EngineFileHead read_engine_head(const File& file);
 
+// When an engine was built, in nanoseconds since 1970. Early entries give only the second.
+int64_t build_time(const Json& header);
+
 struct Section {
   std::string name;
   std::string_view bytes;
@@ -51,6 +54,8 @@ class EngineFile {
   EngineFile(const File& file, const char* kind);
   // Takes a file's content. `name` is for messages.
   EngineFile(std::vector<char> content, const std::string& name, const char* kind);
+  // Maps a file that is one section, "plan", and nothing else. There is nothing to verify.
+  static EngineFile around_plan(const File& file, Json header);
 
   const EngineFileHead& head() const { return head_; }
   const Json& header() const { return head_.header; }
@@ -58,6 +63,7 @@ class EngineFile {
   void release_pages() const { mapping_.release_pages(); }
 
  private:
+  EngineFile() = default;
   void verify(const char* kind) const;
 
   std::string name_;

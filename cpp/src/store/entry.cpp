@@ -8,6 +8,7 @@
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
 #include "signature/declared_io.hpp"
+#include "store/bare_plan.hpp"
 #include "store/samples.hpp"
 #include "store/search.hpp"
 #include "store/side_file.hpp"
@@ -58,6 +59,12 @@ tensoracle_entry::tensoracle_entry(const std::string& file_path, CacheLocation l
 tensoracle_entry::tensoracle_entry(std::vector<char> content, CacheLocation location)
     : cache(std::move(location)), file(std::move(content), "the unsaved engine", "engine") {}
 
+tensoracle_entry::tensoracle_entry(const std::string& plan_path, CacheLocation location, const Json& query)
+    : cache(std::move(location)),
+      path(absolute_path(plan_path)),
+      source(path),
+      file(open_bare_plan(source, cache, query)) {}
+
 bool tensoracle_entry::in_layer() const {
   return std::any_of(cache.layers.begin(), cache.layers.end(),
                      [&](const std::string& layer) { return parent_of(path) == layer + "/engines"; });
@@ -87,8 +94,8 @@ std::pair<std::string, std::string> tensoracle_entry::side_paths(const char* kin
     if (ends_with(engine, ".engine")) engine.resize(engine.rfind('.'));
     return text(engine, ".", tag, ".", kind);
   };
-  const std::string in_cache = beside(entry_path(cache.folder, name(), key()));
-  return {in_cache, path.empty() ? in_cache : beside(path)};
+  const std::string in_cache = beside(entry_path(cache.folder, is_bare() ? "plan" : name(), key()));
+  return {in_cache, path.empty() || is_bare() ? in_cache : beside(path)};
 }
 
 std::optional<EngineFile> tensoracle_entry::read_side(const char* kind, int device) const {
@@ -104,7 +111,7 @@ void tensoracle_entry::write_side(const char* kind, int device, Json facts, std:
   if (path.empty()) return;
   const auto [in_cache, beside] = side_paths(kind, device);
   facts["key"] = key();
-  if ((!in_layer() && write_side_file(beside, kind, facts, data)) || beside == in_cache) return;
+  if (beside != in_cache && !in_layer() && write_side_file(beside, kind, facts, data)) return;
   guard(nullptr, [&] { make_cache_folder(cache.folder, "engines"); });
   write_side_file(in_cache, kind, std::move(facts), data);
 }
@@ -127,18 +134,25 @@ tensoracle_status tensoracle_entry_open(const char* query, tensoracle_entry** en
   return guard(error, [&] {
     required(entry, "entry");
     const Json options = parse_options(query, "the query");
-    check_fields(options, {"path", "name", "key", "backend", "device", "cache_dir", "cache_layers"},
+    check_fields(options,
+                 {"path", "name", "key", "latest", "plan", "value_ranges", "allow_host_code", "will_load",
+                  "backend", "device", "cache_dir", "cache_layers"},
                  "the query");
     const double start = steady_clock();
     std::unique_ptr<tensoracle_entry> found = read_json(TENSORACLE_INVALID_ARGUMENT, "the query", [&] {
       const CacheLocation cache = locate_cache(options);
+      const bool latest = options.value("latest", false);
+      if (latest && options.value("name", "").empty())
+        fail(TENSORACLE_INVALID_ARGUMENT, "latest chooses among the entries of one name; give the name");
+      if (options.contains("plan"))
+        return std::make_unique<tensoracle_entry>(options.at("plan").get<std::string>(), cache, options);
       if (options.contains("path"))
         return std::make_unique<tensoracle_entry>(options.at("path").get<std::string>(), cache);
-      return find_entry(cache, options.value("name", ""), options.value("key", ""),
+      return find_entry(cache, options.value("name", ""), options.value("key", ""), latest,
                         parse_backend(options.at("backend")), options.value("device", -1));
     });
     found->seconds.verifying = steady_clock() - start;
-    warn_if_tf32_is_forced(*found);
+    if (options.value("will_load", Json()) != false) warn_if_tf32_is_forced(*found);
     *entry = found.release();
   });
 }
@@ -177,6 +191,21 @@ const void* tensoracle_entry_plan(const tensoracle_entry* entry, size_t* size) {
   return plan.data();
 }
 
+tensoracle_status tensoracle_entry_save_plan(const tensoracle_entry* entry, const char* path,
+                                             tensoracle_error** error) {
+  return with_entry(entry, error, [&] {
+    const std::string destination = absolute_path(required(path, "path"));
+    const PathStatus found = path_status(destination);
+    if (found.kind != PathKind::missing && found.kind != PathKind::file)
+      fail(TENSORACLE_INVALID_ARGUMENT, quote(destination), " is a folder or a device; name a file");
+    if (entry->source && found.stamp.same_file(entry->source.stamp()))
+      fail(TENSORACLE_INVALID_ARGUMENT, quote(destination), " is the engine's own file; name another");
+    AtomicFile file(destination);
+    file.write(entry->file.section("plan"));
+    file.commit();
+  });
+}
+
 tensoracle_status tensoracle_entry_sample_data(const tensoracle_entry* entry, size_t sample, const char* name,
                                                const void** data, size_t* size, tensoracle_error** error) {
   return with_entry(entry, error, [&] {
@@ -192,7 +221,10 @@ tensoracle_status tensoracle_entry_check_compatible(const tensoracle_entry* entr
     const Json named = parse_options(backend, "the backend");
     const Backend loader =
         read_json(TENSORACLE_INVALID_ARGUMENT, "the backend", [&] { return parse_backend(named); });
-    if (const std::string why = incompatibility(entry->identity(), loader, device); !why.empty()) {
+    if (entry->is_bare()) {
+      // Only TensorRT can tell what a bare plan needs, beyond a GPU.
+      cuda::gpu_kind(cuda::resolve_device(device));
+    } else if (const std::string why = incompatibility(entry->identity(), loader, device); !why.empty()) {
       fail(TENSORACLE_INCOMPATIBLE_ENGINE, "engine ", quote(entry->name()), " cannot be loaded here: ", why);
     }
   });

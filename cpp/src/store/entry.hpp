@@ -15,7 +15,10 @@ struct tensoracle_entry {
   tensoracle_entry(const std::string& file_path, tensoracle::core::CacheLocation location);
   // An engine that could not be saved.
   tensoracle_entry(std::vector<char> content, tensoracle::core::CacheLocation location);
+  // Stands for a bare plan. `query` is that of tensoracle_entry_open.
+  tensoracle_entry(const std::string& plan_path, tensoracle::core::CacheLocation location, const Json& query);
 
+  bool is_bare() const { return identity().contains("bare_plan"); }
   const Json& identity() const { return file.header().at("identity"); }
   std::string name() const { return identity().at("name"); }
   std::string key() const { return file.header().at("key"); }
@@ -26,7 +29,8 @@ struct tensoracle_entry {
 
   // A side file for `device`: the one in the writable cache, else the one beside the engine.
   std::optional<tensoracle::core::EngineFile> read_side(const char* kind, int device) const;
-  // Beside the engine, unless that is in a layer or cannot be written; then in the writable cache.
+  // Beside the engine, unless that is in a layer or cannot be written; then in the writable cache. A bare
+  // plan's are always there, under its digest.
   void write_side(const char* kind, int device, Json facts, std::string_view data) const;
 
   tensoracle::core::CacheLocation cache;

@@ -315,18 +315,21 @@ void tensoracle_request::check_buildable() const {
 
 Json tensoracle_request::make_header() const {
   const Json& network = network_->description();
+  const int64_t now = wall_clock();
   Json header = {{"kind", "engine"},
                  {"key", key_},
                  {"identity", identity_},
                  {"io", network.at("tensors")},
                  {"build",
-                  {{"time", wall_clock() / 1'000'000'000},
+                  {{"time", now / 1'000'000'000},
+                   {"nanosecond", now % 1'000'000'000},
                    {"seconds", steady_clock() - build_start_},
                    {"tensoracle", tensoracle_version()},
                    {"fp32_products", network.value("fp32_products", false)},
                    {"weights", records_of(weight_digests_)},
                    {"plugins", records_of(plugin_digests_)},
                    {"graph_files", records_of(graph_digests_)}}}};
+  if (network.contains("profiles")) header["build"]["profiles"] = network.at("profiles");
   if (is_complete(network))
     header["build"]["structure"] = structural_key(identity_, network_->record(Network::Values::none));
   return header;

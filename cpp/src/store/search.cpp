@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "abi/log.hpp"
 #include "identity/identity.hpp"
@@ -32,7 +33,8 @@ FoundEntries candidates(const CacheLocation& cache, const std::string& name, con
         const Json header = read_engine_head(file).header;
         if (header.at("kind") != "engine" || header.at("key") != parts->key) continue;
         if (!name.empty() && header.at("identity").at("name") != name) continue;
-        found.readable.push_back({file.path(), parts->key, header.at("identity"), file.stamp().modified});
+        found.readable.push_back(
+            {file.path(), parts->key, header.at("identity"), file.stamp().modified, build_time(header)});
       } catch (const Error& failure) {
         found.failures.push_back(failure);
       }
@@ -48,6 +50,17 @@ std::string explain_network(const std::string& path, const Json& record) {
     found = first_network_difference(stored_record(EngineFile(File(path), "engine"), path), record);
   });
   return found;
+}
+
+// Leaves the copies of the entry that was built last. Ties are broken as a prune breaks them.
+void narrow_to_latest(std::vector<const Candidate*>& found) {
+  if (found.empty()) return;
+  const auto earlier = [](const Candidate* a, const Candidate* b) {
+    return std::tie(a->built, a->last_use, a->key) < std::tie(b->built, b->last_use, b->key);
+  };
+  const std::string& key = (*std::max_element(found.begin(), found.end(), earlier))->key;
+  const auto other = [&](const Candidate* candidate) { return candidate->key != key; };
+  found.erase(std::remove_if(found.begin(), found.end(), other), found.end());
 }
 
 }  // namespace
@@ -81,30 +94,31 @@ std::string explain_miss(const CacheLocation& cache, const Json& identity, const
 }
 
 std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const std::string& name,
-                                             const std::string& key_prefix, const Backend& backend,
-                                             int device) {
+                                             const std::string& key_prefix, bool latest,
+                                             const Backend& backend, int device) {
   if (name.empty() && key_prefix.empty()) fail(TENSORACLE_INVALID_ARGUMENT, "give a path, a name or a key");
   const std::string wanted =
       name.empty() ? "with key " + quote(key_prefix)
                    : text("named ", quote(name), key_prefix.empty() ? "" : " with key " + quote(key_prefix));
   FoundEntries found = candidates(cache, name, key_prefix);
   std::vector<const Candidate*> loadable;
-  std::set<std::string> keys;
   std::string refusals;
   for (const Candidate& candidate : found.readable) {
     const std::string why = incompatibility(candidate.identity, backend, device);
     if (!why.empty()) refusals += text("\n  ", candidate.key.substr(0, 12), ": ", why);
     if (!why.empty()) continue;
     loadable.push_back(&candidate);
-    keys.insert(candidate.key.substr(0, 12));
   }
+  if (latest) narrow_to_latest(loadable);
+  std::set<std::string> keys;
+  for (const Candidate* candidate : loadable) keys.insert(candidate->key.substr(0, 12));
   // Choosing among several, or beside one that cannot be read, could serve an engine that its owner has
   // replaced.
   if (keys.size() > 1) {
     throw Error(TENSORACLE_INVALID_ARGUMENT,
                 text(keys.size(), " entries ", wanted,
                      " can be loaded here: ", format_names({keys.begin(), keys.end()}),
-                     ". Give the key of one, or remove the others."),
+                     ". Give the key of one, ask for the latest, or remove the others."),
                 "ambiguous");
   }
   for (const Error& failure : found.failures) {

@@ -11,7 +11,7 @@ namespace tensoracle::core {
 struct Candidate {
   std::string path, key;
   Json identity;
-  int64_t last_use;
+  int64_t last_use, built;
 };
 std::vector<Candidate> entries_named(const CacheLocation& cache, const std::string& name);
 
@@ -20,9 +20,9 @@ std::vector<Candidate> entries_named(const CacheLocation& cache, const std::stri
 std::string explain_miss(const CacheLocation& cache, const Json& identity, const Json& record);
 
 // The one entry with this name and this start of a key (either may be empty) that `backend` can load on
-// `device`.
+// `device`. With `latest`, the last of them to be built.
 std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const std::string& name,
-                                             const std::string& key_prefix, const Backend& backend,
-                                             int device);
+                                             const std::string& key_prefix, bool latest,
+                                             const Backend& backend, int device);
 
 }  // namespace tensoracle::core

@@ -213,3 +213,17 @@ def test_the_command_loads_neither_tensorrt_nor_the_runtime(build):
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "bert" in out
     assert out.endswith("[]\n")
+
+
+def test_show_takes_a_file_of_any_name_and_says_what_a_bare_plan_is(build, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    entry = build("m")
+    (tmp_path / "copy.trt").write_bytes(entry.path.read_bytes())
+    (tmp_path / "m").write_text("a file with an entry's name")
+    entry.save_plan("m.plan")
+    assert (
+        run("show", "copy.trt", "--json").json()["key"]
+        == run("show", "m", "--json").json()["key"]
+        == entry.key
+    )
+    assert "is a bare TensorRT plan" in run("show", "m.plan").err

@@ -302,3 +302,15 @@ def test_pruning_everything_while_others_build_and_open(cache, worker, start):
     assert removed >= 3 * 12 - 3
     assert False in built
     assert not [result for result in cache.verify() if result.problem]
+
+
+def test_keep_leaves_the_last_built_of_each_name_however_they_were_used(build, cache, run):
+    old, middle, new = (build("m", batch=batch, days=batch) for batch in (2, 3, 4))
+    other = build("other", days=100)
+    assert {item.key for item in cache.plan_prune(keep=1).remove if item.key} == {old.key, middle.key}
+    assert run("prune", "--keep", "2").code == 0
+    assert {entry.key for entry in cache.entries()} == {middle.key, new.key, other.key}
+    assert run("prune", "--keep", "-1").code == run("prune", "--keep", "1", "--max-size", "1").code == 2
+    for wrong in (-1, True, 1.5, "2"):
+        with pytest.raises(ArgumentError, match="keep is"):
+            cache.prune(keep=wrong)

@@ -22,10 +22,20 @@ TENSORACLE_API void tensoracle_blob_destroy(tensoracle_blob* blob);
 typedef struct tensoracle_entry tensoracle_entry;
 
 /* `query` is JSON: {"path"} or {"name" and/or "key"}, with "backend", "device", "cache_dir", "cache_layers".
- * A name or a key must single out one entry that "backend" can load here. */
+ * A name or a key must single out one entry that "backend" can load here; with "latest": true, the
+ * last one of that name to be built is taken. "will_load": false leaves out warnings about running it.
+ *
+ * {"plan": path, "backend"} opens a bare TensorRT plan, which has no checksums. Its key is its digest, its
+ * identity has "bare_plan": true, and its "io" is empty. "allow_host_code": true lets it run the code that a
+ * version-compatible plan carries. "value_ranges" lists, for each profile, {input: {"min", "opt", "max"}} of
+ * the shape tensors whose ranges the backend does not report. */
 TENSORACLE_API tensoracle_status tensoracle_entry_open(const char* query, tensoracle_entry** entry,
                                                        tensoracle_error** error);
 TENSORACLE_API void tensoracle_entry_destroy(tensoracle_entry* entry);
+
+/* Writes the entry's plan, bare, to the file `path`, which appears whole or not at all. */
+TENSORACLE_API tensoracle_status tensoracle_entry_save_plan(const tensoracle_entry* entry, const char* path,
+                                                            tensoracle_error** error);
 
 /* {"path" (null if it could not be saved), "key", "built", "reason", "size", "seconds": {"hashing",
  * "waiting", "building", "verifying"}, "identity", "io", "build", "plugins": [path...], "samples"} */

@@ -106,6 +106,24 @@ class loaded_engine {
     return true;
   }
 
+  // An entry knows these from its declaration. Of a bare plan only TensorRT can tell them, and it may not.
+  void add_value_ranges(const char* name, const dims& shape, std::vector<profile>& profiles) const {
+    if (!facts.facts.integer("/identity/bare_plan") || varies(shape)) return;
+    const complaints ignored;
+    int64_t count = 1;
+    for (const int64_t size : shape) count *= size;
+    for (size_t number = 0; number < profiles.size(); ++number) {
+      using which = nvinfer1::OptProfileSelector;
+      const auto bound = [&](which selector) {
+        const int64_t* values =
+            engine->getProfileTensorValuesV2(name, static_cast<int32_t>(number), selector);
+        return values ? dims(values, values + count) : dims();
+      };
+      if (!bound(which::kMIN).empty())
+        profiles[number][name] = {bound(which::kMIN), bound(which::kOPT), bound(which::kMAX)};
+    }
+  }
+
   json describe() {
     std::vector<json::object> tensors;
     std::vector<profile> profiles(static_cast<size_t>(std::max(engine->getNbOptimizationProfiles(), 1)));
@@ -123,6 +141,7 @@ class loaded_engine {
                          {"shape_tensor", engine->isShapeInferenceIO(name)},
                          {"linear", is_linear(name)},
                          {"aliases", aliases ? aliases : ""}});
+      if (input && engine->isShapeInferenceIO(name)) add_value_ranges(name, shape, profiles);
       for (size_t number = 0; input && varies(shape) && number < profiles.size(); ++number) {
         using which = nvinfer1::OptProfileSelector;
         const auto bound = [&](which selector) {

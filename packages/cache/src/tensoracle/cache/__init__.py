@@ -5,6 +5,7 @@ from tensoracle.cache.entries import CachedEntry, Difference, EntryDetails, Samp
 from tensoracle.cache.prune import PruneItem, PrunePlan, PruneReport, parse_size
 from tensoracle.cache.remote import Remote, RemoteEntry, Transfer
 from tensoracle.cache.remote_files import RemoteError
+from tensoracle.cache.triton import TritonModel
 
 __all__ = [
     "Cache",
@@ -19,6 +20,7 @@ __all__ = [
     "RemoteError",
     "SampleVerdict",
     "Transfer",
+    "TritonModel",
     "Verification",
     "parse_size",
 ]

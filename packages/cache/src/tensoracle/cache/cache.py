@@ -24,6 +24,7 @@ from tensoracle.cache.entries import (
 )
 from tensoracle.cache.parcel import Parcel, gather, report_pruned
 from tensoracle.cache.prune import PrunePlan, PruneReport, encode_rule, make_plan
+from tensoracle.cache.triton import TritonModel, write_repository
 from tensoracle.core import (
     ArgumentError,
     CacheMissError,
@@ -40,12 +41,6 @@ def _locate(folder: str | None) -> dict[str, Any]:
         raise ArgumentError(f"the path of a cache must be valid UTF-8 with no NUL: {folder!a}")
     located: dict[str, Any] = json.loads(_native.locate_cache(folder))
     return located
-
-
-def _is_path(selector: PathLike) -> bool:
-    return not isinstance(selector, str) or (
-        selector.endswith(".engine") and os.path.lexists(user_path(selector))
-    )
 
 
 def _problem_of(path: Path) -> str | None:
@@ -95,6 +90,16 @@ class Cache:
         entries = list(map(entry_from, listed))
         return select(entries, selectors, repr(os.fspath(self.path))) if selectors else entries
 
+    def _is_path(self, selector: PathLike) -> bool:
+        """A file that is not named *.engine gives way to an entry that the same text selects."""
+        if not isinstance(selector, str):
+            return True
+        if selector.endswith(".engine"):
+            return os.path.lexists(user_path(selector))
+        return os.path.isfile(os.path.expanduser(selector)) and not any(
+            entry.name == selector or entry.key.startswith(selector.lower()) for entry in self.entries()
+        )
+
     def side_files(self, entry: CachedEntry) -> tuple[Path, ...]:
         """The entry's side files. One in a layer has some there, and newer ones in the writable cache."""
         if not entry.read_only:
@@ -105,7 +110,7 @@ class Cache:
     def show(self, selector: PathLike) -> EntryDetails:
         """The whole header of one entry, or of the engine file at a path. Raises CorruptEngineError."""
         side_files: tuple[Path, ...] = ()
-        if _is_path(selector):
+        if self._is_path(selector):
             path = user_path(selector).absolute()
         else:
             matches = self.entries(str(selector))
@@ -153,8 +158,8 @@ class Cache:
         With no selector it checks all entries, and the plugin libraries too. Raises MissingFileError if the
         cache or a layer does not exist.
         """
-        given = [user_path(selector) for selector in selectors if _is_path(selector)]
-        named = [str(selector) for selector in selectors if not _is_path(selector)]
+        given = [user_path(selector) for selector in selectors if self._is_path(selector)]
+        named = [str(selector) for selector in selectors if not self._is_path(selector)]
         if not selectors:
             self._require_folders()
         entries = self.entries(*named) if named or not given else []
@@ -194,14 +199,27 @@ class Cache:
         return self.plan_removal(*selectors).apply()
 
     def plan_prune(
-        self, *, unused_for: timedelta | None = None, max_size: int | str | None = None
+        self,
+        *,
+        unused_for: timedelta | None = None,
+        max_size: int | str | None = None,
+        keep: int | None = None,
     ) -> PrunePlan:
         """What `prune` would remove. Changes nothing."""
-        return make_plan(self._options(**encode_rule(unused_for, max_size)))
+        return make_plan(self._options(**encode_rule(unused_for, max_size, keep)))
 
-    def prune(self, *, unused_for: timedelta | None = None, max_size: int | str | None = None) -> PruneReport:
-        """Removes leftovers, and entries by exactly one rule, least recently used first. Layers are not touched."""
-        return self.plan_prune(unused_for=unused_for, max_size=max_size).apply()
+    def prune(
+        self,
+        *,
+        unused_for: timedelta | None = None,
+        max_size: int | str | None = None,
+        keep: int | None = None,
+    ) -> PruneReport:
+        """Removes leftovers, and entries by exactly one rule, least recently used first. Layers are not touched.
+
+        `keep` leaves that many of each name, backend and target: the last to be built.
+        """
+        return self.plan_prune(unused_for=unused_for, max_size=max_size, keep=keep).apply()
 
     def _parcels(self, selectors: Sequence[str], plugins: PathLike | Iterable[PathLike]) -> list[Parcel]:
         libraries = [Path(path) for path in path_list(plugins, "plugins")]
@@ -233,6 +251,19 @@ class Cache:
         if not parcels:
             raise CacheMissError(f"{os.fspath(self.path)!r} has no entries to export")
         return [parcel.key for parcel in parcels]
+
+    def export_triton(
+        self, folder: PathLike, *selectors: str, plugins: PathLike | Iterable[PathLike] = ()
+    ) -> list[TritonModel]:
+        """Writes the chosen entries, or all, to a Triton model repository. A model that is there gains a version.
+
+        Raises what `export_archive` does, SignatureError for tensors that Triton cannot serve, and ArgumentError for
+        two entries of one name or a model that is there with other tensors. Nothing has been written then.
+        """
+        parcels = self._parcels(selectors, plugins)
+        if not parcels:
+            raise CacheMissError(f"{os.fspath(self.path)!r} has no entries to export")
+        return write_repository(user_path(folder), parcels)
 
     def import_archive(self, path: PathLike) -> list[str]:
         """Verifies all of an archive, and then adds its entries, in place of any of the same key. Returns their keys.

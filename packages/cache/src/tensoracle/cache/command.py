@@ -67,7 +67,7 @@ def _remove(cache: Cache, options: Namespace) -> Outcome:
 
 
 def _prune(cache: Cache, options: Namespace) -> Outcome:
-    plan = cache.plan_prune(unused_for=options.unused_for, max_size=options.max_size)
+    plan = cache.plan_prune(unused_for=options.unused_for, max_size=options.max_size, keep=options.keep)
     return _carry_out(plan, options, all_must_go=False)
 
 
@@ -79,6 +79,10 @@ def _report_archive(cache: Cache, keys: list[str], verb: str, options: Namespace
 
 
 def _export(cache: Cache, options: Namespace) -> Outcome:
+    if options.triton is not None:
+        models = cache.export_triton(options.triton, *options.entries, plugins=options.plugin)
+        lines = [f"exported {model.name} {model.key[:SHORT_KEY]} as {model.plan}" for model in models]
+        return Outcome({"repository": options.triton, "entries": models}, lines)
     keys = cache.export_archive(options.archive, *options.entries, plugins=options.plugin)
     return _report_archive(cache, keys, "exported", options)
 
@@ -104,6 +108,12 @@ def _days(text: str) -> timedelta:
     except (ValueError, OverflowError):
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of days, such as 30 or 0.5")
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of entries, such as 2")
+    return int(text)
 
 
 def _size(text: str) -> int:
@@ -150,11 +160,14 @@ def _parser() -> argparse.ArgumentParser:
     rule.add_argument(
         "--max-size", type=_size, metavar="SIZE", help="shrink to this: 10GiB, 10GB, 500m, 1.5 G"
     )
+    rule.add_argument("--keep", type=_count, metavar="N", help="keep the N last built of each name")
     for command in (remove, prune):
         command.add_argument("--dry-run", action="store_true", help="print the plan, and change nothing")
 
-    export = add("export", _export, "write entries to one checksummed archive")
-    export.add_argument("-o", "--output", dest="archive", required=True, metavar="FILE", help="the archive")
+    export = add("export", _export, "write entries to one checksummed archive, or for Triton")
+    form = export.add_mutually_exclusive_group(required=True)
+    form.add_argument("-o", "--output", dest="archive", metavar="FILE", help="the archive")
+    form.add_argument("--triton", metavar="DIR", help="a model repository for Triton Inference Server")
     importing = add("import", _import, "verify an archive, and add its entries")
     importing.add_argument("archive", metavar="FILE", help="an archive from export")
     push = add("push", _transfer, "upload entries to the remote")

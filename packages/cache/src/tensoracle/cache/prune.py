@@ -28,9 +28,16 @@ def parse_size(text: str) -> int:
     return int(Fraction(number) * (1000 if byte and not binary else 1024) ** power)
 
 
-def encode_rule(unused_for: timedelta | None, max_size: int | str | None) -> dict[str, float]:
-    if (unused_for is None) == (max_size is None):
-        raise ArgumentError("give exactly one of unused_for and max_size")
+def encode_rule(
+    unused_for: timedelta | None, max_size: int | str | None, keep: int | None
+) -> dict[str, float]:
+    if sum(rule is not None for rule in (unused_for, max_size, keep)) != 1:
+        raise ArgumentError("give exactly one of unused_for, max_size and keep")
+    if keep is not None:
+        count: object = keep
+        if isinstance(count, bool) or not isinstance(count, numbers.Integral) or keep < 0:
+            raise ArgumentError(f"keep is {keep!r}; it must be a number of entries for each name, 0 or more")
+        return {"keep": min(int(keep), _LARGEST_SIZE)}
     if unused_for is not None:
         if not isinstance(unused_for, timedelta):
             raise ArgumentError(

@@ -10,7 +10,7 @@ from tensoracle.runtime.execution import Execution, ExecutionStatistics
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph, from_onnx
 from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import OnnxError
-from tensoracle.runtime.opening import build_engine, load_engine, open_engine
+from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "from_onnx",
     "from_torch",
     "load_engine",
+    "load_plan",
     "open_engine",
     "register_plugins",
     "tensorrt_dtype",

@@ -1,12 +1,17 @@
 """Facts about one cached engine."""
 
 import json
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tensoracle.core import _native
+from tensoracle.core import StateError, _native
+from tensoracle.core.paths import PathLike, user_path
+
+# By key, while their engines are loaded. An Entry itself is plain data, and can be pickled.
+_unsaved: "weakref.WeakValueDictionary[str, _native.Entry]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,36 @@ class Entry:
     identity: Mapping[str, Any] = field(repr=False, hash=False)
     plugins: tuple[Path, ...] = field(repr=False)
 
+    def save_plan(self, path: PathLike) -> None:
+        """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
+
+        Raises FileError, CorruptEngineError, and StateError if the entry's file no longer holds it.
+        """
+        destination = user_path(path, "the plan's path")
+        self._reopen().save_plan(destination.resolve())
+
+    def _reopen(self) -> _native.Entry:
+        if self.path is None:
+            if (native := _unsaved.get(self.key)) is None:
+                raise StateError(f"engine {self.name!r} was never saved, and is closed", kind="closed")
+            return native
+        file = str(self.path)
+        query = (
+            {"plan": file, "backend": self.identity["backend"]}
+            if "bare_plan" in self.identity
+            else {"path": file}
+        )
+        native = _native.open_entry(json.dumps(query | {"will_load": False}))
+        if json.loads(native.describe())["key"] != self.key:
+            raise StateError(f"{file!r} has been replaced by another engine", kind="changed")
+        return native
+
 
 def describe_entry(native: _native.Entry) -> Entry:
     facts = json.loads(native.describe())
     seconds = facts["seconds"]
+    if facts["path"] is None:
+        _unsaved[facts["key"]] = native
     return Entry(
         name=facts["identity"]["name"],
         key=facts["key"],

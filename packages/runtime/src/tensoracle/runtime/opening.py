@@ -1,4 +1,4 @@
-"""The three ways to get an engine."""
+"""The ways to get an engine."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Unpack
 
 from tensoracle.core import (
@@ -30,9 +30,12 @@ from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaration import (
     DeclaredIo,
     EngineOptions,
+    Inputs,
     encode_cache,
     encode_io,
+    encode_profiles,
     make_request,
+    parse_profiles,
     plain_option,
     to_json,
 )
@@ -209,6 +212,7 @@ def load_engine(
     *,
     name: str | None = None,
     key: str | None = None,
+    latest: bool = False,
     io: DeclaredIo | None = None,
     plugins: PathLike | Iterable[PathLike] = (),
     device: int | None = None,
@@ -217,7 +221,8 @@ def load_engine(
 ) -> Engine:
     """Loads one engine file, with no graph, weights or builder: by `path`, or from the cache by `name` or `key`.
 
-    The start of a key is enough. A name or key must single out one entry that this GPU and backend can load.
+    The start of a key is enough. A name or key must single out one entry that this GPU and backend can load; with
+    `latest`, the last of them to be built is taken.
     `plugins` are registered first, for libraries that are neither in the cache nor where they were at build time.
 
     Raises CorruptEngineError, IncompatibleEngineError, CacheMissError, or SignatureError if `io` does not match.
@@ -228,9 +233,42 @@ def load_engine(
         _refuse_other_than_engine(path_list([path], "path")[0])
     chosen = _start_cuda(device)
     query = encode_cache(cache_dir, cache_layers) | {"name": name, "key": key, "device": chosen}
+    query["latest"] = bool(latest)
     query |= (
         {"backend": active_backend().describe()} if path is None else {"path": path_list([path], "path")[0]}
     )
+    native = _native.open_entry(to_json(query))
+    register_plugins(plugins)
+    return _load(native, chosen, io)
+
+
+def load_plan(
+    path: PathLike,
+    *,
+    io: DeclaredIo | None = None,
+    plugins: PathLike | Iterable[PathLike] = (),
+    value_ranges: Inputs | Sequence[Inputs] | None = None,
+    allow_host_code: bool = False,
+    device: int | None = None,
+    cache_dir: PathLike | None = None,
+    cache_layers: PathLike | Iterable[PathLike] | None = None,
+) -> Engine:
+    """Loads a bare TensorRT plan, such as trtexec and Polygraphy save. It has no checksum: damage can go unnoticed.
+
+    Compiled kernels are kept in the cache, under the plan's digest. `value_ranges` gives the Range of each shape
+    tensor's values, where TensorRT does not report it. `allow_host_code` lets a version-compatible plan run the code
+    that it carries.
+
+    Raises CorruptEngineError for a file that is no plan, LoadError, or SignatureError if `io` does not match.
+    """
+    file = path_list([path], "path")[0]
+    chosen = _start_cuda(device)
+    query = encode_cache(cache_dir, cache_layers) | {
+        "plan": file,
+        "backend": active_backend().describe(),
+        "value_ranges": encode_profiles(parse_profiles(value_ranges)),
+        "allow_host_code": bool(allow_host_code),
+    }
     native = _native.open_entry(to_json(query))
     register_plugins(plugins)
     return _load(native, chosen, io)

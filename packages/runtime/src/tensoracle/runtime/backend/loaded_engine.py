@@ -14,6 +14,11 @@ from tensoracle.runtime.backend.log import ERRORS, Errors
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.entry import Entry
 
+_BARE_ADVICE = (
+    "\nA bare plan must be whole, and from this kind and version of TensorRT. One that is version-compatible needs "
+    "allow_host_code, and one with plugins needs their libraries."
+)
+
 
 def _last(owned: list[Any]) -> Any:
     """A weak proxy of the object that was just added, or None.
@@ -95,6 +100,18 @@ def _describe(trt: Any, engine: Any) -> dict[str, Any]:
     return {"tensors": tensors, "profiles": profiles, "activation_bytes": engine.device_memory_size_v2}
 
 
+def _add_value_ranges(engine: Any, description: dict[str, Any]) -> None:
+    """An entry knows these from its declaration. Of a bare plan only TensorRT can tell them, and it may not."""
+    names = [
+        tensor["name"] for tensor in description["tensors"] if tensor["input"] and tensor["shape_tensor"]
+    ]
+    for number, profile in enumerate(description["profiles"]):
+        for name in names:
+            with Errors(quiet=ERRORS), contextlib.suppress(RuntimeError, ValueError):
+                bounds = map(list, engine.get_tensor_profile_values(number, name))
+                profile[name] = dict(zip(("min", "opt", "max"), bounds, strict=True))
+
+
 class LoadedEngine:
     def __init__(self, backend: Backend, entry: _native.Entry, facts: Entry) -> None:
         self._backend, self._entry, self._facts = backend, entry, facts
@@ -114,9 +131,8 @@ class LoadedEngine:
             if self._engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
                 errors.messages += _diagnosis(backend, runtime, self._entry.plan())
-                raise LoadError(
-                    errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}")
-                )
+                reason = errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}")
+                raise LoadError(reason + (_BARE_ADVICE if "bare_plan" in facts.identity else ""))
         if backend.is_rtx:
             owned.append(self._engine.create_runtime_config())
             self._config = _last(owned)
@@ -124,6 +140,8 @@ class LoadedEngine:
             # A proxy can be called, but not passed to TensorRT.
             self._kernels: Any = weakref.ref(owned[-1])
         description = _describe(backend.module, self._engine)
+        if "bare_plan" in facts.identity:
+            _add_value_ranges(self._engine, description)
         self._activation_bytes = description["activation_bytes"]
         for tensor in description["tensors"]:
             (self.inputs if tensor["input"] else self.outputs).append(tensor["name"])

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import logging
 import re
 import shutil
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from tensoracle.runtime.declaration import EngineOptions, Sample
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.opening import build_engine
 
+_log = logging.getLogger("tensoracle")
 _BOUNDS = {"min": "the smallest shapes", "opt": "the shapes to tune for", "max": "the largest shapes"}
 
 
@@ -62,14 +64,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("graph", nargs="?", metavar="GRAPH", help="model.onnx, module:function or file.py:function")
     add("--name", help="the engine's name; by default the file's or the function's")
-    add(
-        "-o",
-        "--output",
-        "--saveEngine",
-        type=user_path,
-        metavar="FILE",
-        help="also copy the engine file here",
-    )
+    add("-o", "--output", type=user_path, metavar="FILE", help="also copy the engine file here")
+    add("--plan", type=user_path, metavar="FILE", help="also write the bare plan, for Triton or trtexec")
 
     add = parser.add_argument_group("graph functions").add_argument
     add("--weights", **repeated, metavar="PATH", help="a safetensors file, folder or index; repeatable")
@@ -153,6 +149,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("as trtexec spells them").add_argument
     add("--onnx", metavar="FILE", help="GRAPH")
+    add("--saveEngine", type=user_path, metavar="FILE", help="--output; for a bare plan, use --plan")
     add(
         "--memPoolSize",
         dest="workspace_limit",
@@ -227,12 +224,15 @@ def execute(options: argparse.Namespace) -> Outcome:
     if options.tf32 and options.no_tf32:
         raise UsageError("give --tf32 or --noTF32, not both")
     options.graph = options.onnx if options.graph is None else options.graph
+    options.output = options.saveEngine or options.output
     profiles, params = _profiles(options), dict(options.param)
     samples = _samples(options)
     graph, name = load_graph(options.graph, params, _rewrites(options))
     if isinstance(graph, OnnxGraph) and options.weights:
         raise UsageError("--weights is for a graph function; an ONNX model brings its own")
-    if options.output:
+    if options.plan and options.output and options.plan.resolve() == options.output.resolve():
+        raise UsageError("--plan and --output name one file; name two")
+    for destination in filter(None, (options.output, options.plan)):
         sources = [
             *options.weights,
             *(file for pair in options.sample for file in pair),
@@ -241,7 +241,7 @@ def execute(options: argparse.Namespace) -> Outcome:
             *options.plugins,
             *getattr(graph, "graph_files", ()),
         ]
-        check_destination(options.output, map(user_path, [*sources, options.graph.rpartition(":")[0]]))
+        check_destination(destination, map(user_path, [*sources, options.graph.rpartition(":")[0]]))
     given: Any = {
         key: value
         for key, value in vars(options).items()
@@ -270,6 +270,13 @@ def execute(options: argparse.Namespace) -> Outcome:
     if options.output and not (options.output.exists() and options.output.samefile(entry.path)):
         with entry.path.open("rb") as source, atomic_write(options.output, follow_link=True) as copy:
             shutil.copyfileobj(source, copy)
+    if options.plan:
+        entry.save_plan(options.plan)
+    elif options.saveEngine or (options.output and options.output.suffix in (".plan", ".trt")):
+        _log.warning(
+            "%r is a tensoracle engine file, not a bare plan; for Triton, trtexec or TensorRT itself, use --plan FILE",
+            str(options.output),
+        )
 
     document = entry_document(entry) | {
         "built": entry.built,
@@ -277,8 +284,10 @@ def execute(options: argparse.Namespace) -> Outcome:
         "size": entry.size,
         "seconds": dataclasses.asdict(entry.timings),
         "output": options.output and str(options.output),
+        "plan": options.plan and str(options.plan),
     }
     how = f"built in {entry.timings.building:.1f} s ({entry.reason})" if entry.built else entry.reason
     facts = {"name": entry.name, "key": entry.key, "path": entry.path, "size": format_size(entry.size)}
     facts |= {"result": how} | ({"copy": options.output} if options.output else {})
+    facts |= {"plan": options.plan} if options.plan else {}
     return Outcome(document, [f"{label:<7} {value}" for label, value in facts.items()])

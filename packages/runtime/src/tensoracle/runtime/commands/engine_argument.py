@@ -1,18 +1,28 @@
 """The engine that `run` and `bench` are given: a file, a name or a key."""
 
 import argparse
+import logging
 import os
 import re
+from typing import Any
 
-from tensoracle.core import CacheMissError
+from tensoracle.core import CacheMissError, CorruptEngineError
 from tensoracle.core.frame import UsageError
 from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.opening import load_engine
+from tensoracle.runtime.opening import load_engine, load_plan
+
+_log = logging.getLogger("tensoracle")
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("engine", metavar="ENGINE", help="an engine file, or an entry's name or the start of its key")
+    add(
+        "engine",
+        metavar="ENGINE",
+        help="an engine file, a bare plan, or an entry's name or the start of its key",
+    )
+    add("--latest", action="store_true", help="of several entries with that name, the last to be built")
+    add("--allow-host-code", action="store_true", help="let a version-compatible bare plan run its code")
     add("--device", type=int, metavar="N", help="the GPU to run on")
     add(
         "--plugin",
@@ -22,6 +32,16 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
         help="a plugin library to load first; repeatable",
     )
     add("--cache-layer", action="append", metavar="DIR", help="a read-only cache to search too; repeatable")
+
+
+def _load_file(path: str, allow_host_code: bool, shared: dict[str, Any]) -> Engine:
+    try:
+        return load_engine(path, **shared)
+    except CorruptEngineError as error:
+        if error.kind != "foreign" or "bare TensorRT plan" not in str(error):
+            raise
+    _log.info("%r is a bare plan, so it has no checksum to verify", path)
+    return load_plan(path, allow_host_code=allow_host_code, **shared)
 
 
 def load_named_engine(options: argparse.Namespace) -> Engine:
@@ -40,9 +60,11 @@ def load_named_engine(options: argparse.Namespace) -> Engine:
         or text.endswith((".engine", ".plan", ".trt"))
         or text.startswith(("/", "./", "../"))
     ):
-        return load_engine(text, **shared)
+        if options.latest:
+            raise UsageError(f"--latest chooses among the entries of one name, and {text!r} is a file")
+        return _load_file(text, options.allow_host_code, shared)
     try:
-        return load_engine(name=text, **shared)
+        return load_engine(name=text, latest=options.latest, **shared)
     except CacheMissError:
         if not re.fullmatch("[0-9a-fA-F]{4,64}", text):
             raise
