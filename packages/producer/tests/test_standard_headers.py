@@ -85,6 +85,13 @@ def test_a_source_that_brings_its_own_definitions_keeps_them(shop):
     )
 
 
+@pytest.mark.parametrize("standard", ["c++11", "c++14"])
+def test_an_older_standard_compiles_with_its_own_types(shop, standard):
+    own = "typedef unsigned long long uint64_t;\ntypedef long int64_t;"
+    spec = kernel(shop, own, "*y = uint64_t(n) + int64_t(n);", options=[f"--std={standard}"])
+    assert len(shop.build(spec).compiled) == 1
+
+
 @pytest.mark.parametrize(
     ("prelude", "body", "words"),
     [

@@ -1,6 +1,8 @@
 """The `tensoracle-compare` command."""
 
 import argparse
+import atexit
+import gc
 import importlib.util
 import logging
 import re
@@ -156,5 +158,7 @@ def _execute(options: argparse.Namespace) -> frame.Outcome:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Scripts run it once for each pair of files. Python's last collections free nothing that matters here.
+    atexit.register(gc.freeze)
     parser = _parser()
     return frame.run(parser, parser.parse_args(argv), _execute)

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core.errors import ArgumentError, MissingFileError
-from tensoracle.core.json_tensors import list_json_tensors
 from tensoracle.core.weights import Weights
 
 # What NumPy and zipfile raise for a damaged file. A header can claim any size, hence MemoryError.
@@ -105,6 +104,9 @@ def _pickle_refusal(path: Path) -> ArgumentError:
 
 
 def _list_json(path: Path) -> list[SavedTensor]:
+    # Few runs need it, and every command would wait for it.
+    from tensoracle.core.json_tensors import list_json_tensors
+
     try:
         found = list_json_tensors(path.read_bytes())
     except ValueError as error:
