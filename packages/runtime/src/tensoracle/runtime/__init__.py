@@ -12,10 +12,15 @@ from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import OnnxError
 from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
+from tensoracle.runtime.serving.batcher import Batcher
+from tensoracle.runtime.serving.request import QueueFullError, RequestTimeoutError
+from tensoracle.runtime.serving.scheduler import BatcherStatistics
 
 __all__ = [
     "ActivationMemory",
     "Backend",
+    "Batcher",
+    "BatcherStatistics",
     "CompiledModule",
     "Engine",
     "EngineOptions",
@@ -26,7 +31,9 @@ __all__ = [
     "OnnxGraph",
     "PluginCreator",
     "PluginLibrary",
+    "QueueFullError",
     "Range",
+    "RequestTimeoutError",
     "Sample",
     "TensorSpec",
     "Timings",

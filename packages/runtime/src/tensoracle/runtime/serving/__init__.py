@@ -1,0 +1,1 @@
+"""Many callers on one engine."""

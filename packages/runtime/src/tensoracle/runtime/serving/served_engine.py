@@ -1,0 +1,130 @@
+"""An engine behind a Batcher: it checks requests, joins them into a batch, runs it and cuts the outputs apart."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensoracle.core import ArgumentError, SignatureError
+from tensoracle.runtime.declaration import Shape
+from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.execution import Execution
+from tensoracle.runtime.serving.array_kinds import to_numpy
+from tensoracle.runtime.serving.request import Request, Results
+from tensoracle.runtime.serving.routing import Route, Router
+
+# One batch is copied in or out while the other has the GPU.
+EXECUTIONS = 2
+_MAX_KNOWN_SHAPES = 4096
+
+
+class ServedEngine:
+    def __init__(self, engine: Engine, pad: Mapping[str, Any], max_batch: int | None, cast: bool) -> None:
+        if not hasattr(engine, "create_execution"):
+            raise ArgumentError(f"a Batcher takes an Engine, not {type(engine).__name__}")
+        if engine.shape_inputs:
+            raise SignatureError(
+                f"input {engine.shape_inputs[0]!r} is a shape tensor, which a Batcher cannot join"
+            )
+        self._router = Router(engine.inputs, engine.outputs, engine.profiles, pad, max_batch)
+        self._dtypes = {name: np.dtype(spec.dtype) for name, spec in engine.inputs.items()}
+        self._cast = cast
+        self._routes: dict[tuple[Shape, ...], Route] = {}
+        self._cuts: dict[tuple[Shape, ...], dict[str, tuple[slice, ...]]] = {}
+        self._outputs = list(engine.outputs)
+        with contextlib.ExitStack() as stack:
+            self.idle = [stack.enter_context(engine.create_execution()) for _ in range(EXECUTIONS)]
+            self.close = stack.pop_all().close
+        self.pending = 0
+        """Its requests that wait or run. The scheduler's lock guards this and `idle`."""
+
+    def _check_names(self, inputs: object) -> None:
+        if not isinstance(inputs, Mapping):
+            raise ArgumentError(f"a request maps input names to arrays; this is a {type(inputs).__name__}")
+        for name in (*inputs, *self._dtypes):
+            if name not in self._dtypes:
+                raise ArgumentError(
+                    f"{name!r} is not an input; those are {', '.join(map(repr, self._dtypes))}"
+                )
+            if name not in inputs:
+                raise ArgumentError(f"input {name!r} is missing")
+
+    def accept(self, inputs: Mapping[str, Any]) -> Request:
+        """A request with its own copies of the arrays. Raises ArgumentError."""
+        if type(inputs) is not dict or inputs.keys() != self._dtypes.keys():
+            self._check_names(inputs)
+        arrays, restore = {}, None
+        for name, dtype in self._dtypes.items():
+            value = inputs[name]
+            if type(value) is np.ndarray and value.dtype == dtype:
+                arrays[name] = value.copy()
+            else:
+                arrays[name], own = to_numpy(value, dtype, name, self._cast)
+                restore = restore or own
+        shapes = tuple([array.shape for array in arrays.values()])
+        if (route := self._routes.get(shapes)) is None:
+            if len(self._routes) >= _MAX_KNOWN_SHAPES:
+                self._routes.clear()
+            route = self._routes[shapes] = self._router.route(dict(zip(arrays, shapes, strict=True)))
+        # An input with no rows goes to the engine once, so only requests that agree in it can be joined.
+        shared = [arrays[name].tobytes() for name in self._router.shared]
+        return Request(self, arrays, route, (self, route.group, *shared), restore)
+
+    def _join(self, batch: Sequence[Request], rows: int, size: int) -> dict[str, NDArray[Any]]:
+        joined = dict(batch[0].arrays)
+        is_padded = any(request.route.is_padded for request in batch)
+        for name, row in batch[0].route.padded.items():
+            array = joined[name] = np.empty((size, *row), self._dtypes[name])
+            if is_padded and name in self._router.pad:
+                array[:rows] = self._router.pad[name]
+            start = 0
+            for request in batch:
+                stop = start + request.route.rows
+                array[(slice(start, stop), *request.route.places[name])] = request.arrays[name]
+                start = stop
+            # A real row is sure to be one that the model can take.
+            if rows < size:
+                array[rows:] = array[0]
+        return joined
+
+    def _cut_for(self, route: Route, execution: Execution) -> Mapping[str, tuple[slice, ...]]:
+        """Where the request's own outputs lie in a row of the padded ones."""
+        key = tuple(route.shapes.values())
+        if (cut := self._cuts.get(key)) is None:
+            rows = self._router.rows_to_probe(route.shapes)
+            assert rows is not None
+            ranged = {name: (rows, *route.shapes[name][1:]) for name in self._router.batched}
+            execution.set_input_shapes({**route.shapes, **ranged})
+            cut = {name: tuple(map(slice, execution.get_tensor_shape(name)[1:])) for name in self._outputs}
+            if len(self._cuts) >= _MAX_KNOWN_SHAPES:
+                self._cuts.clear()
+            self._cuts[key] = cut
+        return cut
+
+    def run(self, batch: Sequence[Request], execution: Execution) -> list[Results]:
+        first = batch[0].route
+        rows = sum([request.route.rows for request in batch])
+        size = first.size_for(rows)
+        whole = first.rows == size and not first.is_padded
+        outputs = execution.run(batch[0].arrays if whole else self._join(batch, rows, size))
+        for name, output in outputs.items():
+            if len(output) != size:
+                raise SignatureError(
+                    f"a batch of {size} rows gave {len(output)} in output {name!r}, so they cannot be shared out"
+                )
+        if whole:
+            return [outputs]
+        results, start = [], 0
+        for request in batch:
+            route = request.route
+            own = slice(start, start + route.rows)
+            # Copies, since a view would keep the whole batch alive, and show it to every caller.
+            if route.is_padded and self._router.outputs_vary:
+                cut = self._cut_for(route, execution)
+                results.append({name: output[(own, *cut[name])].copy() for name, output in outputs.items()})
+            else:
+                results.append({name: output[own].copy() for name, output in outputs.items()})
+            start = own.stop
+        return results
