@@ -12,7 +12,7 @@ import onnxscript.optimizer
 import torch
 from torch.export import _patches
 
-from tensoracle.convert.onnx.attention import has_fp32_attention, zero_masked_rows
+from tensoracle.convert.onnx.attention import has_fp32_attention
 from tensoracle.convert.onnx.element_types import half_type
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
@@ -32,8 +32,20 @@ _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "on
 Call = Callable[[torch.nn.Module, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
+def _zero_masked_rows(result: Any, mask: Any) -> Any:
+    """PyTorch gives zeros to a query that may see no key, such as left padding. Its translation gives NaN or a mean."""
+    allowed = mask if mask.dtype == torch.bool else ~mask.isinf()
+    return torch.where(allowed.int().amax(-1, keepdim=True).bool(), result, 0)
+
+
 def _attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """scaled_dot_product_attention for any rank, by way of rank 4."""
+    """scaled_dot_product_attention, in a form that torch.onnx translates faithfully."""
+    function = _ATTENTION if query.ndim == key.ndim == value.ndim == 4 else _attend_in_4d
+    result = function(query, key, value, attn_mask, *args, **kwargs)
+    return result if attn_mask is None else _zero_masked_rows(result, attn_mask)
+
+
+def _attend_in_4d(query: Any, key: Any, value: Any, attn_mask: Any, *args: Any, **kwargs: Any) -> Any:
     leading = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
 
     def in_4d(tensor: Any) -> Any:
@@ -46,15 +58,11 @@ def _attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any,
     return result.unflatten(0, leading) if len(leading) > 1 else result[(0,) * (4 - rank)]
 
 
-class _AttentionIn4d(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """torch.onnx translates attention of no other rank."""
-
+class _OwnAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if function is _ATTENTION and any(tensor.ndim != 4 for tensor in args[:3]):
-            function = _attend
-        return function(*args, **(kwargs or {}))
+        return (_attend if function is _ATTENTION else function)(*args, **(kwargs or {}))
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -67,7 +75,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         # Copies, since the module may change an input in place, or return one, or return a tensor twice.
-        with _AttentionIn4d():
+        with _OwnAttention():
             results = self._call(getattr(self, HOLDER), [tensor.clone() for tensor in tensors])
         return tuple(result.clone() for result in results)
 
@@ -82,6 +90,16 @@ def _quietly() -> Iterator[None]:
                 stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.CRITICAL)
         yield
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """On a GPU, a recurrent layer would hand it the exporter's fake tensors, which have no memory."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 def _fits_attention_operator(node: torch.fx.Node, dtype: str | None) -> bool:
@@ -138,7 +156,6 @@ def _translate(
     model: ir.Model = translated.model
     # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
     onnxscript.optimizer.optimize_ir(model)
-    zero_masked_rows(model)
     multiply_outer_products(model)
     return model
 
@@ -170,6 +187,7 @@ def export_module(
     # By default, torch.export unrolls a recurrent layer to the example's length.
     with (
         _quietly(),
+        _without_cudnn(),
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
     ):
