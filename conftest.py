@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,8 @@ class ExpectedSkips:
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Under xdist the controller sees every worker's reports.
     if (path := os.environ.get("TENSORACLE_EXPECTED_SKIPS")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(ExpectedSkips(path))

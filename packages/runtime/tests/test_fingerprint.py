@@ -8,7 +8,8 @@ import layer_catalogue as catalogue
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from small_graphs import finish, key_of
+from small_graphs import finish
+from small_graphs import key_of as key_with
 
 from tensoracle.core import ArgumentError, BuildError
 from tensoracle.runtime import build_engine, constant, tensorrt_dtype, trt
@@ -23,6 +24,11 @@ FIXED = {
     "add_kv_cache_update": {3, "cache_mode"},
     "add_rotary_embedding": {4},
 }
+
+
+def key_of(graph, **options):
+    """With sizes for whichever inputs vary."""
+    return key_with(graph, **{"inputs": {"*": (2, 4)}} | options)
 
 
 def changed_key(method, change):
@@ -354,8 +360,11 @@ def test_a_random_network_with_one_change_is_never_a_hit(seed, tmp_path):
         steps = [random_step(chance) for _ in range(chance.randint(2, 12))]
         graph = functools.partial(random_graph, steps=steps)
         # Building them all would add nothing but time.
-        key = key_of(graph, **options) if number else build_engine(graph, **options).key[:12]
-        assert key_of(graph, **options) == key
+        key = key_with(graph, **options) if number else build_engine(graph, **options).key[:12]
+        assert key_with(graph, **options) == key
         for _ in range(6):
             changed = with_one_change(chance, steps)
-            assert key_of(functools.partial(random_graph, steps=changed), **options) != key, (steps, changed)
+            assert key_with(functools.partial(random_graph, steps=changed), **options) != key, (
+                steps,
+                changed,
+            )
