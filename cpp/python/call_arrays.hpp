@@ -15,7 +15,7 @@ struct tensor_slot {
   std::string label;  // "input 'ids'"
   nb::object numpy_dtype;
   tensoracle_dtype dtype;
-  bool shape_tensor;
+  bool shape_tensor, state;
 };
 
 class call_arrays {

@@ -30,7 +30,8 @@ class held_execution {
   //   cast(array, dtype name, label)           the array in that type
   //   save_later(execution, seconds)           has save_kernels called
   held_execution(const held_engine& engine, const held_activations* activations, int specialization,
-                 bool cuda_graphs, int move_graphs, nb::object hooks)
+                 bool cuda_graphs, int move_graphs, const std::string& pad, const std::string& state,
+                 nb::object hooks)
       : device_(engine.device), hooks_(std::move(hooks)) {
     tensoracle_execution_options options{};
     options.struct_size = sizeof options;
@@ -38,6 +39,8 @@ class held_execution {
     options.specialization = specialization;
     options.no_cuda_graphs = !cuda_graphs;
     options.move_graphs = move_graphs;
+    options.pad = pad.empty() ? nullptr : pad.c_str();
+    options.state = state.empty() ? nullptr : state.c_str();
     with_backend([&] {
       owner_.handle.reset(detail::result_of<tensoracle_execution*>(tensoracle_execution_create,
                                                                    engine.handle.get(), &options));
@@ -50,7 +53,8 @@ class held_execution {
       slots_.push_back({nb::cast<nb::str>(nb::module_::import_("sys").attr("intern")(binding.name)),
                         (index < input_count_ ? "input '" : "output '") + std::string(binding.name) + "'",
                         numpy_dtype(tensoracle_dtype_name(binding.dtype)), binding.dtype,
-                        tensoracle_signature_is_shape_tensor(signature(), index) != 0});
+                        tensoracle_signature_is_shape_tensor(signature(), index) != 0,
+                        tensoracle_signature_is_state(signature(), index) != 0});
     }
     live_executions().insert(this);
   }
@@ -71,18 +75,23 @@ class held_execution {
     std::vector<tensoracle_binding> bindings = declared_;
     for (size_t index = 0; index < input_count_; ++index) {
       const tensor_slot& slot = slots_[index];
+      if (!arrays[index].is_valid()) continue;
       if (cast)
         arrays[index] = hooks_.attr("cast")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label);
       call.borrow(arrays[index], slot, call_arrays::access::read, bindings[index]);
     }
     // The outputs' shapes are needed only to allocate them: the launch checks everything.
-    if (!std::all_of(arrays.begin(), arrays.end(), [](const nb::object& array) { return array.is_valid(); }))
+    bool allocates = false;
+    for (size_t index = input_count_; index < slots_.size(); ++index)
+      allocates = allocates || (!arrays[index].is_valid() && !slots_[index].state);
+    if (allocates)
       with_backend([&] {
         detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
       });
     nb::dict results;
     for (size_t index = input_count_; index < slots_.size(); ++index) {
       const bool given = arrays[index].is_valid();
+      if (!given && slots_[index].state) continue;
       if (!given) arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
       call.borrow(arrays[index], slots_[index],
                   given ? call_arrays::access::write : call_arrays::access::write_new, bindings[index]);
@@ -94,6 +103,16 @@ class held_execution {
     });
     remind_to_save();
     return results;
+  }
+
+  size_t warm_up() {
+    size_t left = 0;
+    with_backend([&] { detail::call(tensoracle_execution_warm_up, handle(), &left); });
+    return left;
+  }
+
+  void reset() {
+    with_backend([&] { detail::call(tensoracle_execution_reset, handle()); });
   }
 
   void clear_shapes() {
@@ -201,7 +220,8 @@ class held_execution {
     for (size_t index = 0; index < slots_.size(); ++index) {
       const tensor_slot& slot = slots_[index];
       if (!arrays[index].is_valid()) {
-        if (index < input_count_) throw error(TENSORACLE_INVALID_ARGUMENT, slot.label + " is missing");
+        if (index < input_count_ && !slot.state)
+          throw error(TENSORACLE_INVALID_ARGUMENT, slot.label + " is missing");
         continue;
       }
       const place found = call.survey(arrays[index], slot);
@@ -262,9 +282,13 @@ void close_live_executions() {
 const part executions([](nb::module_& m) {
   when_gate_shuts(close_live_executions);
   nb::class_<held_execution>(m, "Execution", nb::is_weak_referenceable())
-      .def(nb::init<const held_engine&, const held_activations*, int, bool, int, nb::object>(), "engine"_a,
-           "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "hooks"_a)
+      .def(nb::init<const held_engine&, const held_activations*, int, bool, int, const std::string&,
+                    const std::string&, nb::object>(),
+           "engine"_a, "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "pad"_a,
+           "state"_a, "hooks"_a)
       .def("run", &held_execution::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none(), "cast"_a)
+      .def("warm_up", &held_execution::warm_up)
+      .def("reset", &held_execution::reset)
       .def("clear_shapes", &held_execution::clear_shapes)
       .def("set_shapes", &held_execution::set_shapes, "shapes"_a)
       .def("shape", &held_execution::shape, "name"_a)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tensoracle/detail/extents.hpp"
+#include "tensoracle/detail/json.hpp"
 #include "tensoracle/detail/loaded_engine.hpp"
 #include "tensoracle/gpu.hpp"
 
@@ -36,6 +37,11 @@ struct execution_options {
   // the engine has plugins.
   std::optional<bool> move_graphs = {};
   std::optional<activation_memory> activations = {};  // by default it has memory of its own
+  // In these names, `*` is any text.
+  // Each input's value. With them, run pads a call between buckets to the next, and cuts its outputs back.
+  std::map<std::string, double> pad = {};
+  // For each input, the output that stays on the GPU to be that input of the next call to run.
+  std::map<std::string, std::string> state = {};
 };
 
 // One sequence of calls to an engine, from engine::create_execution. Give each thread its own to run them at
@@ -51,6 +57,16 @@ class execution {
     wanted.no_cuda_graphs = !options.cuda_graphs;
     if (options.move_graphs)
       wanted.move_graphs = *options.move_graphs ? TENSORACLE_MOVE_ALWAYS : TENSORACLE_MOVE_NEVER;
+    detail::json::object values;
+    for (const auto& [name, value] : options.pad) {
+      values[name] = std::isfinite(value) ? detail::json(value)
+                                          : detail::json(std::isnan(value) ? "nan"
+                                                         : value > 0       ? "inf"
+                                                                           : "-inf");
+    }
+    const detail::json pad = values, state = options.state;
+    if (!values.empty()) wanted.pad = pad.c_str();
+    wanted.state = state.c_str();
     detail::thread_barrier::around([&] {
       handle_.reset(detail::result_of<tensoracle_execution*>(tensoracle_execution_create, loaded, &wanted));
     });
@@ -61,7 +77,8 @@ class execution {
 
   // Runs the engine, and returns on the host each output that `outputs` has no memory for. It waits for the
   // result unless every tensor is on the GPU. Without `stream` it uses the default stream, or, if every
-  // tensor is on the host, one of its own. Throws for a wrong name, type or shape; nothing has run then.
+  // tensor is on the host, one of its own. State is left out, unless it is given to be set or read. Throws
+  // for a wrong name, type or shape; nothing has run then.
   std::map<std::string, tensor> run(const std::map<std::string, tensor_view>& inputs,
                                     const std::map<std::string, tensor_view>& outputs = {},
                                     std::optional<cudaStream_t> stream = {}) {
@@ -85,7 +102,7 @@ class execution {
       }
     }
     for (size_t index = 0; index < input_count; ++index) {
-      if (!given[index])
+      if (!given[index] && !is_state(index))
         throw error(TENSORACLE_INVALID_ARGUMENT,
                     "input '" + std::string(tensors_[index].name) + "' is missing");
     }
@@ -95,7 +112,7 @@ class execution {
       std::vector<tensoracle_binding> expected = bindings;
       call(tensoracle_execution_prepare, expected.data(), expected.size(), chosen);
       for (size_t index = input_count; index < bindings.size(); ++index) {
-        if (given[index]) continue;
+        if (given[index] || is_state(index)) continue;
         const auto made = results.try_emplace(tensors_[index].name, expected[index].dtype,
                                               detail::shape_of(expected[index]));
         bindings[index] = detail::bind(made.first->first, made.first->second);
@@ -104,6 +121,15 @@ class execution {
     call(tensoracle_execution_launch, bindings.data(), bindings.size(), chosen);
     return results;
   }
+
+  // Compiles and captures every bucket, and any other profile at its optimum, so that no call waits for that.
+  // It saves the kernels, and resets the state.
+  void warm_up() {
+    for (size_t left = 1; left;) call(tensoracle_execution_warm_up, &left);
+  }
+
+  // The next call to run starts from a state of zeros.
+  void reset() { call(tensoracle_execution_reset); }
 
   // Sets the shapes of all ranged inputs for enqueue, and chooses the profile. A shape tensor gives its
   // values. Throws if one is missing or out of range; nothing can then be enqueued until a call succeeds.
@@ -141,6 +167,7 @@ class execution {
     return handle_.get();
   }
   const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
+  bool is_state(size_t index) const { return tensoracle_signature_is_state(signature(), index) != 0; }
 
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {

@@ -45,6 +45,13 @@ Activations activations_for(const LoadedEngine& engine, const tensoracle_activat
   return *shared;
 }
 
+template <class Use>
+void with_option(const char* json, const char* name, Use&& use) {
+  if (!json) return;
+  read_json(TENSORACLE_INVALID_ARGUMENT, name,
+            [&] { use(parse_json(json, TENSORACLE_INVALID_ARGUMENT, name)); });
+}
+
 std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<LoadedEngine>& engine,
                                                      const tensoracle_execution_options& options) {
   if (options.move_graphs < TENSORACLE_MOVE_AUTO || options.move_graphs > TENSORACLE_MOVE_NEVER)
@@ -58,12 +65,15 @@ std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<Loade
   const CallScope call;
   const cuda::ContextScope device(engine->cuda_context);
   const auto signature = engine->make_signature();
+  with_option(options.state, "state", [&](const Json& pairs) { declare_state(*signature, pairs); });
   const ContextPolicy policy =
       plan_contexts(options.specialization, engine->backend->compiles_kernels(), signature->ranged());
   ContextPool contexts(engine, signature, activations_for(*engine, options.activations), policy);
   contexts.make_first();
   auto handle = std::make_unique<tensoracle_execution>();
   handle->execution = std::make_shared<Execution>(std::move(contexts), !options.no_cuda_graphs, move_graphs);
+  with_option(options.pad, "pad",
+              [&](const Json& values) { Execution::Turn(*handle->execution)->runner.pad_with(values); });
   return handle;
 }
 
@@ -173,6 +183,18 @@ tensoracle_status tensoracle_execution_launch(tensoracle_execution* execution,
                                               const tensoracle_binding* bindings, size_t count, void* stream,
                                               tensoracle_error** error) {
   return guard(error, [&] { execution_of(execution).launch(bindings, count, stream); });
+}
+
+tensoracle_status tensoracle_execution_warm_up(tensoracle_execution* execution, size_t* left,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    required(left, "left");
+    *left = execution_of(execution).warm_up();
+  });
+}
+
+tensoracle_status tensoracle_execution_reset(tensoracle_execution* execution, tensoracle_error** error) {
+  return guard(error, [&] { Execution::Turn(execution_of(execution))->runner.reset_state(); });
 }
 
 tensoracle_status tensoracle_execution_set_shapes(tensoracle_execution* execution,

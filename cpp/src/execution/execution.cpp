@@ -66,6 +66,14 @@ void Execution::launch(const tensoracle_binding* bindings, size_t count, void* s
   turn->runner.launch(read_bindings(bindings, count), static_cast<CUstream>(stream));
 }
 
+size_t Execution::warm_up() {
+  const Turn turn(*this);
+  const size_t left = turn->runner.warm_up_next();
+  std::optional<KernelStore>& kernels = turn->contexts.engine->kernels;
+  if (!left && kernels) kernels->save();
+  return left;
+}
+
 bool Execution::take_save_reminder() {
   return save_reminder_.load(std::memory_order_relaxed) && save_reminder_.exchange(false);
 }

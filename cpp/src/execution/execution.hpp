@@ -41,6 +41,8 @@ class Execution : public std::enable_shared_from_this<Execution> {
   void prepare(tensoracle_binding* bindings, size_t count, void* stream);
   void launch(const tensoracle_binding* bindings, size_t count, void* stream);
 
+  size_t warm_up();
+
   void check_open() const;
   bool take_save_reminder();
   void save_kernels();

@@ -1,21 +1,23 @@
 #include "execution/kernel_store.hpp"
 
 #include "abi/log.hpp"
+#include "store/related_kernels.hpp"
 
 namespace tensoracle::core {
 
-KernelStore::KernelStore(BackendCalls& backend, const tensoracle_entry& entry, int device)
-    : backend_(backend), entry_(entry), device_(device) {
-  const std::optional<EngineFile> saved = entry_.read_side("kernels", device_);
+// Each further profile, as each bucket, has kernels of its own.
+KernelStore::KernelStore(BackendCalls& backend, const tensoracle_entry& entry, int device, size_t profiles)
+    : backend_(backend), entry_(entry), device_(device), allowance_(profiles > 1 ? profiles << 21 : 0) {
+  std::optional<EngineFile> saved = entry_.read_side("kernels", device_);
+  const bool own = saved.has_value();
+  if (!own) saved = find_related_kernels(entry_, device_);
   if (!saved) return;
   const std::string_view bytes = saved->section("data");
   int32_t accepted = 0;
   backend_.call(backend_.table.import_kernels, bytes.data(), bytes.size(), &accepted);
-  if (accepted) {
-    saved_size_ = bytes.size();
-  } else {
-    log_info("TensorRT-RTX refused the saved kernels; they will be compiled again");
-  }
+  if (!accepted) log_info("TensorRT-RTX refused the saved kernels; they will be compiled again");
+  // Another entry's are saved again under this one, so that they travel with it and outlive the other.
+  if (accepted && own) saved_size_ = bytes.size();
 }
 
 void KernelStore::note_context() {
@@ -52,7 +54,7 @@ void KernelStore::save() {
     if (size == 0 || size == saved_size_ || !has_room(size)) return;
     content = merged_with_saved(std::move(content));
     if (!has_room(content.size())) return;
-    entry_.write_side("kernels", device_, Json::object(), content);
+    entry_.write_side("kernels", device_, kernel_facts(entry_, device_), content);
     saved_size_ = size;
   } catch (...) {
     note_change();
@@ -61,7 +63,8 @@ void KernelStore::save() {
 }
 
 bool KernelStore::has_room(size_t size) {
-  full_ = saved_size_ != 0 && !tensoracle_entry_has_room_for_kernels(&entry_, size);
+  full_ =
+      saved_size_ != 0 && !tensoracle_entry_has_room_for_kernels(&entry_, size - std::min(size, allowance_));
   return !full_;
 }
 

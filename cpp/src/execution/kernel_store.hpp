@@ -12,8 +12,8 @@ namespace tensoracle::core {
 // Threads may share it. Use it with its device current.
 class KernelStore {
  public:
-  // Imports the saved kernels.
-  KernelStore(BackendCalls& backend, const tensoracle_entry& entry, int device);
+  // Imports the saved kernels: the entry's own, or else those of another checkpoint of its network.
+  KernelStore(BackendCalls& backend, const tensoracle_entry& entry, int device, size_t profiles);
 
   // Creating the first context compiles for seconds: too much to lose if the process is killed.
   void note_context();
@@ -33,6 +33,7 @@ class KernelStore {
   BackendCalls& backend_;
   const tensoracle_entry& entry_;
   const int device_;
+  const size_t allowance_;  // bytes beyond the usual limit
   std::atomic<bool> changed_{false}, reminder_{false}, full_{false};
   std::atomic<size_t> saved_size_{0};
   std::recursive_mutex saving_;

@@ -33,6 +33,7 @@ Launch plan_launch(const LaunchFacts& facts) {
   if (facts.has_graph) return Launch::replay;
   if (facts.movable) return Launch::move;
   if (!facts.warm) return Launch::enqueue;
+  if (facts.steady) return Launch::capture;
   if (facts.recurs && facts.has_room) return Launch::capture;
   // Trying to move a graph takes staging buffers too.
   if (facts.bytes > kMaxStagedBytes) return Launch::enqueue;

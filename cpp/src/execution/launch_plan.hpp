@@ -23,6 +23,7 @@ ContextPolicy plan_contexts(int32_t specialization, bool compiles_kernels, bool 
 
 // A graph is valid only while the context that it was captured from keeps its shape. So shapes share one
 // general context for each profile until they recur, and then each gets a context of its own: a lane.
+// Each bucket has one from its first call. Other shapes have this many, or one for each profile.
 inline constexpr size_t kMaxLanes = 8;
 // A shape gets a lane on its third call in a row, or its sixteenth in all.
 inline constexpr uint64_t kStreakForLane = 3, kUsesForLane = 16;
@@ -37,6 +38,7 @@ constexpr bool deserves_lane(uint64_t streak, uint64_t uses) {
 struct LaunchFacts {
   bool replayable = false;  // graphs are on, there is a lane, and nothing has shown that a replay is wrong
   bool has_graph = false;   // for this call's addresses
+  bool steady = false;      // all its addresses are the execution's own, as for padding and state
   bool movable = false;     // there is a graph that can be pointed at any addresses
   bool warm = false;        // TensorRT ends setting a shape in the first enqueue, which cannot be captured
   bool recurs = false;      // these addresses were seen a short while ago

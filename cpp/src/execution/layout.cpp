@@ -25,8 +25,10 @@ Layout::Layout(const tensoracle_signature& signature, std::vector<Shape> input_e
     }
     sizes.push_back(signature.tensors[index].shape_tensor ? 0 : (*bits + 7) / 8);
     offsets.push_back(staging_size);
-    // An aliased input lies in its output's place. An empty tensor needs an address too.
-    const size_t taken = std::max<size_t>(signature.homes[index] == index ? sizes.back() : 0, 1);
+    // An aliased input lies in its output's place, and state has its own. An empty tensor needs an address
+    // too.
+    const bool lies_here = signature.homes[index] == index && !signature.tensors[index].state;
+    const size_t taken = std::max<size_t>(lies_here ? sizes.back() : 0, 1);
     staging_size += (taken + kTensorAlignment - 1) / kTensorAlignment * kTensorAlignment;
   }
   for (size_t index = 0; index < signature.input_count; ++index) {
@@ -42,6 +44,7 @@ Layout::Layout(const tensoracle_signature& signature, std::vector<Shape> input_e
 void Layout::check(const tensoracle_signature& signature, const tensoracle_binding* bindings) const {
   for (size_t index = 0; index < tensors.size(); ++index) {
     const tensoracle_binding &given = bindings[index], &expected = tensors[index];
+    if (!given.data && signature.tensors[index].state) continue;
     if (!given.data && sizes[index])
       fail(TENSORACLE_INVALID_ARGUMENT, "tensor ", quote(expected.name), " has no data");
     if (index < signature.input_count) continue;
@@ -54,7 +57,7 @@ void Layout::check(const tensoracle_signature& signature, const tensoracle_bindi
     for (size_t other = 0; other < index && sizes[index]; ++other) {
       const auto other_start = reinterpret_cast<uintptr_t>(bindings[other].data);
       const bool in_place = signature.homes[other] == index && other_start == start;
-      if (!in_place && sizes[other] && start < other_start + sizes[other] &&
+      if (!in_place && other_start && sizes[other] && start < other_start + sizes[other] &&
           other_start < start + sizes[index]) {
         fail(TENSORACLE_INVALID_ARGUMENT, "output ", quote(expected.name), " shares memory with ",
              quote(tensors[other].name), "; give it memory of its own");

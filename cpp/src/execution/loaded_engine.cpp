@@ -2,6 +2,7 @@
 
 #include "cuda/device.hpp"
 #include "signature/declared_io.hpp"
+#include "signature/varying_axes.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -22,6 +23,14 @@ void add_shown_names(Json& description) {
   const std::vector<TensorSpec> tensors = parse_tensors(description);
   for (Json& tensor : description.at("tensors"))
     tensor["shown_as"] = shown_name(tensors, *find_tensor(tensors, tensor.at("name").get<std::string>()));
+}
+
+void add_buckets(Json& description) {
+  const std::vector<Profile> profiles = parse_profiles(description.value("profiles", Json::array()));
+  Json& buckets = description["buckets"] = Json::array();
+  for (const int profile : profiles_by_size(profiles)) {
+    if (is_bucket(profiles, profile)) buckets.push_back(profile);
+  }
 }
 
 // A plugin need not come from a declared library: TensorRT brings some, and a program can register its own.
@@ -45,18 +54,20 @@ void LoadedEngine::load(tensoracle_entry& stored, const char* io) {
     activation_bytes = description.at("activation_bytes");
     add_value_ranges(description, stored.identity());
     add_shown_names(description);
+    add_buckets(description);
     has_plugins = holds_plugins(stored);
   });
   stored.note_loaded(description, io);
-  if (backend->compiles_kernels()) kernels.emplace(*backend, stored, device);
+  if (backend->compiles_kernels())
+    kernels.emplace(*backend, stored, device, description.value("profiles", Json::array()).size());
 }
 
-std::shared_ptr<const tensoracle_signature> LoadedEngine::make_signature() const {
+std::shared_ptr<tensoracle_signature> LoadedEngine::make_signature() const {
   return read_json(TENSORACLE_INVALID_ARGUMENT, "the engine's description", [&] {
     // The network's record knows of shape tensors that TensorRT-RTX's engine does not report and then crashes
     // on.
     check_runnable({{"tensors", entry->file.header().at("io")}});
-    return std::make_shared<const tensoracle_signature>(description);
+    return std::make_shared<tensoracle_signature>(description);
   });
 }
 

@@ -17,7 +17,7 @@ struct LoadedEngine {
   void load(tensoracle_entry& stored, const char* io);
 
   // Throws, naming the tensor, for an engine that cannot be run.
-  std::shared_ptr<const tensoracle_signature> make_signature() const;
+  std::shared_ptr<tensoracle_signature> make_signature() const;
 
   const std::unique_ptr<BackendCalls> backend;
   const int device;

@@ -40,10 +40,18 @@ Runner::Runner(ContextPool& contexts, bool cuda_graphs, bool move_graphs)
       cuda_graphs_(cuda_graphs),
       move_graphs_(move_graphs),
       staging_(signature_),
+      state_(signature_),
+      cold_(profiles_by_size(signature_.profiles)),
       extents_(signature_.input_count) {}
 
 Runner::~Runner() {
   guard(nullptr, [&] { order_.wait_on_host(); });
+}
+
+void Runner::pad_with(const Json& values) {
+  padding_.emplace(signature_, values, [&](int profile, const std::vector<Shape>& extents) {
+    return general_context(profile).set_shapes(extents);
+  });
 }
 
 void Runner::forget_shapes() {
@@ -60,23 +68,30 @@ Context& Runner::general_context(int profile) {
   return *context;
 }
 
-Runner::KnownShapes& Runner::add_shapes() {
+Runner::KnownShapes& Runner::find_shapes() {
+  if (const auto known = known_.find(extents_); known != known_.end()) return known->second;
   if (known_.size() >= kMaxKnownShapes) {
     for (auto item = known_.begin(); item != known_.end();)
       item = item->second.lane ? std::next(item) : known_.erase(item);
   }
   const int profile = signature_.select_profile(extents_);
-  Context& context = general_context(profile);
-  KnownShapes shapes{Layout(signature_, extents_, profile, context.set_shapes(extents_)), ++shapes_seen_};
+  const bool bucket = is_bucket(signature_.profiles, profile);
+  // A bucket has no other shapes, so its one context is its lane's.
+  std::unique_ptr<Context> own = bucket ? contexts_.take(contexts_.policy.recurring, profile) : nullptr;
+  Context& context = bucket ? *own : general_context(profile);
+  KnownShapes shapes{Layout(signature_, extents_, profile, context.set_shapes(extents_)), ++shapes_seen_,
+                     bucket};
   context.layout = shapes.id;
+  if (bucket) shapes.lane = make_lane(own);
   return known_.emplace(extents_, std::move(shapes)).first->second;
 }
 
-Runner::KnownShapes& Runner::shapes_of(const tensoracle_binding* bindings, CUstream stream) {
+Runner::Call Runner::read_call(const tensoracle_binding* bindings, CUstream stream) {
   refuse_capture(stream);
   for (size_t index = 0; index < signature_.input_count; ++index) {
     const TensorSpec& tensor = signature_.tensors[index];
     const tensoracle_binding& input = bindings[index];
+    if (tensor.state && !input.data) continue;
     check_dtype(tensor, input);
     if (tensor.shape_tensor) {
       extents_[index] = read_values(tensor, input, stream);
@@ -85,23 +100,25 @@ Runner::KnownShapes& Runner::shapes_of(const tensoracle_binding* bindings, CUstr
       extents_[index].assign(input.shape, input.shape + input.rank);
     }
   }
-  const auto known = known_.find(extents_);
-  return known != known_.end() ? known->second : add_shapes();
+  const bool padded = padding_ && padding_->raise(extents_);
+  state_.complete(extents_, bindings);
+  KnownShapes& shapes = find_shapes();
+  return {shapes, padded ? padding_->cut(shapes.layout) : shapes.layout};
 }
 
 const Layout& Runner::prepare(const tensoracle_binding* bindings, CUstream stream) {
-  return shapes_of(bindings, stream).layout;
+  return read_call(bindings, stream).given;
 }
 
 bool Runner::make_room_for_lane() {
   size_t lanes = 0;
   KnownShapes* idlest = nullptr;
   for (auto& [extents, shapes] : known_) {
-    if (!shapes.lane) continue;
+    if (!shapes.lane || shapes.bucket) continue;
     ++lanes;
     if (!idlest || shapes.last_use < idlest->last_use) idlest = &shapes;
   }
-  if (lanes < kMaxLanes) return true;
+  if (lanes < std::max(kMaxLanes, signature_.profiles.size())) return true;
   if (calls_ - idlest->last_use < kLaneIdleCalls) return false;
   order_.wait_on_host();
   idlest->lane.reset();
@@ -109,40 +126,66 @@ bool Runner::make_room_for_lane() {
   return true;
 }
 
-void Runner::promote_if_due(KnownShapes& shapes) {
+// It takes the context, unless it fails.
+std::unique_ptr<Runner::Lane> Runner::make_lane(std::unique_ptr<Context>& context) {
+  if (cuda_graphs_ && !capture_stream_) capture_stream_ = cuda::make_stream();
+  const auto record = [this, own = context.get()](const Addresses& addresses) {
+    ++captures_;
+    return own->capture(addresses, capture_stream_.get());
+  };
+  return std::unique_ptr<Lane>(
+      new Lane{std::move(context), GraphCache(record, contexts_.engine->has_plugins)});
+}
+
+// Unless it has one, a lane would gain nothing, or there is no room.
+void Runner::give_lane(KnownShapes& shapes) {
   const ContextPolicy& policy = contexts_.policy;
-  shapes.streak = shapes.last_use + 1 == calls_ ? shapes.streak + 1 : 1;
-  shapes.last_use = calls_;
-  ++shapes.uses;
-  if (shapes.lane || !(cuda_graphs_ || policy.specializes()) || !deserves_lane(shapes.streak, shapes.uses))
-    return;
+  if (shapes.lane || !(cuda_graphs_ || policy.specializes())) return;
   if (!make_room_for_lane()) {
     shapes.uses = 0;
     shapes.streak = 0;
     return;
   }
-  if (cuda_graphs_ && !capture_stream_) capture_stream_ = cuda::make_stream();
   std::unique_ptr<Context>& general = general_[shapes.layout.profile];
   // A lane would keep for good what the general context has gathered from its changes of shape.
   const bool reusable = general && !policy.specializes() &&
                         (!policy.max_shape_changes || general->shape_changes <= kUsesForLane);
-  std::unique_ptr<Context> context =
-      reusable ? std::move(general) : contexts_.take(policy.recurring, shapes.layout.profile);
-  const auto record = [this, own = context.get()](const Addresses& addresses) {
-    ++captures_;
-    return own->capture(addresses, capture_stream_.get());
-  };
-  shapes.lane.reset(new Lane{std::move(context), GraphCache(record, contexts_.engine->has_plugins)});
+  std::unique_ptr<Context> fresh =
+      reusable ? nullptr : contexts_.take(policy.recurring, shapes.layout.profile);
+  shapes.lane = make_lane(reusable ? general : fresh);
+}
+
+void Runner::promote_if_due(KnownShapes& shapes) {
+  shapes.streak = shapes.last_use + 1 == calls_ ? shapes.streak + 1 : 1;
+  shapes.last_use = calls_;
+  ++shapes.uses;
+  if (deserves_lane(shapes.streak, shapes.uses)) give_lane(shapes);
+}
+
+Context& Runner::shaped_context(KnownShapes& shapes) {
+  Context& context = shapes.lane ? *shapes.lane->context : general_context(shapes.layout.profile);
+  if (context.layout != shapes.id) {
+    context.set_shapes(shapes.layout.extents);
+    context.layout = shapes.id;
+  }
+  return context;
+}
+
+void Runner::place(const Layout& layout, const tensoracle_binding* bindings, bool all_staged) {
+  staging_.place(layout, bindings, all_staged);
+  state_.place(layout, staging_.addresses());
 }
 
 // Null for a plain enqueue.
-CUgraphExec Runner::choose_graph(KnownShapes& shapes, const tensoracle_binding* bindings) {
+CUgraphExec Runner::choose_graph(const Call& call, const tensoracle_binding* bindings) {
+  KnownShapes& shapes = call.shapes;
   if (!cuda_graphs_ || !shapes.lane) return nullptr;
   GraphCache& graphs = shapes.lane->graphs;
   const Addresses& addresses = staging_.addresses();
   CUgraphExec graph = graphs.find(addresses, calls_);
   LaunchFacts facts;
   facts.has_graph = graph != nullptr;
+  facts.steady = call.padded() || !state_.empty();
   facts.warm = shapes.lane->warm;
   facts.bytes = shapes.layout.staging_size;
   if (!graph && !graphs.movable()) {
@@ -181,17 +224,16 @@ CUgraphExec Runner::choose_graph(KnownShapes& shapes, const tensoracle_binding* 
 }
 
 bool Runner::launch(const tensoracle_binding* bindings, CUstream requested) {
-  KnownShapes& shapes = shapes_of(bindings, requested);
-  shapes.layout.check(signature_, bindings);
+  const Call call = read_call(bindings, requested);
+  KnownShapes& shapes = call.shapes;
+  call.given.check(signature_, bindings);
   ++calls_;
   promote_if_due(shapes);
-  Context& context = shapes.lane ? *shapes.lane->context : general_context(shapes.layout.profile);
-  if (context.layout != shapes.id) {
-    context.set_shapes(shapes.layout.extents);
-    context.layout = shapes.id;
-  }
-  staging_.place(shapes.layout, bindings, false);
-  const CUgraphExec graph = choose_graph(shapes, bindings);
+  Context& context = shaped_context(shapes);
+  // With state, the other tensors are copied so that two graphs at most serve every step.
+  place(shapes.layout, bindings, call.padded() || !state_.empty());
+  if (call.padded()) staging_.pad(call.given, *padding_);
+  const CUgraphExec graph = choose_graph(call, bindings);
 
   // On the default stream TensorRT would wait for the whole device.
   const bool detour = !graph && StreamOrder::is_default(requested);
@@ -200,6 +242,7 @@ bool Runner::launch(const tensoracle_binding* bindings, CUstream requested) {
   if (detour) order_.enter(on);
   try {
     staging_.copy_in(on);
+    state_.copy_in(shapes.layout, bindings, on);
     if (graph) {
       ++replays_;
       TENSORACLE_CUDA(cuGraphLaunch, graph, on);
@@ -209,6 +252,8 @@ bool Runner::launch(const tensoracle_binding* bindings, CUstream requested) {
       if (shapes.lane) shapes.lane->warm = true;
     }
     staging_.copy_out(on);
+    state_.copy_out(shapes.layout, bindings, on);
+    state_.advance(shapes.layout);
     if (staging_.uses_host()) {
       TENSORACLE_CUDA(cuStreamSynchronize, on);
       order_.settle();

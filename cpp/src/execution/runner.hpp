@@ -6,6 +6,7 @@
 #include "execution/context_pool.hpp"
 #include "execution/graphs/graph_cache.hpp"
 #include "execution/staging.hpp"
+#include "execution/state.hpp"
 
 namespace tensoracle::core {
 
@@ -16,10 +17,16 @@ class Runner {
   // Waits for the launches.
   ~Runner();
 
+  // From now on, calls between buckets are padded with these values. Throws as Padding does.
+  void pad_with(const Json& values);
+
   // Checks the inputs, and gives every tensor's shape.
   const Layout& prepare(const tensoracle_binding* bindings, CUstream stream);
   // Says whether the call was a replay.
   bool launch(const tensoracle_binding* bindings, CUstream stream);
+  // As tensoracle_execution_warm_up and tensoracle_execution_reset.
+  size_t warm_up_next();
+  void reset_state() { state_.reset(); }
   // Starts afresh, with no shape known and no graph.
   void forget_shapes();
 
@@ -35,16 +42,30 @@ class Runner {
   // One set of input shapes that has been seen.
   struct KnownShapes {
     Layout layout;
-    uint64_t id, uses = 0, streak = 0, last_use = 0;
+    uint64_t id;
+    bool bucket;
+    uint64_t uses = 0, streak = 0, last_use = 0;
     std::unique_ptr<Lane> lane = nullptr;
   };
 
-  KnownShapes& shapes_of(const tensoracle_binding* bindings, CUstream stream);
-  KnownShapes& add_shapes();
+  struct Call {
+    KnownShapes& shapes;
+    const Layout& given;  // as the caller has the tensors: smaller, if they are padded
+
+    bool padded() const { return &given != &shapes.layout; }
+  };
+
+  Call read_call(const tensoracle_binding* bindings, CUstream stream);
+  KnownShapes& find_shapes();
   Context& general_context(int profile);
   bool make_room_for_lane();
+  std::unique_ptr<Lane> make_lane(std::unique_ptr<Context>& context);
+  void give_lane(KnownShapes& shapes);
   void promote_if_due(KnownShapes& shapes);
-  CUgraphExec choose_graph(KnownShapes& shapes, const tensoracle_binding* bindings);
+  Context& shaped_context(KnownShapes& shapes);
+  void place(const Layout& layout, const tensoracle_binding* bindings, bool all_staged);
+  CUgraphExec choose_graph(const Call& call, const tensoracle_binding* bindings);
+  void run_on_zeros(const Layout& layout, Context& context, Lane* lane);
 
   ContextPool& contexts_;
   const tensoracle_signature& signature_;
@@ -53,6 +74,9 @@ class Runner {
   // Not the order's stream: other threads may be waiting on that one, which would spoil a capture.
   cuda::Stream capture_stream_;
   Staging staging_;
+  State state_;
+  std::optional<Padding> padding_;
+  std::vector<int> cold_;  // the profiles that are yet to be warmed up, largest last
   std::map<int, std::unique_ptr<Context>> general_;
   std::map<std::vector<Shape>, KnownShapes> known_;
 

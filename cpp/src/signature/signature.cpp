@@ -250,21 +250,30 @@ std::vector<Shape> tensoracle_signature::extents_of(const std::vector<tensoracle
   return extents;
 }
 
+bool tensoracle_signature::holds(int profile, const std::vector<Shape>& extents) const {
+  for (size_t index = 0; index < input_count; ++index) {
+    if (!profiles[profile].at(tensors[index].name).holds(extents[index])) return false;
+  }
+  return true;
+}
+
 int tensoracle_signature::select_profile(const std::vector<Shape>& extents) const {
   int best = -1;
-  double best_distance = 0;
-  for (size_t number = 0; number < profiles.size(); ++number) {
-    double distance = 0;
-    size_t index = 0;
-    for (; index < input_count; ++index) {
+  std::pair<size_t, double> best_cost;
+  for (int number = 0; number < static_cast<int>(profiles.size()); ++number) {
+    if (!holds(number, extents)) continue;
+    // An axis that is fixed runs faster than any range, so those that are not count first.
+    std::pair<size_t, double> cost;
+    for (size_t index = 0; index < input_count; ++index) {
       const ShapeRange& range = profiles[number].at(tensors[index].name);
-      if (!range.holds(extents[index])) break;
-      for (size_t axis = 0; axis < range.opt.size(); ++axis)
-        distance += distance_between(extents[index][axis], range.opt[axis]);
+      for (size_t axis = 0; axis < range.opt.size(); ++axis) {
+        cost.first += range.min[axis] != range.max[axis];
+        cost.second += distance_between(extents[index][axis], range.opt[axis]);
+      }
     }
-    if (index == input_count && (best < 0 || distance < best_distance)) {
-      best = static_cast<int>(number);
-      best_distance = distance;
+    if (best < 0 || cost < best_cost) {
+      best = number;
+      best_cost = cost;
     }
   }
   if (best >= 0) return best;
@@ -275,8 +284,13 @@ int tensoracle_signature::select_profile(const std::vector<Shape>& extents) cons
     std::string accepted;
     bool fits = false;
     for (const Profile& profile : profiles) {
-      fits = fits || profile.at(input.name).holds(extents[index]);
-      accepted += text(accepted.empty() ? "" : ", or ", format_range(profile.at(input.name)));
+      const ShapeRange& range = profile.at(input.name);
+      fits = fits || range.holds(extents[index]);
+      const auto covers = [&](const Profile& earlier) {
+        return earlier.at(input.name).holds(range.min) && earlier.at(input.name).holds(range.max);
+      };
+      if (std::none_of(profiles.data(), &profile, covers))
+        accepted += text(accepted.empty() ? "" : ", or ", format_range(range));
     }
     const std::string found =
         text("input ", quote(shown_name(tensors, input)), input.shape_tensor ? " holds " : " has shape ",

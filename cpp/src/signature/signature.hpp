@@ -30,6 +30,8 @@ struct TensorSpec {
   Shape shape;  // -1 where it varies
   bool shape_tensor = false;
   std::string aliases = {};  // the input whose memory this output must share, if any
+  bool state = false;        // an execution keeps it on the GPU from one call to the next
+  std::string feeds = {};    // for such an output, the input that it becomes
 
   bool ranged() const;
   // Whether profiles hold a range for it.
@@ -68,7 +70,8 @@ struct tensoracle_signature {
   size_t input_index_of(std::string_view name) const;
   // The extent of each input, from bindings in any order. A fixed input may be left out.
   std::vector<tensoracle::core::Shape> extents_of(const std::vector<tensoracle_binding>& inputs) const;
-  // `extents` holds one for each input, in order.
+  // For these two, `extents` holds one for each input, in order.
+  bool holds(int profile, const std::vector<tensoracle::core::Shape>& extents) const;
   int select_profile(const std::vector<tensoracle::core::Shape>& extents) const;
   // The address of each tensor, from bindings in any order. Shape tensors need none.
   std::vector<void*> addresses_of(const std::vector<tensoracle_binding>& bindings) const;

@@ -51,6 +51,10 @@ int32_t tensoracle_signature_is_shape_tensor(const tensoracle_signature* signatu
   return index < tensoracle_signature_count(signature) && signature->tensors[index].shape_tensor;
 }
 
+int32_t tensoracle_signature_is_state(const tensoracle_signature* signature, size_t index) {
+  return index < tensoracle_signature_count(signature) && signature->tensors[index].state;
+}
+
 tensoracle_status tensoracle_signature_select(const tensoracle_signature* signature,
                                               const tensoracle_binding* inputs, size_t count,
                                               int32_t* profile, tensoracle_error** error) {

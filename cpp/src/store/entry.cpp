@@ -86,10 +86,7 @@ void tensoracle_entry::note_loaded(const Json& description, const char* io) {
 }
 
 std::pair<std::string, std::string> tensoracle_entry::side_paths(const char* kind, int device) const {
-  const std::string tag = tag_of({{"key", key()},
-                                  {"gpu", cuda::gpu_kind(cuda::resolve_device(device))},
-                                  {"driver", cuda::driver_version()},
-                                  {"tf32_override", environment("NVIDIA_TF32_OVERRIDE")}});
+  const std::string tag = side_tag(key(), device);
   const auto beside = [&](std::string engine) {
     if (ends_with(engine, ".engine")) engine.resize(engine.rfind('.'));
     return text(engine, ".", tag, ".", kind);
@@ -114,6 +111,13 @@ void tensoracle_entry::write_side(const char* kind, int device, Json facts, std:
   if (beside != in_cache && !in_layer() && write_side_file(beside, kind, facts, data)) return;
   guard(nullptr, [&] { make_cache_folder(cache.folder, "engines"); });
   write_side_file(in_cache, kind, std::move(facts), data);
+}
+
+std::string tensoracle::core::side_tag(const std::string& key, int device) {
+  return tag_of({{"key", key},
+                 {"gpu", cuda::gpu_kind(cuda::resolve_device(device))},
+                 {"driver", cuda::driver_version()},
+                 {"tf32_override", environment("NVIDIA_TF32_OVERRIDE")}});
 }
 
 void tensoracle::core::warn_if_tf32_is_forced(const tensoracle_entry& entry) {

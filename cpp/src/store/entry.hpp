@@ -56,6 +56,9 @@ namespace tensoracle::core {
 // Why `backend` cannot load an engine of this identity on `device`; empty if it can.
 std::string incompatibility(const Json& identity, const Backend& backend, int device);
 
+// Stands for `key` under the conditions that a side file depends on: the GPU's kind, the driver and TF32.
+std::string side_tag(const std::string& key, int device);
+
 // Warns if the engine was asked to avoid TF32 and its backend will use it all the same.
 void warn_if_tf32_is_forced(const tensoracle_entry& entry);
 

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -246,6 +247,20 @@ CUresult cuMemFree(CUdeviceptr address) CALL(frees, release(pointer(address)))
 CUresult cuMemFreeHost(void* block) CALL(frees, release(block))
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) CALL(needs_context,
   return issue(stream, [=] { std::memset(pointer(address), value, size); }))
+CUresult cuMemsetD16Async(CUdeviceptr address, unsigned short value, size_t count, CUstream stream) CALL(needs_context,
+  return issue(stream, [=] { std::fill_n(static_cast<uint16_t*>(pointer(address)), count, value); }))
+CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream stream) CALL(needs_context,
+  return issue(stream, [=] { std::fill_n(static_cast<uint32_t*>(pointer(address)), count, value); }))
+CUresult cuMemsetD2D32Async(CUdeviceptr address, size_t pitch, unsigned value, size_t width, size_t height, CUstream stream) CALL(needs_context,
+  return issue(stream, [=] {
+    for (size_t row = 0; row < height; ++row) std::fill_n(static_cast<uint32_t*>(pointer(address + row * pitch)), width, value);
+  }))
+CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D* given, CUstream stream) CALL(needs_context,
+  return issue(stream, [copy = *given] {
+    for (size_t slice = 0; slice < copy.Depth; ++slice) for (size_t row = 0; row < copy.Height; ++row)
+      std::memcpy(pointer(copy.dstDevice + (slice * copy.dstHeight + row) * copy.dstPitch),
+                  pointer(copy.srcDevice + (slice * copy.srcHeight + row) * copy.srcPitch), copy.WidthInBytes);
+  }))
 
 // As in CUDA, pageable memory is read before the call returns, and written before it returns.
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) CALL(needs_context,

@@ -50,6 +50,7 @@ Floats answer_to(const Floats& x) {
 struct TestEngine::Context {
   tensoracle_strategy strategy;
   float* activations = nullptr;
+  int profile = 0;
   int64_t rows = -1;
   bool has_run = false;
 };
@@ -68,14 +69,21 @@ Json TestEngine::tensors() const {
   return all;
 }
 
+Json TestEngine::profiles() const {
+  Json all = Json::array({{{"x", rows_range()}}});
+  for (const int64_t size : traits.buckets)
+    all.push_back({{"x", range_of({size, kWidth}, {size, kWidth}, {size, kWidth})}});
+  return all;
+}
+
 TestEngine::TestEngine(Traits given, const std::string& cache) : traits(given) {
-  Json ranges = {{"x", rows_range()}};
-  if (traits.shape_tensor) ranges["extra"] = range_of({-1}, {1}, {8});
+  Json ranges = profiles();
+  if (traits.shape_tensor) ranges[0]["extra"] = range_of({-1}, {1}, {8});
   const Json declaration = {
-      {"name", "test"},
+      {"name", "test" + traits.checkpoint},
       {"graph_version", "1"},
       {"cache_dir", cache.empty() ? folder_.path : cache},
-      {"profiles", Json::array({ranges})},
+      {"profiles", ranges},
       {"backend", {{"name", traits.plugin ? "tensorrt" : "tensorrt_rtx"}, {"version", "1.0.0.0"}}}};
   const detail::owned<tensoracle_request, tensoracle_request_destroy> request(
       detail::result_of<tensoracle_request*>(tensoracle_request_create,
@@ -87,9 +95,11 @@ TestEngine::TestEngine(Traits given, const std::string& cache) : traits(given) {
     sample[1].name = "y";
     detail::call(tensoracle_request_add_sample, request.get(), sample, 2, 0.0, 0.0);
   }
-  std::string network =
-      core::dump_json({{"tensors", tensors()},
-                       {"layers", Json::array({{{"layer_type", traits.plugin ? "PLUGIN_V3" : "SCALE"}}})}});
+  const Json layer = {{"layer_type", traits.plugin ? "PLUGIN_V3" : "SCALE"}};
+  Json record = {{"tensors", tensors()}, {"layers", Json(static_cast<size_t>(traits.layers), layer)}};
+  if (!traits.checkpoint.empty())
+    record.update({{"format", 2}, {"all_tensors", Json::array()}, {"network", Json::object()}});
+  std::string network = core::dump_json(record);
   tensoracle_request_callbacks callbacks{};
   callbacks.struct_size = sizeof callbacks;
   callbacks.user = network.data();
@@ -116,6 +126,8 @@ int TestEngine::issue(Context& context, void* const* addresses, void* stream, bo
   auto* y = static_cast<float*>(addresses[tensors().size() - 1]);
   const bool aligned = reinterpret_cast<uintptr_t>(x) % 256 == 0 && reinterpret_cast<uintptr_t>(y) % 256 == 0;
   if (!x || !y || !aligned || context.rows < 0 || (traits.in_place && x != y)) return 1;
+  last_x = x;
+  last_rows = context.rows;
   if (capturing && !context.has_run) return 1;
   if (traits.compiles_kernels) kernels.insert(core::text(context.strategy, " ", context.rows));
   const auto count = static_cast<uint64_t>(context.rows * kWidth);
@@ -149,7 +161,7 @@ tensoracle_backend TestEngine::table() {
   backend.load = [](void* user, tensoracle_deliver deliver, void* sink) {
     return callback(user, "load", [&](TestEngine& self) {
       const std::string text = core::dump_json({{"tensors", self.tensors()},
-                                                {"profiles", Json::array({{{"x", rows_range()}}})},
+                                                {"profiles", self.profiles()},
                                                 {"activation_bytes", kActivationBytes}});
       deliver(sink, text.data(), text.size());
       return 0;
@@ -165,8 +177,9 @@ tensoracle_backend TestEngine::table() {
       return 0;
     });
   };
-  backend.attach = [](void* user, void* context, int32_t, void* activations, void*) {
+  backend.attach = [](void* user, void* context, int32_t profile, void* activations, void*) {
     return callback(user, "attach", [&](TestEngine&) {
+      static_cast<Context*>(context)->profile = profile;
       static_cast<Context*>(context)->activations = static_cast<float*>(activations);
       return 0;
     });
@@ -181,6 +194,8 @@ tensoracle_backend TestEngine::table() {
       Context& own = *static_cast<Context*>(context);
       const int64_t wanted = self.traits.shape_tensor ? *static_cast<const int32_t*>(given[1]->data) : -1;
       own.rows = wanted < 0 ? given[0]->shape[0] : wanted;
+      if (own.profile && own.rows != self.traits.buckets.at(static_cast<size_t>(own.profile - 1))) return 1;
+      if (self.traits.halves) own.rows /= 2;
       own.has_run = false;
       given[self.tensors().size() - 1]->shape[0] = self.traits.data_dependent ? -1 : own.rows;
       return own.rows > given[0]->shape[0] ? 1 : 0;

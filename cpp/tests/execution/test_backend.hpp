@@ -35,6 +35,10 @@ struct Traits {
   bool plugin = false;
   bool sample = false;  // its entry has one
   bool data_dependent = false;
+  std::vector<int64_t> buckets = {};  // rows: a profile for each, after the range
+  bool halves = false;                // y has half as many rows
+  std::string checkpoint = {};        // with it, the entry has a structural key, and this in its own
+  int layers = 1;
 };
 
 class TestEngine {
@@ -54,6 +58,8 @@ class TestEngine {
   std::atomic<int> contexts{0}, runs{0}, exports{0}, overlaps{0}, releases{0};
   std::set<std::string> kernels;
   std::vector<tensoracle_strategy> strategies;
+  std::atomic<const float*> last_x{nullptr};  // where the last enqueue read x
+  std::atomic<int64_t> last_rows{0};          // and its rows
   detail::owned<tensoracle_engine, tensoracle_engine_destroy> engine;
 
  private:
@@ -61,6 +67,7 @@ class TestEngine {
   template <class Body>
   static int callback(void* user, const char* name, Body&& body);
   core::Json tensors() const;
+  core::Json profiles() const;
   int issue(Context& context, void* const* addresses, void* stream, bool capturing);
   tensoracle_backend table();
 

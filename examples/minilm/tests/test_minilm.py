@@ -45,16 +45,6 @@ def test_text_is_padded_and_cut_off():
     assert inputs["ids"][1, -1] == 102
 
 
-@pytest.mark.network
-@pytest.mark.parametrize(
-    ("count", "words", "shape"), [(1, 1, (1, 16)), (3, 15, (4, 32)), (64, 70, (64, 100))]
-)
-def test_batches_take_few_shapes(count, words, shape):
-    inputs = BatchTokenizer(Model(SOURCE).folder / "tokenizer.json", 100)(["word " * words] * count)
-    assert inputs["ids"].shape == inputs["mask"].shape == shape
-    assert (inputs["mask"].sum(axis=1) == words + 2).all()
-
-
 @pytest.mark.gpu
 @pytest.mark.network
 def test_the_command_ranks_sentences_and_a_second_process_does_not_build():

@@ -18,7 +18,7 @@ ROUNDS, CALLS = 10, 30
 Call = Callable[[], Any]
 
 
-def _time(contenders: dict[str, Call], wait: Call) -> dict[str, dict[str, float]]:
+def time_in_turns(contenders: dict[str, Call], wait: Call) -> dict[str, dict[str, float]]:
     """Median microseconds until the result, and until the call returns. Contenders take turns, to share any drift."""
     latency: dict[str, list[float]] = {name: [] for name in contenders}
     host: dict[str, list[float]] = {name: [] for name in contenders}
@@ -96,7 +96,7 @@ def _one_batch(engine: Engine, plain: PlainEngine, arrays: dict[str, Any]) -> di
         if not np.linalg.norm(found - expected) < 1e-2 * np.linalg.norm(expected):
             raise RuntimeError(f"{name} disagrees with the floor on {engine.entry.name}")
     handle = driver.CUstream(stream)
-    times = _time(contenders, lambda: driver.cuStreamSynchronize(handle))
+    times = time_in_turns(contenders, lambda: driver.cuStreamSynchronize(handle))
     polygraphy.deactivate()
     execution.close()
     return times

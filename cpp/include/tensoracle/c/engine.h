@@ -20,7 +20,8 @@ TENSORACLE_API tensoracle_status tensoracle_engine_create(tensoracle_entry* entr
 /* The engine stays loaded until its executions are closed too. */
 TENSORACLE_API void tensoracle_engine_destroy(tensoracle_engine* engine);
 
-/* What `load` delivered, with the ranges of shape tensors added. */
+/* What `load` delivered, with the ranges of shape tensors added, and "buckets": the numbers of the profiles
+ * that have one shape for each input, smallest first, if there are several profiles. */
 TENSORACLE_API tensoracle_status tensoracle_engine_describe(const tensoracle_engine* engine,
                                                             tensoracle_document** description,
                                                             tensoracle_error** error);
@@ -55,6 +56,13 @@ typedef struct tensoracle_execution_options {
   int32_t specialization;
   int32_t no_cuda_graphs; /* nonzero: every call is enqueued plainly */
   int32_t move_graphs;
+  /* JSON, or NULL. In a name, `*` is any text.
+   * `pad` is {input: a number, "inf", "-inf" or "nan"}. A call between buckets is filled with those values to
+   * the next bucket, and its outputs are cut back. */
+  const char* pad;
+  /* {input: output}: each output stays on the GPU as that input of the next call, and starts as zeros. Give
+   * their bindings no data. An input that has data replaces the state, and an output that has gets a copy. */
+  const char* state;
 } tensoracle_execution_options;
 
 /* One sequence of calls to an engine. Threads that share one take turns. */
@@ -94,9 +102,17 @@ TENSORACLE_API tensoracle_status tensoracle_execution_launch(tensoracle_executio
                                                              const tensoracle_binding* bindings, size_t count,
                                                              void* stream, tensoracle_error** error);
 
-/* The raw level, where the caller owns the buffers. This sets the shapes of all ranged inputs, by name and in
- * any order, and chooses the profile. A shape tensor gives its values in host memory, as int32 or int64.
- * After a failure nothing can be enqueued until a call succeeds. */
+/* Compiles, runs on zeros and captures one more profile, at its optimum, and gives the number that are left.
+ * Call it until none is; it then saves the kernels. It resets the state. */
+TENSORACLE_API tensoracle_status tensoracle_execution_warm_up(tensoracle_execution* execution, size_t* left,
+                                                              tensoracle_error** error);
+/* The next launch starts from a state of zeros. */
+TENSORACLE_API tensoracle_status tensoracle_execution_reset(tensoracle_execution* execution,
+                                                            tensoracle_error** error);
+
+/* The raw level, where the caller owns the buffers, and nothing is padded or kept. This sets the shapes of
+ * all ranged inputs, by name and in any order, and chooses the profile. A shape tensor gives its values in
+ * host memory, as int32 or int64. After a failure nothing can be enqueued until a call succeeds. */
 TENSORACLE_API tensoracle_status tensoracle_execution_set_shapes(tensoracle_execution* execution,
                                                                  const tensoracle_binding* inputs,
                                                                  size_t count, tensoracle_error** error);

@@ -53,9 +53,12 @@ TENSORACLE_API tensoracle_status tensoracle_signature_find_input(const tensoracl
 /* Nonzero for an input whose values, not only its shape, decide other shapes. */
 TENSORACLE_API int32_t tensoracle_signature_is_shape_tensor(const tensoracle_signature* signature,
                                                             size_t index);
+/* Nonzero, in an execution's signature, for a tensor that it keeps on the GPU between calls. */
+TENSORACLE_API int32_t tensoracle_signature_is_state(const tensoracle_signature* signature, size_t index);
 
 /* Checks the names and shapes of `inputs`, in any order, and picks the profile that holds them all with the
- * nearest optimum. Every ranged input must be among them; a fixed one may be. */
+ * most fixed axes, and then the nearest optimum. Every ranged input must be among them; a fixed one may be.
+ */
 TENSORACLE_API tensoracle_status tensoracle_signature_select(const tensoracle_signature* signature,
                                                              const tensoracle_binding* inputs, size_t count,
                                                              int32_t* profile, tensoracle_error** error);

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from minilm.encoder import Config, graph
 from minilm.tokenizer import BatchTokenizer
 from tensoracle.core import TensoracleError
-from tensoracle.runtime import EngineOptions, Entry, Range, build_engine, open_engine
+from tensoracle.runtime import Buckets, EngineOptions, Entry, build_engine, open_engine
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_BATCH, MAX_LENGTH = 64, 512
@@ -62,11 +62,11 @@ class Model:
             ) from None
         # With no graph_version, the network that the graph defines is its identity.
         self.graph = functools.partial(graph, config=config)
-        tokens = Range((1, 1), (8, min(64, self.max_length)), (MAX_BATCH, self.max_length))
+        lengths = Buckets(*(min(length, self.max_length) for length in (32, 128, MAX_LENGTH)))
         self.options: EngineOptions = {
             "name": "minilm",
             "weights": self.folder,
-            "inputs": {"ids": tokens, "mask": tokens},
+            "dims": {"batch": Buckets(1, 8, MAX_BATCH), "length": lengths},
         }
 
     def build(self) -> Entry:
@@ -77,13 +77,14 @@ class Embedder:
     def __init__(self, model: Model) -> None:
         self._tokenizer = BatchTokenizer(model.folder / "tokenizer.json", model.max_length)
         self.engine = open_engine(model.graph, **model.options)
-        self._execution = self.engine.create_execution()
+        # Added tokens are masked, and added rows are cut off.
+        self._execution = self.engine.create_execution(pad={"ids": 0, "mask": 0})
 
     def embed(self, sentences: Sequence[str]) -> NDArray[np.float32]:
         """One unit vector for each of one or more sentences. Text past the model's length is cut off."""
         batches = (sentences[start : start + MAX_BATCH] for start in range(0, len(sentences), MAX_BATCH))
         return np.concatenate(
-            [self._execution.run(self._tokenizer(batch))["embeddings"][: len(batch)] for batch in batches]
+            [self._execution.run(self._tokenizer(batch))["embeddings"] for batch in batches]
         )
 
     def __enter__(self) -> Self:

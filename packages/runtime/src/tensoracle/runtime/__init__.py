@@ -3,7 +3,7 @@
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
 from tensoracle.runtime.compiled_module import CompiledModule, compile_module
-from tensoracle.runtime.declaration import EngineOptions, Range, Sample, TensorSpec
+from tensoracle.runtime.declaration import Buckets, EngineOptions, Range, Sample, TensorSpec
 from tensoracle.runtime.engine import ActivationMemory, Engine
 from tensoracle.runtime.entry import Entry, Timings
 from tensoracle.runtime.execution import Execution, ExecutionStatistics
@@ -21,6 +21,7 @@ __all__ = [
     "Backend",
     "Batcher",
     "BatcherStatistics",
+    "Buckets",
     "CompiledModule",
     "Engine",
     "EngineOptions",

@@ -43,6 +43,31 @@ class Range:
             object.__setattr__(self, bound, as_shape(getattr(self, bound), f"a Range's {bound}"))
 
 
+@dataclass(frozen=True, init=False)
+class Buckets:
+    """Sizes of one axis, for `dims`. The engine runs each combination of them as fast as a fixed shape.
+
+    It also takes every size from `min` to the largest: padded to the next bucket if the execution has `pad`, and
+    otherwise as a range does.
+    """
+
+    sizes: tuple[int, ...]
+    min: int
+
+    def __init__(self, *sizes: int, min: int = 1) -> None:
+        try:
+            lowest, *ordered = as_shape((min, *sorted(set(sizes))), "")
+        except (ArgumentError, TypeError):
+            lowest, ordered = 0, []
+        if not ordered or not 0 <= lowest <= ordered[0] or not ordered[0]:
+            raise ArgumentError(
+                f"Buckets has the sizes {sizes!r} and min={min!r}; give positive integers, none below min, as in "
+                "Buckets(1, 8, 32)"
+            )
+        object.__setattr__(self, "sizes", tuple(ordered))
+        object.__setattr__(self, "min", lowest)
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """An input's or output's type and shape. In `io=`, None leaves either open, and -1 or None one size."""
@@ -62,7 +87,7 @@ class Sample:
 
 
 Inputs = Mapping[str, Range | Sequence[int]]
-Dims = Mapping[str, int | tuple[int, int, int]]
+Dims = Mapping[str, int | tuple[int, int, int] | Buckets]
 Profile = Mapping[str, Range]
 DeclaredIo = Mapping[str, TensorSpec | tuple[DTypeLike, Sequence[int | None]] | DTypeLike]
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from tensoracle.core import ArgumentError, StateError, _native
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.declaration import Range, TensorSpec
+from tensoracle.runtime.declaration import Range, Shape, TensorSpec
 from tensoracle.runtime.entry import Entry
-from tensoracle.runtime.execution import Execution, Specialization
+from tensoracle.runtime.execution import Execution, Pad, Specialization
 
 _RUN_KEYWORDS = ("out", "stream", "cast")
 
@@ -27,6 +27,7 @@ class Engine:
         self._run_keywords = frozenset(_RUN_KEYWORDS) - self._inputs.keys()
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
+        self._pad: Pad | None = None  # for the executions that it keeps
         self.entry = entry
         self.device = device
 
@@ -69,6 +70,15 @@ class Engine:
         ]
 
     @property
+    def buckets(self) -> list[dict[str, Shape]]:
+        """For each bucket, from the smallest, the shape of each input that varies."""
+        profiles = self.profiles
+        return [
+            {name: bounds.opt for name, bounds in profiles[number].items()}
+            for number in self._description["buckets"]
+        ]
+
+    @property
     def activation_bytes(self) -> int:
         """The GPU memory that each execution takes for the engine's intermediate values."""
         return int(self._description["activation_bytes"])
@@ -80,6 +90,8 @@ class Engine:
         specialization: Specialization = "auto",
         move_graphs: bool | None = None,
         activations: "ActivationMemory | None" = None,
+        pad: Pad | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> Execution:
         """An independent context. It keeps the engine loaded until it is closed.
 
@@ -88,7 +100,12 @@ class Engine:
         `specialization` says when TensorRT-RTX compiles kernels for a particular shape: for recurring shapes ("auto"),
         for each ("eager"), or "never". With `activations` it has no activation memory of its own.
 
-        Raises SignatureError, naming the tensor, for an engine that cannot be run.
+        With `pad`, a value for each input or one for all, `run` fills a call between buckets to the next, and cuts
+        its outputs back. `state` maps inputs to the outputs that stay on the GPU to be those inputs of the next call.
+        In their names, `*` is any text.
+
+        Raises SignatureError, naming the tensor, for an engine that cannot be run, and ArgumentError for a `pad` or
+        `state` that does not fit it.
         """
         loaded = self._loaded
         if loaded is None:
@@ -102,6 +119,8 @@ class Engine:
             cuda_graphs=cuda_graphs,
             move_graphs=move_graphs,
             specialization=specialization,
+            pad=pad,
+            state=state,
         )
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
@@ -120,8 +139,17 @@ class Engine:
             raise ArgumentError(f"give the inputs as keywords or as one mapping, not both: {min(named)!r}")
         return execution.run(named if inputs is None else inputs, **options)
 
+    def warm_up(self) -> None:
+        """`Execution.warm_up`, on this thread's execution. Others compile nothing then, but capture their graphs."""
+        (getattr(self._threads, "execution", None) or self._execution_for_thread()).warm_up()
+
+    def _pad_calls(self, pad: Pad) -> None:
+        """Before the first call. It makes this thread's execution, so that a wrong `pad` fails here."""
+        self._pad = pad
+        self._execution_for_thread()
+
     def _execution_for_thread(self) -> Execution:
-        execution = self.create_execution()
+        execution = self.create_execution(pad=self._pad)
         self._kept.add(execution)
         # Another thread may have closed the engine meanwhile, and missed this one.
         if self._loaded is None:

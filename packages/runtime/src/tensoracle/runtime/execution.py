@@ -1,6 +1,7 @@
 """Running an engine: arrays in and out, or the caller's own buffers and stream."""
 
 import json
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ import numpy as np
 
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.core.progress import can_draw
+from tensoracle.core.terminal import show_status
 from tensoracle.runtime import call_hooks
 from tensoracle.runtime.declaration import as_shape
 
 Specialization = Literal["auto", "eager", "never"]
+Pad = Mapping[str, float] | float
 # As c/engine.h numbers them.
 _SPECIALIZATIONS = ("auto", "eager", "never")
 _MOVES = (None, True, False)
@@ -34,6 +38,24 @@ class ExecutionStatistics:
     contexts: int
 
 
+def _encode_pad(pad: Pad) -> str:
+    values = {}
+    for name, given in (pad if isinstance(pad, Mapping) else {"*": pad}).items():
+        value = given.item() if getattr(given, "ndim", None) == 0 else given  # type: ignore[attr-defined]
+        if not isinstance(name, str) or not isinstance(value, int | float):
+            raise ArgumentError(
+                f"pad has {name!r}: {given!r}; it maps inputs' names to numbers, as in {{'ids': 0}}"
+            )
+        values[name] = value if isinstance(value, int) or math.isfinite(value) else str(value)
+    return json.dumps(values)
+
+
+def _encode_state(state: Mapping[str, str]) -> str:
+    if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in (*state, *state.values())):
+        raise ArgumentError(f"state is {state!r}; it maps inputs to outputs, as in {{'past.*': 'present.*'}}")
+    return json.dumps(dict(state))
+
+
 class Execution:
     """One sequence of calls to an engine, from `Engine.create_execution`.
 
@@ -50,6 +72,8 @@ class Execution:
         cuda_graphs: bool,
         move_graphs: bool | None,
         specialization: Specialization,
+        pad: Pad | None,
+        state: Mapping[str, str] | None,
     ) -> None:
         if specialization not in _SPECIALIZATIONS:
             raise ArgumentError(f"specialization is {specialization!r}; use 'auto', 'eager' or 'never'")
@@ -62,6 +86,8 @@ class Execution:
             _SPECIALIZATIONS.index(specialization),
             bool(cuda_graphs),
             _MOVES.index(move_graphs),
+            "" if pad is None else _encode_pad(pad),
+            "" if state is None else _encode_state(state),
             call_hooks,
         )
 
@@ -80,6 +106,8 @@ class Execution:
         results are ready for work issued to that current stream afterwards. With other arrays it waits. `cast`
         converts inputs to the engine's types: it may round, and refuses any other change of a value.
 
+        State is neither given nor returned. To set it, give it among the inputs; to read it, name it in `out`.
+
         Raises ArgumentError for a wrong name, dtype, shape or device, or a strided GPU array; nothing has run then.
         """
         try:
@@ -95,6 +123,25 @@ class Execution:
             if call_hooks.jax_lacks(inputs.get(name), tensor["dtype"]):
                 return f"{advice} JAX has no {tensor['dtype']} by default. {call_hooks.JAX_ADVICE}."
         return advice
+
+    def warm_up(self) -> None:
+        """Compiles and captures every bucket, and any other profile at its optimum, so that no call waits for that.
+
+        It runs them on zeros, saves their kernels with the entry, and resets the state. A terminal shows its progress.
+        """
+        draws, done = can_draw(), 0
+        try:
+            while left := self._native.warm_up():
+                done += 1
+                if draws:
+                    show_status(f"warming up: {done} of {done + left} profiles")
+        finally:
+            if draws:
+                show_status("")
+
+    def reset(self) -> None:
+        """The next call to `run` starts from a state of zeros."""
+        self._native.reset()
 
     def set_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Sets the shapes of all ranged inputs for `enqueue`, and chooses the profile. A shape tensor gives its values.

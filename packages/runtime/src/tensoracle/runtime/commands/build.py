@@ -108,7 +108,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("shapes").add_argument
     add(
-        "--dims", **repeated, help="by the axes' names: batch=1/8/32,length=128, with min/opt/max for a range"
+        "--dims",
+        **repeated,
+        help="by the axes' names: batch=1/8/32,length=128, with min/opt/max for a range and 1+8+32 for buckets",
     )
     add("--shapes", **repeated, help="ids:8x64,mask:8x64, or min/opt/max as in ids:1x1/8x64/64x512")
     for bound, summary in _BOUNDS.items():

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tensoracle.core.frame import UsageError
-from tensoracle.runtime.declaration import Range, Shape
+from tensoracle.runtime.declaration import Buckets, Range, Shape
 
 _log = logging.getLogger("tensoracle")
 _SHAPE = r"(?:scalar|[0-9]{1,18}(?:\s*x\s*[0-9]{1,18})*)"
@@ -15,7 +15,9 @@ _ITEM = re.compile(
     rf"(?P<shapes>{_SHAPE}(?:/{_SHAPE}/{_SHAPE})?)\s*(?:,\s*|$)",
     re.IGNORECASE,
 )
-_DIM = re.compile(r"\s*'?(.+?)'?\s*[=:]\s*([0-9]{1,18})(?:/([0-9]{1,18})/([0-9]{1,18}))?\s*")
+_DIM = re.compile(
+    r"\s*'?(.+?)'?\s*[=:]\s*([0-9]{1,18})(?:/([0-9]{1,18})/([0-9]{1,18})|((?:\+[0-9]{1,18})+))?\s*"
+)
 
 
 def _shape(text: str) -> Shape:
@@ -47,17 +49,19 @@ def parse_profile(texts: Iterable[str], flag: str) -> dict[str, Shape | Range]:
     return profile
 
 
-def parse_dims(texts: Iterable[str]) -> dict[str, tuple[int, int, int]]:
-    """All uses of --dims, as in `batch=1/8/32,length=128`. Raises UsageError."""
-    dims: dict[str, tuple[int, int, int]] = {}
+def parse_dims(texts: Iterable[str]) -> dict[str, tuple[int, int, int] | Buckets]:
+    """All uses of --dims, as in `batch=1+8+32,length=1/128/512,width=64`. Raises UsageError."""
+    dims: dict[str, tuple[int, int, int] | Buckets] = {}
     for item in (item for text in texts for item in re.findall(r"(?:'[^']*'|[^,])+", text) or [""]):
         match = _DIM.fullmatch(item)
         if match is None:
             raise UsageError(
-                f"--dims has {item!r}; write NAME=SIZE or NAME=MIN/OPT/MAX, as in batch=1/8/32,length=128"
+                f"--dims has {item!r}; write NAME=SIZE or NAME=MIN/OPT/MAX, as in batch=1/8/32,length=128; "
+                "buckets are batch=1+8+32"
             )
         bounds = int(match[2]), int(match[3] or match[2]), int(match[4] or match[2])
-        if dims.setdefault(match[1], bounds) != bounds:
+        given = Buckets(bounds[0], *_shape(match[5])) if match[5] else bounds
+        if dims.setdefault(match[1], given) != given:
             raise UsageError(f"--dims gives {match[1]!r} two different sizes")
     return dims
 

@@ -1,13 +1,15 @@
 """From sizes by axis name, and patterns of input names, to a Range for each input."""
 
 import ast
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from tensoracle.core import ArgumentError, SignatureError
-from tensoracle.runtime.declaration import Profile, Range, as_shape
+from tensoracle.runtime.declaration import Buckets, Profile, Range, as_shape
 from tensoracle.runtime.onnx_outline import is_placeholder
 
 Bounds = tuple[int, int, int]
@@ -15,6 +17,7 @@ Axes = Mapping[str, Sequence[int | str]]
 """For each input its axes: a size, or for one that varies its name, which may be empty."""
 
 BATCH = "batch"
+MAX_BUCKETS = 64
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -37,9 +40,31 @@ def _bounds(name: str, given: Any) -> Bounds:
         sizes = ()
     if len(sizes) != 3 or not 0 <= sizes[0] <= sizes[1] <= sizes[2]:
         raise ArgumentError(
-            f"dims gives {name!r} {given!r}; give one size, or (min, opt, max) with 0 <= min <= opt <= max"
+            f"dims gives {name!r} {given!r}; give Buckets, one size, or (min, opt, max) with 0 <= min <= opt <= max"
         )
     return sizes[0], sizes[1], sizes[2]
+
+
+def _profiles_of(dims: Mapping[str, Any]) -> list[dict[str, Bounds]]:
+    """A range over all sizes, and then each combination of buckets."""
+    buckets = {name: given.sizes for name, given in dims.items() if isinstance(given, Buckets)}
+    if (count := math.prod(map(len, buckets.values()))) > MAX_BUCKETS:
+        raise ArgumentError(
+            f"dims gives {count} combinations of buckets; the most is {MAX_BUCKETS}, since each has kernels and a "
+            "context of its own. Use fewer sizes, with pad."
+        )
+    whole = {
+        name: (given.min, given.sizes[len(given.sizes) // 2], given.sizes[-1])
+        if name in buckets
+        else _bounds(name, given)
+        for name, given in dims.items()
+    }
+    names = sorted(buckets)
+    combinations = itertools.product(*(buckets[name] for name in names))
+    fixed = [
+        whole | {name: (size,) * 3 for name, size in zip(names, sizes, strict=True)} for sizes in combinations
+    ]
+    return [whole, *(profile for profile in fixed if profile != whole)]
 
 
 def parse_dims(dims: Any) -> list[dict[str, Bounds]]:
@@ -51,7 +76,7 @@ def parse_dims(dims: Any) -> list[dict[str, Bounds]]:
         raise ArgumentError(
             f"dims is {dims!r}; it maps the axes' names to sizes, as in {{'batch': (1, 8, 32)}}"
         )
-    return [{name: _bounds(name, given) for name, given in sizes.items()} for sizes in listed] or [{}]
+    return [profile for sizes in listed for profile in _profiles_of(sizes)] or [{}]
 
 
 def by_pattern(given: Mapping[str, _Value], name: str) -> _Value | None:
@@ -194,6 +219,7 @@ def resolve_profiles(
     count = max(len(inputs), len(dims))
     if {len(inputs), len(dims)} - {1, count}:
         raise ArgumentError(
-            f"inputs has {len(inputs)} profiles and dims has {len(dims)}; give as many, or one"
+            f"inputs has {len(inputs)} profiles and dims has {len(dims)}; give as many, or one. Buckets count as one "
+            "for each combination, and one for their range."
         )
     return [_resolve(axes, inputs[index % len(inputs)], dims[index % len(dims)]) for index in range(count)]
