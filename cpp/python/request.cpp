@@ -82,6 +82,13 @@ void set_plan(held_request& self, nb::handle plan) {
   detail::call(tensoracle_request_set_plan, self.handle.get(), bytes.data(), bytes.size());
 }
 
+void set_refitted_plan(held_request& self, const held_entry& donor, nb::handle plan) {
+  const byte_view bytes(plan);
+  const released_gil release;
+  detail::call(tensoracle_request_set_refitted_plan, self.handle.get(), donor.handle.get(), bytes.data(),
+               bytes.size());
+}
+
 // The GIL is held throughout: TensorRT's bindings release it while they build.
 void build_with_timings(const held_request& request, nb::handle backend) {
   struct job {
@@ -130,6 +137,13 @@ const part requests([](nb::module_& m) {
           },
           "network"_a)
       .def("set_plan", &set_plan, "plan"_a)
+      .def(
+          "find_donors",
+          [](const held_request& self) {
+            return std::string(document::from(tensoracle_request_find_donors, self.handle.get()).json());
+          },
+          without_gil())
+      .def("set_refitted_plan", &set_refitted_plan, "donor"_a, "plan"_a)
       .def("build_with_timings", &build_with_timings, "backend"_a,
            "Calls `backend.attach(bytes) -> bool`, `.build() -> bool` and `.merge(bytes) -> bytes` as "
            "needed.");

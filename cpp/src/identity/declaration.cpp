@@ -29,6 +29,7 @@ Json parse_settings(const Json& root, const Backend& backend) {
   if (root.contains("workspace_limit")) {
     settings["workspace_limit"] = integer_in(root.at("workspace_limit"), "workspace_limit", 0, INT64_MAX);
   }
+  if (root.value("refittable", false)) settings["refittable"] = true;
   if (root.value("version_compatible", false)) settings["version_compatible"] = true;
   if (root.value("exclude_lean_runtime", false)) {
     if (!settings.contains("version_compatible"))
@@ -74,6 +75,7 @@ void check_declared_fields(const Json& root) {
                 "workspace_limit",
                 "tf32",
                 "compute_capabilities",
+                "refittable",
                 "version_compatible",
                 "exclude_lean_runtime",
                 "hardware_compatibility",

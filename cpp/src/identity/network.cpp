@@ -133,6 +133,27 @@ void Network::hash_constants(Values values) const {
                [&](size_t index) { *pending[index].second = content_digest(pending[index].first, 1); });
 }
 
+Json Network::constants() const {
+  hash_constants(Values::digest);
+  Json listed = Json::array();
+  std::map<std::pair<const char*, size_t>, size_t> memories;
+  const Json& layers = description_.at("layers");
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    for (const auto& [field, value] : layers[layer].get_ref<const Json::object_t&>()) {
+      if (!value.is_object() || is_remark(field)) continue;
+      const Constant constant(value);
+      if (!constant.count) continue;
+      const auto memory =
+          memories.try_emplace({constant.bytes.data(), constant.bytes.size()}, memories.size());
+      listed.push_back({{"layer", layer},
+                        {"field", field},
+                        {"digest", digest_of(constant)},
+                        {"memory", memory.first->second}});
+    }
+  }
+  return listed;
+}
+
 Json Network::fields_of(const Json& described, Values values) const {
   Json fields = Json::object();
   for (const auto& [field, value] : described.get_ref<const Json::object_t&>()) {

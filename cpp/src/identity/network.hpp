@@ -52,6 +52,10 @@ class Network {
   // Remembered, so that each constant is read once.
   const std::string& digest_of(const Constant& constant) const;
 
+  // Every constant that has values: [{"layer", "field", "digest", "memory"}...]. Those that are one piece of
+  // memory, and so one weight to TensorRT, have the same number in "memory".
+  Json constants() const;
+
   bool has_ambiguous_names() const { return ambiguous_; }
   // Throws, asking for a version, unless a record says all that there is to the network.
   void require_complete() const;

@@ -51,6 +51,17 @@ Json records_of(const std::vector<SourceDigest>& sources) {
   return records;
 }
 
+// A refitted plan keeps its donor's idea of which constants are one weight.
+void inherit_from(const tensoracle_entry& donor, Json& build) {
+  const Json& earlier = donor.file.header().at("build");
+  if (!build.contains("constants") || earlier.value("structure", Json()) != build.at("structure"))
+    fail(TENSORACLE_INVALID_ARGUMENT, quote(donor.path),
+         " is no refittable entry of this network's structure");
+  build["refitted_from"] = donor.key();
+  for (size_t index = 0; index < build.at("constants").size(); ++index)
+    build["constants"][index]["memory"] = earlier.at("constants").at(index).at("memory");
+}
+
 }  // namespace
 
 tensoracle_request::tensoracle_request(EngineDeclaration declared)
@@ -332,10 +343,22 @@ Json tensoracle_request::make_header() const {
   if (network.contains("profiles")) header["build"]["profiles"] = network.at("profiles");
   if (is_complete(network))
     header["build"]["structure"] = structural_key(identity_, network_->record(Network::Values::none));
+  if (is_complete(network) && declaration_.settings.contains("refittable"))
+    header["build"]["constants"] = network_->constants();
   return header;
 }
 
-void tensoracle_request::set_plan(std::string_view plan) {
+Json tensoracle_request::find_donors() const {
+  if (phase_ != Phase::building || !network_)
+    fail(TENSORACLE_BAD_STATE, "donors are found from the build callback, after the network");
+  const Json build = make_header().at("build");
+  Json found = {{"donors", Json::array()}, {"constants", build.value("constants", Json::array())}};
+  if (build.contains("constants") && !declaration_.force_rebuild)
+    found["donors"] = entries_of_structure(declaration_.cache, build.at("structure"));
+  return found;
+}
+
+void tensoracle_request::set_plan(std::string_view plan, const tensoracle_entry* donor) {
   if (phase_ != Phase::building || !network_)
     fail(TENSORACLE_BAD_STATE, "the plan is set from the build callback, after the network");
   if (plan.empty()) fail(TENSORACLE_BUILD_FAILED, "the plan is empty");
@@ -343,6 +366,7 @@ void tensoracle_request::set_plan(std::string_view plan) {
     for (const SourceDigest& source : *sources) source.check_unchanged(declaration_.cache);
   }
   Json header = make_header();
+  if (donor) inherit_from(*donor, header.at("build"));
   const std::string network =
       dump_json(record_.is_null() ? network_->record(Network::Values::digest) : record_);
   std::vector<Section> sections = {{"plan", plan}, {"network", network}};

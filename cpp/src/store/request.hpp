@@ -31,7 +31,9 @@ struct tensoracle_request {
   Json describe() const;
   void set_network(Json network);
   void add_reference(const tensoracle_binding* tensors, size_t count, const Json& rule);
-  void set_plan(std::string_view plan);
+  Json find_donors() const;
+  // `donor` is the entry that the plan was refitted from, if it was.
+  void set_plan(std::string_view plan, const tensoracle_entry* donor = nullptr);
   std::string timings_path(bool for_writing) const;
 
  private:

@@ -69,3 +69,22 @@ tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const
               [&] { required(request, "request")->set_plan(bytes_of(plan, size)); });
   });
 }
+
+tensoracle_status tensoracle_request_find_donors(const tensoracle_request* request,
+                                                 tensoracle_document** found, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(found, "found");
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
+              [&] { *found = make_document(required(request, "request")->find_donors()); });
+  });
+}
+
+tensoracle_status tensoracle_request_set_refitted_plan(tensoracle_request* request,
+                                                       const tensoracle_entry* donor, const void* plan,
+                                                       size_t size, tensoracle_error** error) {
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the network", [&] {
+      required(request, "request")->set_plan(bytes_of(plan, size), required(donor, "donor"));
+    });
+  });
+}

@@ -33,8 +33,8 @@ FoundEntries candidates(const CacheLocation& cache, const std::string& name, con
         const Json header = read_engine_head(file).header;
         if (header.at("kind") != "engine" || header.at("key") != parts->key) continue;
         if (!name.empty() && header.at("identity").at("name") != name) continue;
-        found.readable.push_back(
-            {file.path(), parts->key, header.at("identity"), file.stamp().modified, build_time(header)});
+        found.readable.push_back({file.path(), parts->key, header.at("identity"), file.stamp().modified,
+                                  build_time(header), header.at("build").value("structure", Json())});
       } catch (const Error& failure) {
         found.failures.push_back(failure);
       }
@@ -91,6 +91,16 @@ std::string explain_miss(const CacheLocation& cache, const Json& identity, const
   if (layer.empty()) return format_differences(nearest);
   nearest.erase(digests);
   return nearest.empty() ? layer : text(format_differences(nearest), "; ", layer);
+}
+
+std::vector<std::string> entries_of_structure(const CacheLocation& cache, const std::string& structure) {
+  std::vector<Candidate> found = candidates(cache, "", "").readable;
+  std::sort(found.begin(), found.end(), [](const auto& a, const auto& b) { return a.built > b.built; });
+  std::vector<std::string> paths;
+  for (const Candidate& candidate : found) {
+    if (candidate.structure == structure) paths.push_back(candidate.path);
+  }
+  return paths;
 }
 
 std::unique_ptr<tensoracle_entry> find_entry(const CacheLocation& cache, const std::string& name,

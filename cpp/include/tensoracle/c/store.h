@@ -158,6 +158,20 @@ TENSORACLE_API tensoracle_status tensoracle_request_add_reference(tensoracle_req
 TENSORACLE_API tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan,
                                                              size_t size, tensoracle_error** error);
 
+/* For a declaration with "refittable": true, from the build callback, once the network is set.
+ * {"donors": [path...], "constants": [{"layer", "field", "digest", "memory"}...]}: the entries that differ
+ * only in their constants' values, the latest first, and this network's constants. An entry lists its own, in
+ * the same order, under "build". Those with one number in "memory" are one weight in its plan. */
+TENSORACLE_API tensoracle_status tensoracle_request_find_donors(const tensoracle_request* request,
+                                                                tensoracle_document** found,
+                                                                tensoracle_error** error);
+
+/* tensoracle_request_set_plan, for the plan of `donor` with every changed constant refitted. */
+TENSORACLE_API tensoracle_status tensoracle_request_set_refitted_plan(tensoracle_request* request,
+                                                                      const tensoracle_entry* donor,
+                                                                      const void* plan, size_t size,
+                                                                      tensoracle_error** error);
+
 /* A builder's side of a build with a timing cache. All three are required, and return as the callbacks above
  * do. `data` is a serialised timing cache that lives for the call; a `size` of 0 means an empty one. */
 typedef struct tensoracle_timing_callbacks {

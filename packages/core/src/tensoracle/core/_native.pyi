@@ -272,6 +272,10 @@ class Request:
 
     def set_plan(self, plan: object) -> None: ...
 
+    def find_donors(self) -> str: ...
+
+    def set_refitted_plan(self, donor: Entry, plan: object) -> None: ...
+
     def build_with_timings(self, backend: object) -> None:
         """
         Calls `backend.attach(bytes) -> bool`, `.build() -> bool` and `.merge(bytes) -> bytes` as needed.

@@ -53,6 +53,10 @@ class BuildError(TensoracleError):
     """TensorRT could not build the network."""
 
 
+class RefitError(TensoracleError):
+    """An engine cannot be given these weights, and needs a build."""
+
+
 class LoadError(TensoracleError):
     """TensorRT refused an intact engine."""
 

@@ -111,6 +111,7 @@ class EngineOptions(TypedDict, total=False):
     optimization_level: int | None
     tf32: bool
     compute_capabilities: Sequence[int] | None
+    refittable: bool
     version_compatible: bool
     exclude_lean_runtime: bool
     hardware_compatibility: Literal["ampere_plus", "same_compute_capability"] | None
@@ -129,7 +130,15 @@ class EngineOptions(TypedDict, total=False):
 _PLAIN: dict[str, tuple[type, str]] = {
     **dict.fromkeys(("name", "graph_version", "hardware_compatibility"), (str, "a string")),
     **dict.fromkeys(
-        ("tf32", "version_compatible", "exclude_lean_runtime", "force_rebuild", "no_build", "check_graph"),
+        (
+            "tf32",
+            "refittable",
+            "version_compatible",
+            "exclude_lean_runtime",
+            "force_rebuild",
+            "no_build",
+            "check_graph",
+        ),
         (bool, "True or False"),
     ),
     **dict.fromkeys(("workspace_limit", "optimization_level", "device"), (numbers.Integral, "an integer")),

@@ -39,6 +39,8 @@ class Entry:
     timings: Timings
     identity: Mapping[str, Any] = field(repr=False, hash=False)
     plugins: tuple[Path, ...] = field(repr=False)
+    refitted_from: str | None = None
+    """The key of the entry whose plan was given these weights, if it was not built anew."""
 
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
@@ -80,4 +82,5 @@ def describe_entry(native: _native.Entry) -> Entry:
         timings=Timings(seconds["hashing"], seconds["waiting"], seconds["building"], seconds["verifying"]),
         identity=facts["identity"],
         plugins=tuple(Path(path) for path in facts["plugins"]),
+        refitted_from=facts["build"].get("refitted_from"),
     )

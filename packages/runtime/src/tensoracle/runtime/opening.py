@@ -112,7 +112,8 @@ def _resolve_key(
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
         register_plugins(options.get("plugins") or ())
         device = options.get("device")
-        with contextlib.nullcontext() if backend.is_rtx else DeviceScope(-1 if device is None else device):
+        needs_gpu = not backend.is_rtx or (options.get("refittable") and not define_only)
+        with DeviceScope(-1 if device is None else device) if needs_gpu else contextlib.nullcontext():
             build(Weights._adopt(weights), define_only)
 
     try:

@@ -11,6 +11,7 @@ from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
 from tensoracle.runtime.backend.progress import BuildProgress
+from tensoracle.runtime.backend.refit import refit_from_donor
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
@@ -49,6 +50,8 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], p
     (config.set_flag if settings["tf32"] else config.clear_flag)(trt.BuilderFlag.TF32)
     if "workspace_limit" in settings:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_limit"])
+    if settings.get("refittable"):
+        config.set_flag(trt.BuilderFlag.REFIT)
     if settings.get("version_compatible"):
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
         config.plugins_to_serialize = libraries_of_parsed_plugins(network)
@@ -92,7 +95,10 @@ class Build:
         if not define_only:
             types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
             self._graph.add_checks(self._request, types)
-            self._request.set_plan(_native.call_backend(lambda: self._build(network)))
+            identity = json.loads(self._request.describe())["identity"]
+            refittable = identity["settings"].get("refittable")
+            if not (refittable and refit_from_donor(self._backend, self._request, self._record["layers"])):
+                self._request.set_plan(_native.call_backend(lambda: self._build(network)))
             self.release()
 
     def release(self) -> None:

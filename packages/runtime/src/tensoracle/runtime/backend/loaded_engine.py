@@ -133,6 +133,7 @@ class LoadedEngine:
                 errors.messages += _diagnosis(backend, runtime, self._entry.plan())
                 reason = errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}")
                 raise LoadError(reason + (_BARE_ADVICE if "bare_plan" in facts.identity else ""))
+        self._whole: Any = weakref.ref(owned[-1])
         if backend.is_rtx:
             owned.append(self._engine.create_runtime_config())
             self._config = _last(owned)
@@ -164,6 +165,10 @@ class LoadedEngine:
         if context is None:
             raise ExecutionError(errors.explain("TensorRT could not create an execution context"))
         return Context(context, self.inputs, self.outputs, self._activation_bytes)
+
+    def engine(self) -> Any:
+        """TensorRT's own object, to pass to it. Keep it in no variable: see `_last`."""
+        return self._whole()
 
     def import_kernels(self, saved: bytes) -> bool:
         with Errors(quiet=ERRORS):
