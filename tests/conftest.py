@@ -67,7 +67,19 @@ def uv():
 def wheels(uv, tmp_path_factory):
     """A folder with every distribution's wheel, each built from its sdist."""
     folder = tmp_path_factory.mktemp("wheels")
-    run(uv, "build", "--all-packages", "--python", sys.executable, "--out-dir", folder, cwd=ROOT)
+    # The workspace's own build has the optimiser on. These are about packaging, and compile in half the time without.
+    variables = os.environ | {"SKBUILD_CMAKE_BUILD_TYPE": "None"}
+    run(
+        uv,
+        "build",
+        "--all-packages",
+        "--python",
+        sys.executable,
+        "--out-dir",
+        folder,
+        cwd=ROOT,
+        env=variables,
+    )
     for sdist in folder.glob("*.tar.gz"):
         sdist.unlink()
     return folder

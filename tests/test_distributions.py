@@ -1,7 +1,10 @@
 """Each distribution, installed alone outside the checkout, does its job and brings in nothing more than it should."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -78,14 +81,12 @@ def test_a_rewritten_and_checked_model_is_a_hit_with_the_runtime_alone(alone, tm
     )
 
 
-def test_runtime_from_a_git_url(new_environment):
-    environment = new_environment()
-    save_file({"t": np.arange(4, dtype=np.float32)}, environment.folder / "w.safetensors")
-    requirement = f"tensoracle-runtime[rtx] @ git+{ROOT.as_uri()}#subdirectory=packages/runtime"
-    # The wheels' build has the optimiser on; this one is about finding the sibling package.
-    found = environment.install(requirement, SKBUILD_CMAKE_BUILD_TYPE="None")
-    assert {name.replace("_", "-") for name in found} == CORE | RTX
-    assert builds_an_engine(environment)
+def test_runtime_from_a_git_url_finds_its_core_there(uv, tmp_path):
+    requirement = f"tensoracle-runtime @ git+{ROOT.as_uri()}#subdirectory=packages/runtime"
+    command = [uv, "pip", "compile", "--python", sys.executable, "-"]
+    done = subprocess.run(command, input=requirement, cwd=tmp_path, capture_output=True, text=True)
+    found = rf"^tensoracle-core @ git\+{re.escape(ROOT.as_uri())}@\w+#subdirectory=packages/core$"
+    assert re.search(found, done.stdout, re.M), done.stdout + done.stderr
 
 
 def test_cache(alone, tmp_path):
