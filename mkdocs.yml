@@ -9,6 +9,7 @@ nav:
   - ONNX: onnx.md
   - What makes a hit: identity.md
   - Execution and CUDA graphs: execution.md
+  - Buckets and warming up: buckets.md
   - Precision: precision.md
   - Checking against the source: verify.md
   - C++: cpp.md
