@@ -136,6 +136,12 @@ const part requests([](nb::module_& m) {
             detail::call(tensoracle_request_set_network, self.handle.get(), network);
           },
           "network"_a)
+      .def(
+          "add_notes",
+          [](held_request& self, const char* notes) {
+            detail::call(tensoracle_request_add_notes, self.handle.get(), notes);
+          },
+          "notes"_a)
       .def("set_plan", &set_plan, "plan"_a)
       .def(
           "find_donors",

@@ -9,6 +9,7 @@
 #include "platform/process.hpp"
 #include "signature/declared_io.hpp"
 #include "store/adoption.hpp"
+#include "store/build_notes.hpp"
 #include "store/fingerprint.hpp"
 #include "store/heartbeat.hpp"
 #include "store/search.hpp"
@@ -311,6 +312,11 @@ void tensoracle_request::add_reference(const tensoracle_binding* tensors, size_t
   samples_ = std::move(extended);
 }
 
+void tensoracle_request::add_notes(Json notes) {
+  if (phase_ != Phase::building) fail(TENSORACLE_BAD_STATE, "notes are added from the build callback");
+  notes_.update(read_build_notes(std::move(notes)));
+}
+
 std::vector<Profile> tensoracle_request::profiles() const {
   const Json& network = network_->description();
   return network.contains("profiles") ? parse_profiles(network.at("profiles")) : declaration_.profiles;
@@ -341,6 +347,7 @@ Json tensoracle_request::make_header() const {
                    {"plugins", records_of(plugin_digests_)},
                    {"graph_files", records_of(graph_digests_)}}}};
   if (network.contains("profiles")) header["build"]["profiles"] = network.at("profiles");
+  if (!notes_.empty()) header["build"]["notes"] = notes_;
   if (is_complete(network))
     header["build"]["structure"] = structural_key(identity_, network_->record(Network::Values::none));
   if (is_complete(network) && declaration_.settings.contains("refittable"))
@@ -364,6 +371,12 @@ void tensoracle_request::set_plan(std::string_view plan, const tensoracle_entry*
   if (plan.empty()) fail(TENSORACLE_BUILD_FAILED, "the plan is empty");
   for (const auto* sources : {&weight_digests_, &plugin_digests_, &graph_digests_}) {
     for (const SourceDigest& source : *sources) source.check_unchanged(declaration_.cache);
+  }
+  // A refitted plan takes the memory that its donor's does.
+  for (const char* size : {"activation_bytes", "weight_bytes"}) {
+    const Json known =
+        donor ? donor->file.header().at("build").value("notes", Json::object()) : Json::object();
+    if (known.contains(size)) notes_[size] = known.at(size);
   }
   Json header = make_header();
   if (donor) inherit_from(*donor, header.at("build"));

@@ -34,6 +34,7 @@ struct tensoracle_request {
   Json find_donors() const;
   // `donor` is the entry that the plan was refitted from, if it was.
   void set_plan(std::string_view plan, const tensoracle_entry* donor = nullptr);
+  void add_notes(Json notes);
   std::string timings_path(bool for_writing) const;
 
  private:
@@ -71,6 +72,7 @@ struct tensoracle_request {
   std::optional<tensoracle::core::Network> network_;
   // The network's record, if its digest is in the identity.
   Json record_;
+  Json notes_ = Json::object();
   Entry built_;
   tensoracle_entry::Seconds seconds_;
   double build_start_ = 0;

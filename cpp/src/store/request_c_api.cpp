@@ -62,6 +62,14 @@ tensoracle_status tensoracle_request_add_reference(tensoracle_request* request,
   });
 }
 
+tensoracle_status tensoracle_request_add_notes(tensoracle_request* request, const char* notes,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the notes",
+              [&] { required(request, "request")->add_notes(parse_options(notes, "the notes")); });
+  });
+}
+
 tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan, size_t size,
                                               tensoracle_error** error) {
   return guard(error, [&] {

@@ -5,8 +5,10 @@ It lets tests drive the execution core from Python with no GPU. It is never in o
 
 import ctypes
 import enum
+import json
 import os
 import sys
+import types
 import weakref
 
 from small_graphs import ROWS, WIDTH
@@ -14,14 +16,21 @@ from small_graphs import ROWS, WIDTH
 from tensoracle.runtime.backend import library
 from tensoracle.runtime.backend.log import make_logger
 
-Word = enum.Enum("Word", "INPUT OUTPUT DEVICE LINEAR USER_MANAGED LAZY EAGER NONE")
+Word = enum.Enum(
+    "Word", "INPUT OUTPUT DEVICE LINEAR DETAILED LAYER_NAMES_ONLY JSON USER_MANAGED LAZY EAGER NONE"
+)
 TensorFormat = ExecutionContextAllocationStrategy = DynamicShapesKernelSpecializationStrategy = Word
+ProfilingVerbosity = LayerInformationFormat = Word
 _VERBOSE = 4
 # Weak references with no callback, since Python swallows a signal's exception in one.
 contexts = []
 
 
 class ILogger:
+    pass
+
+
+class IProfiler:
     pass
 
 
@@ -48,6 +57,8 @@ class Config:
 
 
 class Context:
+    nvtx_verbosity, profiler = Word.DETAILED, None
+
     def __init__(self, engine, config):
         self.engine, self.cache, self.addresses = weakref.proxy(engine), config.cache, {}
         self.cache.kernels.add(b"generic")
@@ -83,6 +94,10 @@ class Context:
         if "ONE_ENGINE" in os.environ and any(context() is None for context in alive):
             print("a context was destroyed during another's enqueue", file=sys.stderr)
             os._exit(3)
+        for name, milliseconds in (
+            (("scale_myl0_0", 0.003), ("__myl_Add_myl0_1", 0.001)) if self.profiler else ()
+        ):
+            self.profiler.report_layer_time(name, milliseconds)
         return not failed
 
 
@@ -101,6 +116,19 @@ class Engine:
         self.is_shape_inference_io = lambda name: False
         self.get_aliased_input_tensor = lambda name: None
         self.get_tensor_profile_shape = lambda name, profile: (ROWS.min, ROWS.opt, ROWS.max)
+
+    def create_engine_inspector(self):
+        tensors = [{"Name": "x", "Dimensions": [-1, WIDTH], "Datatype": "Float"}]
+        layers = [
+            {"Name": "scale_myl0_0", "LayerType": "gemm", "Inputs": tensors, "Metadata": "[Layer: scale]"},
+            {
+                "Name": "__myl_Add_myl0_1",
+                "LayerType": "kgen",
+                "Outputs": tensors,
+                "Metadata": "[Layer: shift]",
+            },
+        ]
+        return types.SimpleNamespace(get_engine_information=lambda form: json.dumps({"Layers": layers}))
 
     def create_execution_context(self, config):
         return Context(self, config)

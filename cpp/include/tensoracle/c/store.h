@@ -154,6 +154,12 @@ TENSORACLE_API tensoracle_status tensoracle_request_add_reference(tensoracle_req
                                                                   size_t count, const char* rule,
                                                                   tensoracle_error** error);
 
+/* Adds the fields of a JSON object to the entry's "notes", which are not in its key. Call it from the build
+ * callback, before the plan. The field "log" is for the totals that the builder logged: the sizes that they
+ * name are kept in its place, as "activation_bytes" and "weight_bytes". */
+TENSORACLE_API tensoracle_status tensoracle_request_add_notes(tensoracle_request* request, const char* notes,
+                                                              tensoracle_error** error);
+
 /* Saves the entry. The plan is not used after this returns. */
 TENSORACLE_API tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan,
                                                              size_t size, tensoracle_error** error);

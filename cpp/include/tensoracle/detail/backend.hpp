@@ -63,6 +63,7 @@ class complaints {
   }
 
   std::string text;
+  std::string remarks;  // the totals that a builder logs
 
  private:
   friend class listener;
@@ -91,6 +92,12 @@ class listener final : public nvinfer1::ILogger, public nvinfer1::IErrorRecorder
 
   void log(Severity severity, const char* message) noexcept override {
     if (severity == Severity::kVERBOSE) return;
+    try {
+      if (severity == Severity::kINFO && complaints::current_ && message &&
+          std::string_view(message).rfind("Total ", 0) == 0)
+        complaints::current_->remarks.append(message).push_back('\n');
+    } catch (...) {  // It is still logged.
+    }
     complaints::report(severity <= Severity::kERROR     ? TENSORACLE_LOG_ERROR
                        : severity == Severity::kWARNING ? TENSORACLE_LOG_WARNING
                                                         : TENSORACLE_LOG_DEBUG,

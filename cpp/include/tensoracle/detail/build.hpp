@@ -82,6 +82,19 @@ inline void apply_settings(nvinfer1::IBuilderConfig& config, const document& req
 #endif
 }
 
+// So that a profile can tell each fused layer's types and shapes, and what it was made of. Call it once the
+// network is recorded.
+inline void keep_layer_details(nvinfer1::INetworkDefinition& network, nvinfer1::IBuilderConfig& config) {
+  config.setProfilingVerbosity(nvinfer1::ProfilingVerbosity::kDETAILED);
+  for (int32_t index = 0; index < network.getNbLayers(); ++index) {
+    nvinfer1::ILayer& layer = *network.getLayer(index);
+    const char* own = layer.getMetadata();
+    const std::string name = layer.getName();
+    if ((!own || !*own) && name.size() < 2048 && name.rfind("ONNXTRT_", 0) != 0)
+      layer.setMetadata(("[Layer: " + name + ']').c_str());
+  }
+}
+
 // A network, with all that it points to. A request's build callback defines one, and keeps it for the build.
 class defined_network {
  public:
@@ -115,12 +128,14 @@ class defined_network {
     // This mark has no getter, so the fingerprint could not tell an engine with it from one without.
     if (!described.string("/identity/graph/network").empty()) network_->unmarkUnfusedTensorsAsDebugTensors();
     apply_settings(*config, described);
+    keep_layer_details(*network_, *config);
     add_profiles(*builder_, *network_, *config, described);
     const host_memory plan = build_plan(*builder_, *network_, *config, request_);
     if (!plan) {
       throw errors.explain(TENSORACLE_BUILD_FAILED,
                            "TensorRT could not build '" + described.string("/identity/name") + "'");
     }
+    call(tensoracle_request_add_notes, request_, json(json::object{{"log", errors.remarks}}).c_str());
     call(tensoracle_request_set_plan, request_, plan->data(), plan->size());
   }
 

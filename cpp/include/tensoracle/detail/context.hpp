@@ -15,7 +15,11 @@ class context {
         context_(std::move(made)),
         names_(names),
         input_count_(input_count),
-        addresses_(names.size()) {}
+        addresses_(names.size()) {
+    // A plan's details would otherwise slow each enqueue.
+    if (context_->getNvtxVerbosity() == nvinfer1::ProfilingVerbosity::kDETAILED)
+      context_->setNvtxVerbosity(nvinfer1::ProfilingVerbosity::kLAYER_NAMES_ONLY);
+  }
 
   void attach(int32_t number, void* activations, void* stream) {
     const complaints errors;

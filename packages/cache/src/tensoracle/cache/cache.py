@@ -123,6 +123,7 @@ class Cache:
             raise CorruptEngineError(
                 f"{os.fspath(path)!r} holds {header['kind']!r}, not an engine", kind="foreign"
             )
+        notes = header["build"].get("notes", {})
         return EntryDetails(
             name=header["identity"]["name"],
             key=header["key"],
@@ -137,6 +138,9 @@ class Cache:
             samples=len(header.get("samples", ())),
             verdicts=sample_verdicts(side_files, facts["checksum"]),
             side_files=side_files,
+            weight_bytes=notes.get("weight_bytes"),
+            activation_bytes=notes.get("activation_bytes"),
+            keep_fp32=tuple(notes.get("keep_fp32", ())),
         )
 
     def diff(self, before: PathLike, after: PathLike) -> list[Difference]:

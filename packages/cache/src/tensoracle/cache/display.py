@@ -174,6 +174,10 @@ def show_lines(details: EntryDetails) -> Iterator[str]:
         ("built", f"{built}, by tensoracle {build.get('tensoracle')}"),
         ("workspace", "TensorRT's default limit" if limit is None else f"at most {format_size(limit)}"),
     ]
+    for label, size in (("weights", details.weight_bytes), ("activations", details.activation_bytes)):
+        summary.append((label, "not recorded" if size is None else f"{format_size(size)} of GPU memory"))
+    if details.keep_fp32:
+        summary.append(("kept in fp32", ", ".join(details.keep_fp32)))
     if details.samples:
         verdicts = [f"{'passed' if one.passed else 'FAILED'} on {one.gpu}" for one in details.verdicts]
         summary.append(("samples", f"{details.samples}, {', '.join(verdicts) or 'not yet run here'}"))

@@ -86,6 +86,12 @@ class EntryDetails:
     samples: int
     verdicts: tuple[SampleVerdict, ...]
     side_files: tuple[Path, ...]
+    weight_bytes: int | None = None
+    """GPU memory for each loaded copy of the engine. None if its builder did not say."""
+    activation_bytes: int | None = None
+    """GPU memory for each execution."""
+    keep_fp32: tuple[str, ...] = ()
+    """What `keep_fp32="auto"` found."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ _KNOWN = {
     "inspect": ("runtime", "show an ONNX model's inputs, and how to build it"),
     "run": ("runtime", "run an engine on saved inputs"),
     "bench": ("runtime", "measure an engine's latency and throughput"),
+    "debug": ("runtime", "find the node at which an engine goes wrong, and the cure"),
     "doctor": ("runtime", "check the driver, the GPU, the backends and the cache"),
     "cache": ("cache", "list, verify, prune and ship cached engines"),
     "compare": ("compare", "compare two sets of outputs"),

@@ -3,6 +3,8 @@
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
 from tensoracle.runtime.compiled_module import CompiledModule, compile_module
+from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, Reading
+from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.declaration import Buckets, EngineOptions, Range, Sample, TensorSpec
 from tensoracle.runtime.engine import ActivationMemory, Engine
 from tensoracle.runtime.entry import Entry, Timings
@@ -12,6 +14,7 @@ from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import OnnxError
 from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
+from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
 from tensoracle.runtime.serving.batcher import Batcher
 from tensoracle.runtime.serving.request import QueueFullError, RequestTimeoutError
 from tensoracle.runtime.serving.scheduler import BatcherStatistics
@@ -23,17 +26,23 @@ __all__ = [
     "BatcherStatistics",
     "Buckets",
     "CompiledModule",
+    "Cure",
+    "Diagnosis",
     "Engine",
     "EngineOptions",
     "Entry",
     "Execution",
     "ExecutionStatistics",
+    "Fault",
+    "LayerProfile",
+    "LayerTime",
     "OnnxError",
     "OnnxGraph",
     "PluginCreator",
     "PluginLibrary",
     "QueueFullError",
     "Range",
+    "Reading",
     "RequestTimeoutError",
     "Sample",
     "TensorSpec",
@@ -45,6 +54,7 @@ __all__ = [
     "check_plugin",
     "compile_module",
     "constant",
+    "debug",
     "from_onnx",
     "from_torch",
     "load_engine",

@@ -115,6 +115,7 @@ class Engine:
         return Execution(
             loaded,
             self._inputs,
+            device=self.device,
             activations=None if activations is None else activations._native,
             cuda_graphs=cuda_graphs,
             move_graphs=move_graphs,

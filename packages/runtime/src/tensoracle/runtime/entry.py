@@ -41,6 +41,8 @@ class Entry:
     plugins: tuple[Path, ...] = field(repr=False)
     refitted_from: str | None = None
     """The key of the entry whose plan was given these weights, if it was not built anew."""
+    keep_fp32: tuple[str, ...] = ()
+    """What `keep_fp32="auto"` found."""
 
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
@@ -83,4 +85,5 @@ def describe_entry(native: _native.Entry) -> Entry:
         identity=facts["identity"],
         plugins=tuple(Path(path) for path in facts["plugins"]),
         refitted_from=facts["build"].get("refitted_from"),
+        keep_fp32=tuple(facts["build"].get("notes", {}).get("keep_fp32", ())),
     )

@@ -1,11 +1,12 @@
 """Running an engine: arrays in and out, or the caller's own buffers and stream."""
 
+import functools
 import json
 import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from tensoracle.core.progress import can_draw
 from tensoracle.core.terminal import show_status
 from tensoracle.runtime import call_hooks
 from tensoracle.runtime.declaration import as_shape
+
+if TYPE_CHECKING:
+    from tensoracle.runtime.profiling.layers import LayerProfile
 
 Specialization = Literal["auto", "eager", "never"]
 Pad = Mapping[str, float] | float
@@ -68,6 +72,7 @@ class Execution:
         engine: _native.Engine,
         inputs: Mapping[str, Mapping[str, Any]],
         *,
+        device: int,
         activations: _native.Activations | None,
         cuda_graphs: bool,
         move_graphs: bool | None,
@@ -79,7 +84,18 @@ class Execution:
             raise ArgumentError(f"specialization is {specialization!r}; use 'auto', 'eager' or 'never'")
         if move_graphs not in _MOVES:
             raise ArgumentError(f"move_graphs is {move_graphs!r}; use True, False or None")
-        self._inputs = inputs
+        self._inputs, self._device = inputs, device
+        self._sibling: Any = functools.partial(
+            Execution,
+            engine,
+            inputs,
+            device=device,
+            activations=activations,
+            move_graphs=move_graphs,
+            specialization="never" if specialization == "never" else "eager",
+            pad=pad,
+            state=state,
+        )
         self._native = _native.Execution(
             engine,
             activations,
@@ -143,6 +159,16 @@ class Execution:
         """The next call to `run` starts from a state of zeros."""
         self._native.reset()
 
+    def profile(self, inputs: Mapping[str, Any], *, runs: int = 20) -> "LayerProfile":
+        """The time of each of the engine's layers on these inputs: the median of `runs` calls.
+
+        It runs in contexts of its own, so this execution's graphs stay as they are. Raises what `run` raises.
+        """
+        from tensoracle.runtime.profiling.measuring import profile_layers
+
+        self._native.check_open()
+        return profile_layers(self._sibling, inputs, runs)
+
     def set_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Sets the shapes of all ranged inputs for `enqueue`, and chooses the profile. A shape tensor gives its values.
 
@@ -189,6 +215,7 @@ class Execution:
 
         A signal handler or a finaliser may call it at any time.
         """
+        self._sibling = None
         self._native.close()
 
     def __enter__(self) -> Self:

@@ -27,6 +27,7 @@ from tensoracle.core.weights import PathLike, path_list
 from tensoracle.runtime.backend.builder import Build
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
+from tensoracle.runtime.debugging import automatic
 from tensoracle.runtime.declaration import (
     DeclaredIo,
     EngineOptions,
@@ -142,8 +143,12 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
 def open_graph(graph: Graph, options: EngineOptions) -> Engine:
     device = _start_cuda(options.get("device"))
     remote = remote_tier(options)
-    native = _resolve(graph, options | {"device": device}, remote, will_load=True)
-    engine = _load(native, device, options.get("io"))
+    engine = automatic.with_cure(
+        graph,
+        options | {"device": device},
+        lambda given: _resolve(graph, given, remote, will_load=True),
+        lambda native: _load(native, device, options.get("io")),
+    )
     if remote is not None and remote.will_push(engine.entry):
         remote.push(engine.entry)
     return engine
@@ -187,14 +192,19 @@ def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOpti
     push of an engine that has samples, it is loaded after all where there is a GPU for it, and may raise
     SampleCheckError.
     """
-    remote = remote_tier(options)
-    native = _resolve(_opened(graph, options), options, remote, will_load=False)
-    entry = describe_entry(native)
-    pushes = remote is not None and remote.will_push(entry)
-    wants_check = pushes or options.get("verify") not in (None, False)
-    if wants_check and _check_if_possible(native, options) and pushes and remote is not None:
-        remote.push(entry)
-    return entry
+    remote, opened = remote_tier(options), _opened(graph, options)
+
+    def check_and_push(native: _native.Entry) -> Entry:
+        entry = describe_entry(native)
+        pushes = remote is not None and remote.will_push(entry)
+        wants_check = pushes or options.get("verify") not in (None, False) or automatic.is_automatic(opened)
+        if wants_check and _check_if_possible(native, options) and pushes and remote is not None:
+            remote.push(entry)
+        return entry
+
+    return automatic.with_cure(
+        opened, options, lambda given: _resolve(opened, given, remote, will_load=False), check_and_push
+    )
 
 
 def _refuse_other_than_engine(path: str) -> None:

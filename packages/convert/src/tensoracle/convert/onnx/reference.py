@@ -19,7 +19,7 @@ Arrays = Mapping[str, NDArray[Any]]
 _FATAL_ONLY = 4
 
 
-def _widen(model: ir.Model) -> None:
+def widen(model: ir.Model) -> None:
     """Makes an fp32 model of a 16-bit one. The CPU has few 16-bit kernels, and NumPy's arrays cannot be bfloat16."""
     infer_types(model)
     if main_float_type(model) != FLOAT:
@@ -38,12 +38,15 @@ def reference_session(model: ir.Model) -> Iterator[Callable[[Arrays], Arrays]]:
     """A function from inputs to outputs. It uses up `model`. Both raise BuildError with onnxruntime's words."""
     import onnxruntime
 
-    _widen(model)
+    widen(model)
     types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype is not None}
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # The model as it is written is the reference, not a fused or requantised one.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # In the file's order, and freeing as it goes, so that the memory is that of the tensors in use.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = False
 
     def run(inputs: Arrays) -> Arrays:
         try:

@@ -167,6 +167,8 @@ class Export:
     """Each node's place in the module."""
     suspects: Sequence[Shapes]
     """Shapes at which the module may compute something else."""
+    source: ir.Model
+    """The model before the rewrites."""
 
 
 def export_module(
@@ -205,10 +207,10 @@ def export_module(
             model = _translate(program, module, (list(inputs), list(outputs)), opset)
             stage("rewriting the graph")
             _name_axes(model, shapes, varying)
-            origins = take_origins(model)
+            origins, source = take_origins(model), model.clone()
             # PyTorch runs a 16-bit module's long sums in fp32 too.
             rewrite(model, **{"dtype": half_type(model), **rewrites})
             # One that has stayed in fp32 has no fused kernel, and TensorRT-RTX's builder can crash on it.
             if not has_fp32_attention(model):
                 break
-    return Export(model, origins, suspects)
+    return Export(model, origins, suspects, source)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.runtime.backend.constants import held_arrays
+from tensoracle.runtime.backend.layer_timer import keep_layer_details
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
@@ -95,6 +96,7 @@ class Build:
         if not define_only:
             types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
             self._graph.add_checks(self._request, types)
+            self._request.add_notes(json.dumps(self._graph.notes()))
             identity = json.loads(self._request.describe())["identity"]
             refittable = identity["settings"].get("refittable")
             if not (refittable and refit_from_donor(self._backend, self._request, self._record["layers"])):
@@ -128,6 +130,7 @@ class Build:
             config = _configure(
                 self._backend.module, self._builder, retaining, identity, self._record.get("profiles", ())
             )
+            keep_layer_details(network, config)
             with BuildProgress(identity["name"]) as progress:
                 config.progress_monitor = progress.monitor
                 if self._backend.is_rtx:
@@ -138,4 +141,5 @@ class Build:
                     plan = timed.plan
         if plan is None:
             raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
+        self._request.add_notes(json.dumps({"log": errors.totals}))
         return plan

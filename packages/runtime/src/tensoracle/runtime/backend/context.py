@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError, ExecutionError
+from tensoracle.runtime.backend.layer_timer import hide_layer_details, timing
 from tensoracle.runtime.backend.log import ERRORS, Errors
 
 
@@ -17,6 +18,7 @@ class Context:
         self._activation_bytes = activation_bytes
         self._addresses: Sequence[int] = ()
         self._knows_capture = hasattr(context, "is_stream_capturable")
+        hide_layer_details(context)
 
     def attach(self, profile: int, activations: int, stream: int) -> None:
         with Errors() as errors:
@@ -54,6 +56,8 @@ class Context:
                 if not context.set_tensor_address(name, address):
                     return False
             self._addresses = addresses
+        if timing.timer is not None:
+            return timing.timer.enqueue(context, stream)
         return bool(context.execute_async_v3(stream))
 
     def enqueue(self, addresses: Sequence[int], stream: int, capturing: bool) -> bool:

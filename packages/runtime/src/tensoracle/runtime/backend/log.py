@@ -31,11 +31,13 @@ _thread = _Thread()
 class Errors:
     """Collects the errors that TensorRT reports on this thread. The levels in `quiet` are logged as debugging."""
 
-    __slots__ = ("_outer", "messages", "quiet")
+    __slots__ = ("_outer", "messages", "quiet", "totals")
 
     def __init__(self, *, quiet: Sequence[int] = ()) -> None:
         self.messages: list[str] = []
         self.quiet = quiet
+        self.totals = ""
+        """The sizes that a builder logs."""
 
     def __enter__(self) -> Self:
         self._outer, _thread.collector = _thread.collector, self
@@ -71,6 +73,8 @@ def _record(severity: Any, message: str) -> None:
     if collector is not None:
         if level >= logging.ERROR:
             collector.messages.append(message)
+        elif message.startswith("Total "):
+            collector.totals += f"{message}\n"
         level = logging.DEBUG if level in collector.quiet else level
     _log.log(level, "%s", message)
 

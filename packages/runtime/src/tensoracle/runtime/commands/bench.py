@@ -17,12 +17,13 @@ from tensoracle.core import ArgumentError, _native, describe_gpu
 from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.library import active_backend
-from tensoracle.runtime.commands.device_arrays import to_device
 from tensoracle.runtime.commands.engine_argument import add_engine_arguments, load_named_engine
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, read_inputs
+from tensoracle.runtime.commands.layers import add_layer_arguments, profile_outcome, wants_layers
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
 from tensoracle.runtime.commands.shapes import parse_shapes
 from tensoracle.runtime.declaration import Range, Shape, TensorSpec
+from tensoracle.runtime.device_arrays import to_device
 from tensoracle.runtime.engine import Engine
 
 _log = logging.getLogger("tensoracle")
@@ -50,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=float, default=0.2, metavar="SECONDS", help="how long to run first (default: 0.2)")
     add("--no-transfers", "--noDataTransfers", action="store_true", help="keep inputs and outputs on the GPU")
     add("--no-cuda-graphs", action="store_true", help="launch every kernel anew in each call")
+    add_layer_arguments(parser)
 
 
 def choose_shapes(
@@ -183,6 +185,10 @@ def _check_usage(options: argparse.Namespace) -> None:
     for flag, value in (("--duration", options.duration), ("--iterations", options.iterations)):
         if value is not None and not 0 < value < math.inf:
             raise UsageError(f"{flag} is {value}; it must be above 0")
+    if wants_layers(options) and (options.duration is not None or options.no_cuda_graphs):
+        raise UsageError(
+            "--layers takes neither --duration nor --no-cuda-graphs; --iterations sets its calls"
+        )
     if not 0 <= options.warmup < math.inf:
         raise UsageError(f"--warmup is {options.warmup}; it must be 0 or more")
 
@@ -195,6 +201,8 @@ def execute(options: argparse.Namespace) -> Outcome:
         engine = stack.enter_context(load_named_engine(options))
         saved = read_inputs(listed, engine.inputs, cast=options.cast, partial=True)
         inputs = _complete_inputs(engine, saved, shapes)
+        if wants_layers(options):
+            return profile_outcome(engine, inputs, options)
         result = entry_document(engine.entry) | {
             "gpu": describe_gpu(engine.device)["kind"]["name"],
             "backend": active_backend().describe(),

@@ -67,7 +67,7 @@ def _import_module(name: str) -> ModuleType:
         ) from None
 
 
-def _bind(function: object, text: str, params: Mapping[str, object]) -> GraphFunction:
+def bind_function(function: object, text: str, params: Mapping[str, object]) -> GraphFunction:
     if not callable(function):
         raise ArgumentError(f"{text} is a {type(function).__name__}, not a function of (network, weights)")
     try:
@@ -77,6 +77,23 @@ def _bind(function: object, text: str, params: Mapping[str, object]) -> GraphFun
             f"{text} cannot be called with (network, weights) and each --param as a keyword: {error}"
         ) from None
     return functools.partial(function, **params) if params else function
+
+
+def find_object(text: str) -> object:
+    """What `module:name` or `file.py:name` stands for. None for any other text."""
+    text = os.path.expanduser(text)
+    match = None if os.path.exists(text) else _FUNCTION.fullmatch(text)
+    if match is None:
+        return None
+    with user_code(f"importing {match['file'] or match['module']}"):
+        found: object = (
+            _import_file(Path(match["file"])) if match["file"] else _import_module(match["module"])
+        )
+    for part in match["name"].split("."):
+        if not hasattr(found, part):
+            raise ArgumentError(f"{match['file'] or match['module']} has no {match['name']!r}")
+        found = getattr(found, part)
+    return found
 
 
 def load_graph(
@@ -99,12 +116,4 @@ def load_graph(
             "--dtype, --fp16, --bf16, --keep-fp32, --accumulate and --outputs are for an ONNX model; "
             "a graph function is strongly typed, and chooses its own types and outputs"
         )
-    with user_code(f"importing {match['file'] or match['module']}"):
-        found: object = (
-            _import_file(Path(match["file"])) if match["file"] else _import_module(match["module"])
-        )
-    for part in match["name"].split("."):
-        if not hasattr(found, part):
-            raise ArgumentError(f"{match['file'] or match['module']} has no {match['name']!r}")
-        found = getattr(found, part)
-    return _bind(found, text, params), match["name"]
+    return bind_function(find_object(text), text, params), match["name"]

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from tensoracle.core import __version__, frame
 from tensoracle.core.terminal import WRONG_USAGE
-from tensoracle.runtime.commands import bench, build, doctor, inspect, run
+from tensoracle.runtime.commands import bench, build, debug, doctor, inspect, run
 from tensoracle.runtime.commands.trtexec import advice_for
 
 # Each has `configure(parser)`, and `execute(options)`, which returns a frame.Outcome.
@@ -18,6 +18,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "inspect": inspect,
     "run": run,
     "bench": bench,
+    "debug": debug,
     "doctor": doctor,
 }
 
@@ -44,6 +45,7 @@ build_main = functools.partial(_command_main, "build")
 inspect_main = functools.partial(_command_main, "inspect")
 run_main = functools.partial(_command_main, "run")
 bench_main = functools.partial(_command_main, "bench")
+debug_main = functools.partial(_command_main, "debug")
 doctor_main = functools.partial(_command_main, "doctor")
 
 

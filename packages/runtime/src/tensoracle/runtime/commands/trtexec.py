@@ -56,10 +56,10 @@ _ADVICE = {
         "use `tensoracle compare` on the outputs of `tensoracle run`, or `tensoracle build --sample`"
     ),
     "markDebug markUnfusedTensorsAsDebugTensors saveDebugTensors saveAllDebugTensors": (
-        "make the tensor an output, with `tensoracle build --outputs NAME`"
+        "use `tensoracle debug`, or make the tensor an output with `tensoracle build --outputs NAME`"
     ),
     "dumpProfile exportProfile separateProfileRun dumpLayerInfo exportLayerInfo profilingVerbosity nvtxMode": (
-        "layers are neither listed nor timed one by one"
+        "use `tensoracle bench --layers`, with --json or --trace FILE for a file"
     ),
     "iterations": "use `tensoracle bench --iterations N`",
     "duration": "use `tensoracle bench --duration SECONDS`",

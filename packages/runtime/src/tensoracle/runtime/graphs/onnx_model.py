@@ -20,7 +20,7 @@ from tensoracle.runtime.graphs.dims import resolve_profiles
 from tensoracle.runtime.graphs.onnx_verification import Verification
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import References, identify_check
-from tensoracle.runtime.graphs.rewrites import Rewrites, converter
+from tensoracle.runtime.graphs.rewrites import AUTO, Rewrites, converter
 from tensoracle.runtime.onnx_files import OnnxError, model_files, read_model
 from tensoracle.runtime.onnx_outline import Outline, is_placeholder, outline_of
 
@@ -94,6 +94,8 @@ class OnnxGraph:
 
 
 class OpenedOnnx(Graph):
+    _graph: OnnxGraph
+
     def __init__(self, graph: OnnxGraph, options: EngineOptions) -> None:
         super().__init__(options)
         self._graph, self.graph_version, self.graph_files = graph, graph.graph_version, graph.graph_files
@@ -115,6 +117,12 @@ class OpenedOnnx(Graph):
             for profile in self._own_profiles
         ]
         verify = options.get("verify")
+        if AUTO in graph.rewrites.keep_fp32:
+            if verify is False:
+                raise ArgumentError(
+                    "keep_fp32='auto' acts when the check fails, so it cannot have verify=False"
+                )
+            verify = True if verify is None else verify
         self._verification = None
         if verify is not None and verify is not False:
             self._verification = Verification(verify, outline, self._own_profiles)

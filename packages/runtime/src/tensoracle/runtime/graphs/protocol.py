@@ -18,6 +18,8 @@ class Graph:
     """With none, the network that `define` makes enters the key."""
     graph_files: tuple[Path, ...] = ()
     takes_weights = False
+    _graph: Any = None
+    """The OnnxGraph or TorchGraph, for those kinds."""
 
     def __init__(self, options: EngineOptions) -> None:
         check_keywords(options)
@@ -51,6 +53,11 @@ class Graph:
     def references(self) -> References | None:
         """The source's own answers. It is called after `define`, and only to build."""
         return None
+
+    def notes(self) -> Mapping[str, object]:
+        """What the entry keeps of this build, outside its key."""
+        found = self._graph and self._graph.rewrites.found
+        return {"keep_fp32": found} if found else {}
 
     def disowns(self, entry: _native.Entry) -> str | None:
         """Why an entry with the right key is not this graph's after all."""

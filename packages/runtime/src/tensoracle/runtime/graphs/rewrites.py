@@ -10,6 +10,7 @@ from tensoracle.core import ArgumentError, BackendError
 
 # Raise a rewrite's version when it would make another network of the same model.
 _VERSIONS = {"dtype": 1, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
+AUTO = "auto"
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
 
@@ -47,6 +48,8 @@ class Rewrites:
     keep_fp32: tuple[str, ...] = ()
     accumulate: str | None = None
     outputs: tuple[str, ...] = ()
+    found: tuple[str, ...] = ()
+    """What stands for AUTO in `keep_fp32`. It is not in the key."""
 
     @classmethod
     def parse(cls, dtype: object, keep_fp32: object, accumulate: object, outputs: object = None) -> Self:
@@ -62,8 +65,12 @@ class Rewrites:
 
     def asked(self) -> dict[str, Any]:
         """The keywords of the converter's `rewrite`. Empty if the model stays as it is."""
-        return {name: value for name, value in vars(self).items() if value}
+        kept = (*(pattern for pattern in self.keep_fp32 if pattern != AUTO), *self.found)
+        return {name: value for name, value in (self._declared() | {"keep_fp32": kept}).items() if value}
+
+    def _declared(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value and name != "found"}
 
     def identify(self) -> dict[str, object]:
-        asked = self.asked()
+        asked = self._declared()
         return asked | {"rewrite_versions": {name: _VERSIONS[name] for name in asked}} if asked else {}

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,7 @@ def _shapes(arrays: Arrays) -> Shapes:
 class OpenedModule(Graph):
     # Change it if the same module could come to give another network.
     graph_version = "torch-1"
+    _graph: TorchGraph
     result: Structure
     """That of the module's answer. It is set by a build or by the witness, as are the outputs' names and types."""
     outputs: dict[str, Any]
@@ -207,28 +208,33 @@ class OpenedModule(Graph):
                     shapes[name][axis] = size if size > 1 else max(2, ranges[0].opt[axis])
         return varying, with_formulas(self._axes, {name: tuple(shape) for name, shape in shapes.items()})
 
+    def export(self, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
+        """The converter's Export. It also takes the module's answers to the example."""
+        graph = self._graph
+        stage("running the example")
+        self._samples = self._answer_example()
+        stage("importing the exporter")
+        export = converter("exporting a module", "torch", "tensoracle.convert.onnx.torch_export")
+        varying, shapes = self._varying()
+
+        def call(module: torch.nn.Module, tensors: Any) -> list[torch.Tensor]:
+            named = dict(flatten_result(graph._call.invoke(module, tensors), shapes)[1])
+            return [named[name] for name in self.outputs]
+
+        with plain_inference():
+            tensors = self._tensors(
+                {name: resized(array, shapes[name]) for name, array in graph._example.items()}
+            )
+            inputs = dict(zip(shapes, tensors, strict=True))
+            return export.export_module(
+                self._replica(), call, inputs, varying, list(self.outputs), rewrites, stage
+            )
+
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         graph = self._graph
         with show_stage(self._label) as stage:
-            stage("running the example")
-            self._samples = self._answer_example()
-            stage("importing the exporter")
+            exported = self.export(graph.rewrites.asked(), stage)
             convert = converter("exporting a module", "torch")
-            export = converter("exporting a module", "torch", "tensoracle.convert.onnx.torch_export")
-            varying, shapes = self._varying()
-
-            def call(module: torch.nn.Module, tensors: Any) -> list[torch.Tensor]:
-                named = dict(flatten_result(graph._call.invoke(module, tensors), shapes)[1])
-                return [named[name] for name in self.outputs]
-
-            with plain_inference():
-                tensors = self._tensors(
-                    {name: resized(array, shapes[name]) for name, array in graph._example.items()}
-                )
-                inputs = dict(zip(shapes, tensors, strict=True))
-                exported = export.export_module(
-                    self._replica(), call, inputs, varying, list(self.outputs), graph.rewrites.asked(), stage
-                )
             self._suspects, self._precision = exported.suspects, convert.coarsest_type(exported.model)
             with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
                 stage("writing its weights")

@@ -58,13 +58,24 @@ def _call(function: str, *arguments: object) -> None:
         raise CudaError(f"{function} failed: {(name.value or b'unknown error').decode()} ({status})")
 
 
+def to_host(array: Any) -> Any:
+    """A torch, CuPy or JAX array as NumPy's. Anything else stays as it is."""
+    if hasattr(array, "detach"):
+        # It imports torch, as the caller has.
+        from tensoracle.runtime.graphs.torch_replica import to_array
+
+        return to_array(array)
+    if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get"):
+        return array.get()
+    return np.asarray(array) if hasattr(array, "__array__") else array
+
+
 def to_device(array: NDArray[Any], device: int, stack: ExitStack) -> BorrowedArray:
     """A finished copy, which `stack` frees. The device must be current now and then."""
     address, source = c_uint64(), np.ascontiguousarray(array)
     _call("cuMemAlloc_v2", ctypes.byref(address), c_size_t(max(array.nbytes, 1)))
     stack.callback(_driver().cuMemFree_v2, address)
     if array.nbytes:
-        _call("cuMemcpyHtoD_v2", address, c_void_p(source.ctypes.data), c_size_t(array.nbytes))
-        # From pageable memory the copy may still be under way.
+        _call("cuMemcpyAsync", address, c_void_p(source.ctypes.data), c_size_t(array.nbytes), c_void_p())
         _call("cuStreamSynchronize", c_void_p())
     return BorrowedArray(address.value, array, (_CUDA, device))

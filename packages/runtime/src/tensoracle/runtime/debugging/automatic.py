@@ -1,0 +1,112 @@
+"""`keep_fp32="auto"`: an engine that fails its check is debugged, and built again under the same key."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensoracle.core import CacheMissError, SampleCheckError, _native
+from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.runtime.declaration import EngineOptions
+from tensoracle.runtime.entry import describe_entry
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.references import Arrays
+from tensoracle.runtime.graphs.rewrites import AUTO
+
+_log = logging.getLogger("tensoracle")
+_Result = TypeVar("_Result")
+
+
+def is_automatic(graph: Graph) -> bool:
+    return graph._graph is not None and AUTO in graph._graph.rewrites.keep_fp32
+
+
+def _keep(graph: Graph, patterns: Sequence[str]) -> None:
+    rewrites = dataclasses.replace(graph._graph.rewrites, found=tuple(patterns))
+    graph._graph = dataclasses.replace(graph._graph, rewrites=rewrites)
+
+
+def _is_on(options: Any, name: str) -> bool:
+    variable = f"TENSORACLE_{name.upper()}"
+    given = options.get(name)
+    return bool(_native.read_flag(variable, os.environ.get(variable) or "0") if given is None else given)
+
+
+def _checked_inputs(graph: Graph, entry: _native.Entry) -> list[Arrays]:
+    """Those of the entry's references, by the model's own names."""
+    facts = json.loads(entry.describe())
+    names = [tensor["name"] for tensor in facts["io"] if tensor["input"]]
+    own = {name: name[2:] if graph.network_name(name[2:]) == name else name for name in names}
+    return [
+        {
+            own[name]: np.frombuffer(entry.sample_data(index, name), numpy_dtype(tensor["dtype"])).reshape(
+                tensor["shape"]
+            )
+            for name, tensor in record["tensors"].items()
+            if name in own
+        }
+        for index, record in enumerate(facts["samples"])
+        if "rule" in record
+    ]
+
+
+def _find_cure(
+    graph: Graph, options: EngineOptions, entry: _native.Entry, failure: SampleCheckError
+) -> list[str]:
+    from tensoracle.runtime.debugging.report import fault_words
+    from tensoracle.runtime.debugging.search import Search
+    from tensoracle.runtime.debugging.subjects import subject_of
+    from tensoracle.runtime.debugging.trial_engines import TrialEngines
+
+    _log.warning("%r failed its check; looking for the nodes to keep in fp32", options["name"])
+    _keep(graph, ())
+    with contextlib.ExitStack() as stack:
+        subject = subject_of(graph, TrialEngines(options, stack))
+        found = Search(subject, _checked_inputs(graph, entry), graph.limits).run(
+            cure=True, stem=None, table=False
+        )
+    if found.cure is None:
+        why = " ".join(fault_words(fault, found) for fault in found.faults)
+        raise SampleCheckError(
+            f"{failure}\nkeep_fp32='auto' found no cure. {why} `tensoracle debug` tells more.",
+            kind=failure.kind,
+        ) from None
+    patterns = [one for one in found.cure.keep_fp32 if one not in graph._graph.rewrites.keep_fp32]
+    _log.warning("%s Keeping %s in fp32 cures it.", fault_words(found.faults[0], found), patterns)
+    return patterns
+
+
+def with_cure(
+    graph: Graph,
+    options: EngineOptions,
+    resolve: Callable[[EngineOptions], _native.Entry],
+    use: Callable[[_native.Entry], _Result],
+) -> _Result:
+    """`use(resolve(options))`, where `use` raises SampleCheckError for a wrong engine."""
+    if not is_automatic(graph):
+        return use(resolve(options))
+    # Its network is known only once the entry has told what was kept.
+    unchecked: EngineOptions = options | {"check_graph": False}
+    entry = resolve(unchecked)
+    if _is_on(options, "check_graph") and not describe_entry(entry).built:
+        _keep(graph, describe_entry(entry).keep_fp32)
+        entry = resolve(options)
+    try:
+        return use(entry)
+    except SampleCheckError as error:
+        if _is_on(options, "no_build"):
+            raise
+        failure = error
+    # A layer's entry comes before the cured one in the cache; and another process may have cured it meanwhile.
+    own: EngineOptions = unchecked | {"cache_layers": [], "force_rebuild": False}
+    with contextlib.suppress(CacheMissError, SampleCheckError):
+        later = resolve(own | {"no_build": True})
+        if describe_entry(later).keep_fp32 != describe_entry(entry).keep_fp32:
+            return use(later)
+    _keep(graph, _find_cure(graph, options, entry, failure))
+    return use(resolve(own | {"force_rebuild": True}))

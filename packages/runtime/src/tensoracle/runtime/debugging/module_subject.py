@@ -1,0 +1,57 @@
+"""A PyTorch module under the search. The module gives the answers, and its export in onnxruntime the inner tensors."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from tensoracle.convert.onnx.element_types import half_type
+from tensoracle.runtime.backend.progress import show_stage
+from tensoracle.runtime.debugging.flow import Node
+from tensoracle.runtime.debugging.onnx_subject import OnnxSubject, Runner
+from tensoracle.runtime.debugging.subject import Candidate
+from tensoracle.runtime.graphs.references import Arrays
+from tensoracle.runtime.graphs.torch_opening import OpenedModule
+
+
+class ModuleSubject(OnnxSubject):
+    source = "the module in fp32"
+    answers_by_reference = False
+
+    def __init__(self, opened: OpenedModule, runner: Runner) -> None:
+        self._opened = opened
+        asked = opened._graph.rewrites.asked()
+        exported = self._export(asked)
+        super().__init__(
+            exported.source, {"dtype": half_type(exported.source), **asked}, runner, exported.origins
+        )
+
+    def _export(self, rewrites: Mapping[str, Any]) -> Any:
+        with show_stage(self._opened._label) as stage:
+            return self._opened.export(rewrites, stage)
+
+    def answers(self, inputs: Arrays) -> Arrays:
+        return self._opened._answer(inputs).outputs
+
+    def can_mark(self, keep: Collection[Node]) -> bool:
+        """With an attention in fp32, the module is exported anew, with other nodes."""
+        return all(node.operator != "Attention" for node in keep)
+
+    @functools.cached_property
+    def _decomposed(self) -> OnnxSubject:
+        exported = self._export({"dtype": "float32"})
+        return OnnxSubject(exported.source, self._rewrites, self._runner, exported.origins)
+
+    def patterns(self, keep: Collection[Node]) -> tuple[str, ...]:
+        if self.can_mark(keep):
+            return super().patterns(keep)
+        # Both exports know the modules. The top one has no name but this.
+        ordered = sorted(keep, key=lambda node: node.position)
+        return tuple(dict.fromkeys([*self._asked, *(node.module or "*" for node in ordered)]))
+
+    def engine(
+        self, inputs: Sequence[Arrays], tensors: Sequence[str], keep: Collection[Node]
+    ) -> contextlib.AbstractContextManager[Candidate]:
+        if self.can_mark(keep):
+            return super().engine(inputs, tensors, keep)
+        return self._decomposed.engine_keeping(inputs, tensors, self.patterns(keep))

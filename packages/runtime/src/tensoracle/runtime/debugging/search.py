@@ -1,0 +1,314 @@
+"""The search: is the engine wrong, where, why, and which nodes in fp32 cure it.
+
+A sound model takes two trial engines and an overflow three, whatever the model's size.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from tensoracle.core import ArgumentError, BuildError, SignatureError
+from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, OutputError, Reading
+from tensoracle.runtime.debugging.errors import Measurement, measure
+from tensoracle.runtime.debugging.flow import Node
+from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
+from tensoracle.runtime.debugging.locating import Locator
+from tensoracle.runtime.debugging.subject import Candidate, Excerpt, Gauge, Subject
+from tensoracle.runtime.graphs.dims import by_pattern, unmatched
+from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays
+
+_log = logging.getLogger("tensoracle")
+FLOAT16_MAX = 65504.0
+# A magnitude above this is a mask's "minus infinity".
+_SENTINEL = 1e30
+# An error has jumped where it grows by this factor. Below this share of the default limit, it is rounding.
+_JUMP, _NOISE = 4, 1 / 6
+# A 16-bit kernel that is off by this much is not drifting.
+_GROSS = 0.5
+_WINDOWS = (1, 4, 16, 64)
+_FIRST_KEPT, _MOST_CURES = 3, 7
+
+
+@dataclass(frozen=True)
+class _Check:
+    """An engine's outputs, on the inputs and in the mode at which they came furthest over their limits."""
+
+    outputs: Mapping[str, Measurement]
+    excess: float
+    worst: str
+    case: int
+    mode: str
+    microseconds: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.excess <= 1
+
+
+class Search:
+    def __init__(self, subject: Subject, cases: Sequence[Arrays], limits: Mapping[str, float]) -> None:
+        """`cases` are sets of inputs. `limits` are by pattern of output names."""
+        self._subject, self._flow, self._cases = subject, subject.flow, cases
+        if not self._flow.outputs:
+            raise ArgumentError("the model computes none of its outputs, so there is no node to debug")
+        if unknown := unmatched(limits, self._flow.outputs):
+            raise ArgumentError(f"tolerance names {unknown[0]!r}, but the outputs are {self._flow.outputs}")
+        default = DEFAULT_LIMITS[subject.precision]
+        given = {name: by_pattern(limits, name) for name in self._flow.outputs}
+        self._limits = {name: default if limit is None else limit for name, limit in given.items()}
+        self._noise = _NOISE * default
+        self._surveys: dict[int, Mapping[str, Gauge]] = {}
+        self._trials = 0
+
+    def _engine(
+        self, why: str, cases: Sequence[Arrays], tensors: Sequence[str], keep: Collection[Node]
+    ) -> AbstractContextManager[Candidate]:
+        self._note_trial(why)
+        return self._subject.engine(cases, tensors, keep)
+
+    def _note_trial(self, why: str) -> None:
+        self._trials += 1
+        _log.info("trial %d: %s", self._trials, why)
+
+    def _check(self, keep: Collection[Node], *, timed: bool) -> _Check:
+        why = f"the engine with {len(keep)} more nodes in fp32" if keep else "the engine as it is"
+        checks = []
+        with self._engine(why, self._cases, self._flow.outputs, keep) as engine:
+            for mode in engine.modes:
+                for case, (inputs, answers) in enumerate(zip(self._cases, self._answers, strict=True)):
+                    found = engine.run(inputs, mode)
+                    outputs = {name: measure(found[name], answers[name]) for name in self._limits}
+                    excess, worst = max(
+                        (self._excess(name, one.error), name) for name, one in outputs.items()
+                    )
+                    checks.append(_Check(outputs, excess, worst, case, mode))
+                if not all(check.passed for check in checks):
+                    break
+            check = max(checks, key=lambda check: check.excess)
+            # The engine as it is gets timed if it is wrong, and a cure if it is right.
+            if timed and check.passed == bool(keep):
+                check = replace(check, microseconds=engine.microseconds(self._cases[0]))
+        return check
+
+    def _excess(self, name: str, error: float) -> float:
+        limit = self._limits[name]
+        return error / limit if limit else math.inf if error else 0.0
+
+    def _gauges(self, case: int) -> Mapping[str, Gauge]:
+        if case not in self._surveys:
+            self._surveys[case] = self._subject.survey(self._cases[case])
+        return self._surveys[case]
+
+    def _largest(self, node: Node, case: int) -> float:
+        gauges = self._gauges(case)
+        found = (gauges[name].largest for name in (*node.inputs, *node.outputs) if name in gauges)
+        return max((largest for largest in found if largest < _SENTINEL), default=0.0)
+
+    def _out_of_range(self, keep: Collection[Node], case: int, share: float = 1.0) -> list[Node]:
+        """The 16-bit nodes whose operands or results do not fit fp16, in their order."""
+        if self._subject.precision in ("bfloat16", "float32"):
+            return []
+        narrow = self._subject.narrow(keep)
+        return [
+            node
+            for node in self._flow.nodes
+            if node in narrow and self._largest(node, case) > share * FLOAT16_MAX
+        ]
+
+    def _locator(self, check: _Check, keep: Collection[Node]) -> Locator:
+        inputs, flow = self._cases[check.case], self._flow
+
+        def trial(tensors: Sequence[str]) -> dict[str, Measurement] | None:
+            why = f"{len(tensors)} tensors as outputs" if len(tensors) > 1 else f"cut at {tensors[0]!r}"
+            try:
+                with self._engine(why, [inputs], tensors, keep) as engine:
+                    found = engine.run(inputs, check.mode)
+            except (BuildError, SignatureError) as error:
+                _log.info("that trial could not be built: %s", error)
+                return None
+            expected = self._subject.reference(inputs, tensors)
+            return {
+                name: measure(found[name], expected[name], is_score=name in flow.scores) for name in tensors
+            }
+
+        sizes = {name: gauge.size for name, gauge in self._gauges(check.case).items()}
+        locator = Locator(flow, sizes, trial, check.outputs)
+        near = {
+            name
+            for node in self._out_of_range(keep, check.case)[:4]
+            for name in (*node.outputs, *flow.sources(node))
+        }
+        hints = flow.in_order(near & flow.readable)
+        locator.survey(
+            hints, None if check.passed else check.worst, self._threshold(check.outputs[check.worst].error)
+        )
+        return locator
+
+    def _threshold(self, error: float) -> float:
+        """Between a right tensor and a wrong one, on the way to one with this error."""
+        return min(max(min(error, 1) / (2 * _JUMP), self._noise), error / 2)
+
+    def _reproduce(self, fault: Fault, case: int, keep: Collection[Node]) -> tuple[Excerpt | None, bool]:
+        """The fewest nodes up to the fault that TensorRT gets wrong, and whether it does so in fp32."""
+        tensor = fault.tensor
+        subject, flow, node = self._subject, self._flow, self._flow.producers[tensor]
+        is_narrow = node in subject.narrow(keep)
+        tried: set[tuple[int, bool]] = set()
+
+        def shows(size: int, *, in_fp32: bool) -> Excerpt | None:
+            nodes = flow.leading_to(node, size)
+            # A sum of squares inside a node can overflow although all its tensors fit.
+            risky = subject.precision == "float16" and any(
+                self._largest(one, case) ** 2 > FLOAT16_MAX for one in nodes
+            )
+            if (len(nodes), in_fp32) in tried or (risky and not in_fp32):
+                return None
+            tried.add((len(nodes), in_fp32))
+            excerpt = subject.excerpt(self._cases[case], nodes, tensor, None if in_fp32 else keep)
+            if excerpt is None:
+                return None
+            self._note_trial(
+                f"{len(nodes)} nodes by themselves, in {'float32' if in_fp32 else subject.precision}"
+            )
+            rounding = ROUNDING["float16" if in_fp32 or subject.precision != "bfloat16" else "bfloat16"]
+            limit = DEFAULT_LIMITS["float32"] if in_fp32 else _GROSS
+            return excerpt if is_miscomputed(excerpt, limit, rounding, may_overflow=not in_fp32) else None
+
+        sizes = _WINDOWS[:1] if is_narrow and not fault.hidden else _WINDOWS
+        found = smallest_showing(sizes, lambda size: shows(size, in_fp32=True))
+        if found or subject.precision == "float32" or fault.error <= _GROSS:
+            return found, True
+        return smallest_showing(sizes, lambda size: shows(size, in_fp32=False)), False
+
+    def _explain(
+        self, locator: Locator, tensor: str, case: int, keep: Collection[Node], stem: Path | None
+    ) -> Fault:
+        node, error = self._flow.producers[tensor], locator.readings[tensor].error
+        before = locator.worst_source(tensor)[1]
+        # Where the graph was cut, an overflow may lie anywhere in the fused group that ends here.
+        group = self._flow.leading_to(node, _WINDOWS[2] if locator.hidden else 1)
+        beyond = set(group) & set(self._out_of_range(keep, case))
+        if beyond:
+            node = min(beyond, key=lambda one: one.position)
+        fault = Fault(
+            *("drift", node.position, tensor, node.name, node.operator, node.module, node.place),
+            *(error, before, self._largest(node, case), locator.hidden),
+        )
+        if beyond:
+            return replace(fault, kind="overflow")
+        excerpt, in_fp32 = self._reproduce(fault, case, keep) if error > _JUMP * before else (None, False)
+        if excerpt:
+            return replace(
+                fault, kind="operator", in_fp32=in_fp32, files=tuple(excerpt.save(stem)) if stem else ()
+            )
+        return replace(fault, kind="overflow") if error == math.inf else fault
+
+    def _find(self, locator: Locator, check: _Check, keep: Collection[Node], stem: Path | None) -> Fault:
+        tensor = locator.first_wrong(check.worst, self._threshold(check.outputs[check.worst].error))
+        source, error = locator.worst_source(tensor)
+        if source is not None and error > 2 * self._noise and not self._is_overflow(tensor, check.case, keep):
+            # The node may only magnify what an earlier one did, which had been diluted since.
+            earlier = locator.first_wrong(source, self._noise)
+            if locator.readings[earlier].error > _JUMP * locator.worst_source(earlier)[1]:
+                tensor = earlier
+        return self._explain(locator, tensor, check.case, keep, stem)
+
+    def _is_overflow(self, tensor: str, case: int, keep: Collection[Node]) -> bool:
+        return self._flow.producers[tensor] in self._out_of_range(keep, case)
+
+    def _export_fault(self, check: _Check) -> Fault | None:
+        """The reference for the inner tensors must itself give the right answers."""
+        if self._subject.answers_by_reference:
+            return None
+        name, node = check.worst, self._flow.producers[check.worst]
+        found = measure(
+            self._subject.reference(self._cases[check.case], [name])[name], self._answers[check.case][name]
+        )
+        if found.error <= self._limits[name]:
+            return None
+        where = (node.position, name, node.name, node.operator, node.module, node.place)
+        return Fault("export", *where, found.error, 0.0, found.largest, False)
+
+    def _cure(self, first: _Check, faults: list[Fault], stem: Path | None) -> Cure | None:
+        """Each fault that shows when those before it are cured is added to `faults`."""
+        subject, flow = self._subject, self._flow
+        narrow, fault, case, width = subject.narrow(()), faults[0], first.case, _FIRST_KEPT
+        keep: set[Node] = set()
+        for _ in range(_MOST_CURES):
+            if fault.in_fp32:
+                return None
+            node, more = flow.nodes[fault.position], set[Node]()
+            if fault.kind == "overflow":
+                # Other inputs will come nearer the limit than these.
+                more = {
+                    *self._out_of_range(keep, case, 0.9),
+                    *([node] if node in subject.narrow(keep) else []),
+                }
+            while not more - keep:
+                more = set(flow.leading_to(node, width)) & narrow
+                if not more - keep and width >= len(flow.nodes):
+                    return None
+                width *= 1 if more - keep else _JUMP
+            keep |= more
+            try:
+                check = self._check(keep, timed=True)
+            except BuildError as error:
+                _log.warning("the engine with those nodes in fp32 could not be built: %s", error)
+                return None
+            if check.passed:
+                error_left = check.outputs[check.worst].error
+                moved = len(narrow - subject.narrow(keep))
+                return Cure(subject.patterns(keep), moved, error_left, check.microseconds, first.microseconds)
+            if subject.can_mark(keep):
+                fault, case = self._find(self._locator(check, keep), check, keep, stem), check.case
+            is_new = flow.nodes[fault.position] not in keep and fault.error > _JUMP * fault.input_error
+            known = [index for index, one in enumerate(faults) if one.position == fault.position]
+            if known and fault.kind == "operator":
+                faults[known[0]] = fault
+            elif not known and (is_new or fault.kind == "operator"):
+                faults.append(fault)
+            # An error that creeps up along the graph needs ever more of it in fp32.
+            width = _FIRST_KEPT if is_new and not known else width * _JUMP
+        return None
+
+    def run(self, *, cure: bool, stem: Path | None, table: bool = True) -> Diagnosis:
+        """A model that shows a fault of TensorRT's is written at `stem`. `table` is for a sound model too."""
+        subject, flow, start = self._subject, self._flow, time.perf_counter()
+        self._answers = [subject.answers(inputs) for inputs in self._cases]
+        check = self._check((), timed=cure)
+        faults = [] if check.passed else list(filter(None, [self._export_fault(check)]))
+        measured, remedy = check.outputs, None
+        if not faults and (table or not check.passed):
+            locator = self._locator(check, ())
+            if not check.passed:
+                faults.append(self._find(locator, check, (), stem))
+                remedy = self._cure(check, faults, stem) if cure else None
+            measured = locator.readings
+        readings = [
+            Reading(node.position, name, node.name, node.operator, node.module, one.error, one.largest)
+            for name in flow.in_order(measured)
+            for node, one in [(flow.producers[name], measured[name])]
+        ]
+        answers = self._answers[check.case]
+        outputs = {
+            name: OutputError(one.error, self._limits[name], bool(np.isfinite(answers[name]).all()))
+            for name, one in check.outputs.items()
+        }
+        return Diagnosis(
+            *(
+                check.passed,
+                subject.precision,
+                subject.source,
+                outputs,
+                tuple(faults),
+                remedy,
+                tuple(readings),
+            ),
+            *(len(flow.nodes), self._trials, time.perf_counter() - start, subject.takes_keep_fp32),
+        )

@@ -1,0 +1,64 @@
+"""Timing an engine's layers, and its whole call."""
+
+import copy
+import numbers
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from tensoracle.core import ArgumentError, ExecutionError
+from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.backend.layer_timer import LayerTimer
+from tensoracle.runtime.device_arrays import to_device, to_host
+from tensoracle.runtime.execution import Execution
+from tensoracle.runtime.profiling.layers import LayerProfile
+from tensoracle.runtime.profiling.records import layers_of
+
+# Enough for `run` to capture its CUDA graph.
+_SETTLING_CALLS = 8
+_WARMING_RUNS = 3
+
+
+def time_call(execution: Execution, inputs: Mapping[str, Any], runs: int) -> tuple[float, bool]:
+    """The median microseconds of a call and its wait, and whether it was a replay. The inputs are NumPy's."""
+    outputs, device = execution.run(inputs), execution._device
+    with DeviceScope(device), ExitStack() as memory:
+        # Shape tensors are read on the host.
+        placed = {
+            name: to_device(array, device, memory)
+            if isinstance(array, np.ndarray) and not execution._inputs[name]["shape_tensor"]
+            else array
+            for name, array in inputs.items()
+        }
+        out = {name: to_device(np.asarray(array), device, memory) for name, array in outputs.items()}
+        seconds = []
+        for _ in range(_SETTLING_CALLS + runs):
+            replays, start = execution.statistics.replays, time.perf_counter()
+            execution.run(placed, out=out)
+            seconds.append(time.perf_counter() - start)
+        return 1e6 * statistics.median(seconds[_SETTLING_CALLS:]), execution.statistics.replays > replays
+
+
+def profile_layers(create: Callable[..., Execution], inputs: Mapping[str, Any], runs: int) -> LayerProfile:
+    """`create(cuda_graphs=...)` makes an execution of the engine."""
+    if not isinstance(runs, numbers.Integral) or runs < 1:
+        raise ArgumentError(f"runs is {runs!r}; it must be an integer above 0")
+    if isinstance(inputs, Mapping):
+        # Copies, since an engine may write over its inputs.
+        inputs = {name: copy.copy(to_host(array)) for name, array in inputs.items()}
+    with create(cuda_graphs=True) as execution:
+        call, replayed = time_call(execution, inputs, runs)
+    # The timer outlives the contexts, which point to its profiler.
+    timer = LayerTimer()
+    with create(cuda_graphs=False) as execution, timer:
+        for _ in range(_WARMING_RUNS + runs):
+            execution.run(inputs)
+    if not any(timer.runs):
+        raise ExecutionError(
+            "TensorRT reported no layer's time; the plan may have been built without layer names"
+        )
+    return LayerProfile(layers_of(timer.runs[-runs:], timer.layers), call, replayed, runs)

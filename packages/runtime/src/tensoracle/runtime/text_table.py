@@ -1,0 +1,19 @@
+"""Columns of text."""
+
+from collections.abc import Iterable, Sequence
+
+
+def table(alignments: str, rows: Iterable[Sequence[str]]) -> list[str]:
+    """`alignments` has a `<` or a `>` for each column."""
+    listed = list(rows)
+    widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+    return [
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)
+        ).rstrip()
+        for row in listed
+    ]
+
+
+def abridged(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
