@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ ROUNDS, CALLS = 10, 30
 Call = Callable[[], Any]
 
 
-def time_in_turns(contenders: dict[str, Call], wait: Call) -> dict[str, dict[str, float]]:
+def time_in_turns(contenders: Mapping[str, Call], wait: Call) -> dict[str, dict[str, float]]:
     """Median microseconds until the result, and until the call returns. Contenders take turns, to share any drift."""
     latency: dict[str, list[float]] = {name: [] for name in contenders}
     host: dict[str, list[float]] = {name: [] for name in contenders}
