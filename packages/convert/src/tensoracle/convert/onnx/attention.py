@@ -1,8 +1,126 @@
-"""The Attention nodes of a PyTorch export."""
+"""ONNX's Attention operator."""
 
+import numpy as np
 import onnx_ir as ir
+
+from tensoracle.convert.onnx.editing import Editor
+from tensoracle.convert.onnx.linear import linear_of
+from tensoracle.convert.onnx.masks import mask_bound
+from tensoracle.convert.onnx.matching import (
+    nodes_of,
+    only_reader,
+    operands,
+    permutation,
+    rank,
+    same_leading_axes,
+    scalar,
+    size,
+)
+
+# From (batch, token, head, width) to (batch, head, token, width), and back.
+HEADS = [0, 2, 1, 3]
+_WRITTEN_OUT = {"scale", "is_causal", "q_num_heads", "kv_num_heads"}
 
 
 def has_fp32_attention(model: ir.Model) -> bool:
     nodes = model.graph.all_nodes()
     return any(node.op_type == "Attention" and node.outputs[0].dtype == ir.DataType.FLOAT for node in nodes)
+
+
+def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Finite, so that a row that is wholly masked gives no NaN."""
+    lowest, zero = (
+        editor.constant(ir.tensor(np.array(number, dtype.numpy())), "mask_level")
+        for number in (-mask_bound(dtype), 0)
+    )
+    if mask.dtype == ir.DataType.BOOL:
+        return editor.add(node, "Where", [mask, zero, lowest], dtype)
+    return editor.apply(node, "Max", mask, lowest)
+
+
+def _for_each_query_head(editor: Editor, node: ir.Node, shared: ir.Value, heads: int) -> ir.Value:
+    own, width = size(shared, 1), size(shared, 3)
+    if own is None or own == heads:
+        return shared
+    groups = editor.apply(
+        node, "Expand", editor.apply(node, "Unsqueeze", shared, [2]), [1, 1, heads // own, 1, 1]
+    )
+    return editor.apply(node, "Reshape", groups, [0, heads, -1, width])
+
+
+def _causal(editor: Editor, node: ir.Node, query: ir.Value, key: ir.Value) -> ir.Value:
+    int64 = ir.DataType.INT64
+    zero, one = (editor.constant(ir.tensor(np.array(number)), "count") for number in (0, 1))
+    lengths = (
+        editor.apply(node, "Gather", editor.add(node, "Shape", [own], int64), np.array(2))
+        for own in (query, key)
+    )
+    rows, columns = (editor.apply(node, "Range", zero, length, one) for length in lengths)
+    return editor.add(
+        node, "GreaterOrEqual", [editor.apply(node, "Unsqueeze", rows, [1]), columns], ir.DataType.BOOL
+    )
+
+
+def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
+    """Moves the zeroing of masked rows behind the output's projection, where it joins a kernel that runs anyway."""
+    choice = only_reader(result, "Where")
+    if choice is None or operands(choice)[1] is not result or scalar(operands(choice)[2]) != 0:
+        return
+    kept, merged = operands(choice)[0], only_reader(choice.outputs[0], "Transpose")
+    if (
+        rank(kept) != 4
+        or (size(kept, 1), size(kept, 3)) != (1, 1)
+        or not merged
+        or permutation(merged) != HEADS
+    ):
+        return
+    joined = only_reader(merged.outputs[0], "Reshape")
+    if (
+        not joined
+        or rank(joined.outputs[0]) != 3
+        or not same_leading_axes(*joined.outputs, *merged.outputs, 2)
+    ):
+        return
+    layer = linear_of(only_reader(joined.outputs[0], "MatMul"))
+    if layer is None or result.dtype is None:
+        return
+    choice.outputs[0].replace_all_uses_with(result)
+    product = layer.product
+    factor = editor.cast(product, editor.apply(product, "Squeeze", kept, [1]), result.dtype)
+    factor.shape = ir.Shape([own for axis, own in enumerate(kept.shape or ()) if axis != 1])
+    editor.follow(product, editor.apply(product, "Mul", product.outputs[0], factor))
+
+
+def write_out_attention(model: ir.Model) -> None:
+    """Writes each Attention as its two products and its softmax.
+
+    TensorRT fuses both forms, but only in this one can the kernel read and write the layout of the projections.
+    """
+    editor = Editor(model)
+    masks: dict[ir.Value, ir.Value] = {}
+    for node in nodes_of(model, "Attention"):
+        query, key, value, *given = operands(node)
+        dtype, heads, width = query.dtype, size(query, 1), size(query, 3)
+        settings = {name for name, own in node.attributes.items() if own.value}
+        if any(node.inputs[4:]) or len(node.outputs) > 1 or settings - _WRITTEN_OUT:
+            continue
+        if not (dtype and heads and width and all(size(own, 1) and size(own, 3) for own in (key, value))):
+            continue
+        if any(mask.dtype not in (dtype, ir.DataType.BOOL) for mask in given):
+            continue
+        if "is_causal" in settings:
+            given.append(_causal(editor, node, query, key))
+        key, value = (_for_each_query_head(editor, node, own, heads) for own in (key, value))
+        turned = editor.apply(node, "Transpose", key, perm=[0, 1, 3, 2])
+        turned.shape = key.shape and ir.Shape([key.shape[axis] for axis in (0, 1, 3, 2)])
+        scores = editor.apply(node, "MatMul", query, turned)
+        if (scale := node.attributes.get_float("scale", width**-0.5)) != 1:
+            scores = editor.apply(node, "Mul", scores, scale)
+        for mask in given:
+            if mask not in masks:
+                masks[mask] = _additive(editor, node, mask, dtype)
+            scores = editor.apply(node, "Add", scores, masks[mask])
+        result = editor.apply(node, "MatMul", editor.apply(node, "Softmax", scores, axis=-1), value)
+        editor.replace(node.outputs[0], result)
+        model.graph.remove(node, safe=True)
+        _defer_zeroing(editor, result)

@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+
+_MAX_STEM = 120
 
 
 class Editor:
@@ -42,7 +45,7 @@ class Editor:
         **attributes: Any,
     ) -> ir.Value:
         """Puts a node before the node `where`, or at the end of the graph `where`. Returns its one output."""
-        name = self.fresh_name(f"{inputs[0].name}/{op}")
+        name = self.fresh_name(f"{(inputs[0].name or '')[:_MAX_STEM]}/{op}")
         output = ir.Value(name=name, type=ir.TensorType(dtype))
         node = ir.node(op, inputs, attributes, outputs=[output], name=name)
         if isinstance(where, ir.Graph):
@@ -50,6 +53,26 @@ class Editor:
         else:
             where.prepend(node)
         return output
+
+    def apply(self, where: ir.Node, op: str, first: ir.Value, *others: Any, **attributes: Any) -> ir.Value:
+        """As `add`, for a result of `first`'s type. Among `others`, a list is integers, and any other number or
+        array a constant of that type.
+        """
+        dtype = first.dtype
+        assert dtype is not None
+
+        def operand(given: Any) -> ir.Value:
+            if isinstance(given, ir.Value):
+                return given
+            array = np.array(given, np.int64 if isinstance(given, list) else dtype.numpy(), order="C")
+            return self.constant(ir.tensor(array), f"{(first.name or '')[:_MAX_STEM]}/{op}/constant")
+
+        return self.add(where, op, [first, *map(operand, others)], dtype, **attributes)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """`new`, which a new node computes, takes over the name, the shape and the uses of `old`."""
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        old.name, new.name, new.shape = new.name, old.name, old.shape
 
     def cast(self, where: ir.Node | ir.Graph, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         result = self.add(where, "Cast", [value], dtype, to=int(dtype))

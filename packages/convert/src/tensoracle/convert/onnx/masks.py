@@ -43,13 +43,17 @@ def _clamped(tensor: ir.TensorProtocol | None, bound: float) -> ir.TensorProtoco
     return ir.tensor(np.where(beyond, np.copysign(bound, values), values).astype(tensor.dtype.numpy()))
 
 
+def mask_bound(dtype: ir.DataType) -> float:
+    """Half of the type's range, so that a score or a second mask can be added."""
+    return float(ml_dtypes.finfo(dtype.numpy()).max) / 2
+
+
 def clamp_masks(model: ir.Model, target: ir.DataType) -> None:
     """Brings such constants into `target`'s range, where they only ever reach a softmax.
 
-    Rounded to an infinity, one would make NaN of `0 * mask` and of a row that is wholly masked. The bound is half
-    of the type's, so that a score or a second mask can be added.
+    Rounded to an infinity, one would make NaN of `0 * mask` and of a row that is wholly masked.
     """
-    bound, editor = float(ml_dtypes.finfo(target.numpy()).max) / 2, Editor(model)
+    bound, editor = mask_bound(target), Editor(model)
     nodes = [node for node in model.graph.all_nodes() if node.op_type in _PASSES | _ENDS]
     masked: set[ir.Node] = set()
     # A comparison with the sentinel must see it as the mask now has it, so those come last.

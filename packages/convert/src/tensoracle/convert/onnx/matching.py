@@ -1,0 +1,93 @@
+"""Questions that a rewrite asks about the neighbours of a value."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tensoracle.convert.onnx.element_types import BFLOAT16, FLOAT16
+
+
+def nodes_of(model: ir.Model, *ops: str) -> list[ir.Node]:
+    """Those of the main graph that compute in 16 bits. What `keep_fp32` names is thus never among them."""
+    return [
+        node for node in model.graph if is_op(node, *ops) and node.outputs[0].dtype in (FLOAT16, BFLOAT16)
+    ]
+
+
+def is_op(node: ir.Node | None, *ops: str) -> bool:
+    return node is not None and not node.domain and node.op_type in ops
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, up to the first that is left out."""
+    inputs = [*node.inputs, None]
+    return [value for value in inputs[: inputs.index(None)] if value is not None]
+
+
+def constant(value: ir.Value) -> NDArray[Any] | None:
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def is_constant(value: ir.Value) -> bool:
+    return ir.convenience.get_const_tensor(value) is not None
+
+
+def scalar(value: ir.Value) -> float | None:
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None or tensor.size != 1 else float(np.ravel(tensor.numpy())[0])
+
+
+def made_by(value: ir.Value, *ops: str) -> ir.Node | None:
+    return node if is_op(node := value.producer(), *ops) else None
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """The nodes that use more of it than its shape."""
+    return [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
+
+
+def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
+    found = readers(value)
+    alone = len(found) == 1 and not value.is_graph_output() and found[0].graph is value.graph
+    return found[0] if alone and is_op(found[0], *ops) else None
+
+
+def rank(value: ir.Value) -> int | None:
+    return None if value.shape is None else len(value.shape)
+
+
+def size(value: ir.Value, axis: int) -> int | None:
+    """None unless it is fixed."""
+    found = (
+        value.shape[axis]
+        if value.shape is not None and -len(value.shape) <= axis < len(value.shape)
+        else None
+    )
+    return found if isinstance(found, int) else None
+
+
+def same_leading_axes(one: ir.Value, other: ir.Value, count: int) -> bool:
+    """Whether the first `count` sizes of the two are known to be equal."""
+    if one.shape is None or other.shape is None or min(len(one.shape), len(other.shape)) < count:
+        return False
+    return all(
+        one.shape[axis] == other.shape[axis] and not one.shape.is_unknown_dim(axis) for axis in range(count)
+    )
+
+
+def permutation(node: ir.Node) -> list[int]:
+    """That of a Transpose. Empty for the default one."""
+    return list(node.attributes.get_ints("perm", ()))
+
+
+def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+    """The operand and the factor, if the node multiplies or divides by one constant number."""
+    if node is None or not is_op(node, "Mul", "Div"):
+        return None
+    left, right = operands(node)
+    if factor := scalar(right):
+        return left, factor if node.op_type == "Mul" else 1 / factor
+    return (right, factor) if node.op_type == "Mul" and (factor := scalar(left)) else None
