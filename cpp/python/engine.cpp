@@ -145,6 +145,15 @@ std::unique_ptr<held_engine> load_engine(held_entry& entry, int device, const ch
   return engine;
 }
 
+// `change()` says whether it has left the engine whole.
+void change_engine(const held_engine& engine, nb::handle change) {
+  const auto call_change = [](void* user, int32_t* spoiled) {
+    const held_gil gil;
+    return detail::thread_barrier::run([&] { *spoiled = (*static_cast<nb::handle*>(user))().is(Py_False); });
+  };
+  with_backend([&] { detail::call(tensoracle_engine_change, engine.handle.get(), +call_change, &change); });
+}
+
 std::unique_ptr<held_activations> make_activations(int device, uint64_t size) {
   auto made = std::make_unique<held_activations>();
   with_backend([&] {
@@ -160,6 +169,7 @@ const part engines([](nb::module_& m) {
            [](const held_engine& self) {
              return std::string(document::from(tensoracle_engine_describe, self.handle.get()).json());
            })
+      .def("change", &change_engine, "change"_a)
       .def("check_samples", [](const held_engine& self) {
         with_backend([&] { detail::call(tensoracle_engine_check_samples, self.handle.get()); });
       });

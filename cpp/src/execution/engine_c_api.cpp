@@ -69,6 +69,7 @@ std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<Loade
   const ContextPolicy policy =
       plan_contexts(options.specialization, engine->backend->compiles_kernels(), signature->ranged());
   ContextPool contexts(engine, signature, activations_for(*engine, options.activations), policy);
+  const auto joining = engine->callers.join(contexts.activations.queue);
   contexts.make_first();
   auto handle = std::make_unique<tensoracle_execution>();
   handle->execution = std::make_shared<Execution>(std::move(contexts), !options.no_cuda_graphs, move_graphs);
@@ -118,6 +119,28 @@ tensoracle_status tensoracle_engine_check_samples(tensoracle_engine* engine, ten
     // The kernels that a recurring shape will get, compiled once.
     options.specialization = TENSORACLE_SPECIALIZE_EAGER;
     check_samples(*loaded->entry, *make_execution(loaded, options)->execution);
+  });
+}
+
+tensoracle_status tensoracle_engine_change(tensoracle_engine* engine, int (*change)(void*, int32_t*),
+                                           void* user, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(change, "change");
+    const CallScope call;
+    const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
+    const cuda::ContextScope device(loaded->cuda_context);
+    CaptureLock::refuse_if_held();
+    const Callers::Pause pause(loaded->callers);
+    const auto turn = loaded->backend->turn();
+    // The raw level and the callers' own graphs run on streams that are not known here. A wait for the whole
+    // device would break a capture.
+    const CaptureLock no_capture;
+    cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
+    int32_t spoiled = loaded->spoiled;
+    const int result = change(user, &spoiled);
+    loaded->spoiled = spoiled != 0;
+    cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
+    BackendCalls::check(result);
   });
 }
 

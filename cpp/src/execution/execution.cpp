@@ -31,6 +31,10 @@ Execution::Turn::Turn(Execution& execution) : execution_(execution), device_(exe
   }
   lock_ = std::unique_lock(queue.mutex);
   execution.check_open();
+  if (execution.parts_->contexts.engine->spoiled) {
+    throw Error(TENSORACLE_BAD_STATE,
+                "a refit of this engine failed halfway; refit it again, or open another", "spoiled");
+  }
   queue.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
 }
 

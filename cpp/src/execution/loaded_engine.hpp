@@ -5,6 +5,7 @@
 
 #include "cuda/driver.hpp"
 #include "execution/kernel_store.hpp"
+#include "execution/pause.hpp"
 #include "signature/signature.hpp"
 
 namespace tensoracle::core {
@@ -27,6 +28,8 @@ struct LoadedEngine {
   uint64_t activation_bytes = 0;
   bool has_plugins = false;
   std::optional<KernelStore> kernels;
+  Callers callers;
+  std::atomic<bool> spoiled{false};  // a refit failed halfway
 };
 
 }  // namespace tensoracle::core

@@ -70,6 +70,9 @@ class Execution:
         finally:
             self.busy.release()
 
+    def warm_up(self):
+        self.warm = True
+
     def set_input_shapes(self, shapes):
         self._check(shapes)
         self.shapes = {"each": shapes["ids"], "total": shapes["ids"][:1]}
@@ -91,7 +94,7 @@ class Engine:
         self.profiles, self.factor, self.shape_inputs = profiles(*buckets, **sizes), factor, []
         self.inputs = dict.fromkeys(("ids", "mask"), TensorSpec(np.dtype("int32"), (-1, -1)))
         self.outputs = {"each": self.inputs["ids"], "total": TensorSpec(np.dtype("int32"), (-1,))}
-        self.batches, self.executions = [], []
+        self.batches, self.executions, self.buckets = [], [], self.profiles[1:]
         self.gate, self.entered = threading.Event(), threading.Semaphore(0)
         self.gate.set()
 

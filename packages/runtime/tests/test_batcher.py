@@ -57,7 +57,7 @@ def all_right(futures, requests, factor=2):
     ("buckets", "options", "asked", "run"),
     [
         (((1, 4, 8), (16, 64)), {"pad": PAD}, (2, 17), (4, 64)),
-        (((1, 4, 8), (16, 64)), {"pad": {"*": 0}}, (1, 16), (1, 16)),
+        (((1, 4, 8), (16, 64)), {"pad": 0}, (1, 16), (1, 16)),
         (((1, 4, 8), (16, 64)), {}, (3, 16), (4, 16)),
         (((1, 4, 8), (16, 64)), {}, (2, 17), (2, 17)),
         (((1, 6), ()), {"pad": PAD}, (2, 17), (6, 32)),
@@ -179,7 +179,8 @@ def test_what_cannot_be_served_is_refused_when_the_batcher_is_made(engine):
         ({"pad": {"idz": 0}}, "pad names 'idz'"),
         ({"pad": {"ids": 0}}, "no value for 'mask'"),
         ({"pad": {"*": 0.5}}, "cannot represent"),
-        ({"pad": 0}, "maps input names"),
+        ({"pad": {0: 0}}, "maps input names"),
+        ({"pad": [0, 1]}, "give one number"),
         ({"max_queue": 0}, "max_queue is 0"),
         ({"max_batch": 1.5}, "max_batch is 1.5"),
     ]:
@@ -233,7 +234,7 @@ def test_close_finishes_what_was_accepted_and_refuses_more(engine):
     threading.Timer(0.02, engine.gate.set).start()
     batcher.close()
     assert all(future.done() and is_right(future.result(), tokens(1, 7)) for future in futures)
-    assert [execution.closed for execution in engine.executions] == [True, True]
+    assert [execution.warm and execution.closed for execution in engine.executions] == [True, True]
     with pytest.raises(StateError, match="closed"):
         batcher.submit(tokens(1, 7))
     batcher.close()

@@ -31,6 +31,14 @@ TENSORACLE_API tensoracle_status tensoracle_engine_describe(const tensoracle_eng
 TENSORACLE_API tensoracle_status tensoracle_engine_check_samples(tensoracle_engine* engine,
                                                                  tensoracle_error** error);
 
+/* Calls `change`, on this thread with the device current, while no execution of the engine is in a call and
+ * the GPU has finished all its work: the time to refit the plan. `change` returns 0, or nonzero to fail the
+ * call with TENSORACLE_CALLBACK_FAILED. If it leaves `*spoiled` nonzero, the weights are a mixture, and the
+ * executions refuse every call until a later change sets it to 0. */
+TENSORACLE_API tensoracle_status tensoracle_engine_change(tensoracle_engine* engine,
+                                                          int (*change)(void* user, int32_t* spoiled),
+                                                          void* user, tensoracle_error** error);
+
 /* Saves the kernels that TensorRT-RTX has compiled, merged with those of other processes. */
 TENSORACLE_API tensoracle_status tensoracle_engine_save_kernels(tensoracle_engine* engine,
                                                                 tensoracle_error** error);

@@ -4,13 +4,16 @@ import json
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tensoracle.core import ArgumentError, StateError, _native
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaration import Range, Shape, TensorSpec
 from tensoracle.runtime.entry import Entry
 from tensoracle.runtime.execution import Execution, Pad, Specialization
+
+if TYPE_CHECKING:
+    from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 
 _RUN_KEYWORDS = ("out", "stream", "cast")
 
@@ -28,6 +31,9 @@ class Engine:
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
         self._pad: Pad | None = None  # for the executions that it keeps
+        # For a refittable engine: its backend's side, and the options that it was opened with.
+        self._plan: LoadedEngine | None = None
+        self._options: Mapping[str, Any] = {}
         self.entry = entry
         self.device = device
 
@@ -144,6 +150,21 @@ class Engine:
         """`Execution.warm_up`, on this thread's execution. Others compile nothing then, but capture their graphs."""
         (getattr(self._threads, "execution", None) or self._execution_for_thread()).warm_up()
 
+    def refit(self, graph: Any, **options: Any) -> None:
+        """Gives this engine, which must be `refittable`, the weights of another checkpoint, in place.
+
+        The arguments are `open_engine`'s. Those left out are as when it was opened, except `samples`. The new entry
+        is first saved and checked, and becomes `entry`. Calls on other threads wait while the weights are copied, so
+        each answers with the old ones or with the new; executions, their graphs and their state stay.
+
+        Raises RefitError if the new weights need an engine of their own, and what `open_engine` does. The engine
+        then keeps its weights.
+        """
+        # That module makes engines.
+        from tensoracle.runtime.refitting import refit_engine
+
+        refit_engine(self, graph, options)
+
     def _pad_calls(self, pad: Pad) -> None:
         """Before the first call. It makes this thread's execution, so that a wrong `pad` fails here."""
         self._pad = pad
@@ -160,7 +181,7 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the engine. Its GPU memory is freed once the executions that you created are closed too."""
-        self._loaded = None
+        self._loaded = self._plan = None
         while True:
             try:
                 execution = self._kept.pop()

@@ -7,8 +7,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar, Unpack
 
 from tensoracle.core import (
     ArgumentError,
@@ -18,6 +18,7 @@ from tensoracle.core import (
     LoadError,
     MissingFileError,
     NoGpuError,
+    SampleCheckError,
     TensoracleError,
     Weights,
     _native,
@@ -52,6 +53,7 @@ from tensoracle.runtime.remote import RemoteTier, remote_tier
 _log = logging.getLogger("tensoracle")
 _started_devices: set[int] = set()
 _MAX_ANSWERS = 32
+_Result = TypeVar("_Result")
 
 
 def _start_cuda(device: int | None) -> int:
@@ -79,13 +81,21 @@ def _opened(graph: GraphFunction | TorchGraph, options: EngineOptions) -> Graph:
 
 
 def _resolve(
-    graph: Graph, options: EngineOptions, remote: RemoteTier | None, *, will_load: bool
+    graph: Graph,
+    options: EngineOptions,
+    remote: RemoteTier | None,
+    *,
+    will_load: bool,
+    kept: list[Build] | None = None,
 ) -> _native.Entry:
-    """A graph that disowns the entry under its key goes on to the next key of a series. So both entries stay."""
+    """A graph that disowns the entry under its key goes on to the next key of a series. So both entries stay.
+
+    `kept` gains each Build, which the caller then releases.
+    """
     options, facts = graph.declared(options), graph.identify()
     model = facts
     for count in range(1, _MAX_ANSWERS + 1):
-        native = _resolve_key(graph, options, model, remote, will_load=will_load)
+        native = _resolve_key(graph, options, model, remote, will_load=will_load, kept=kept)
         why = None if describe_entry(native).built else graph.disowns(native)
         if why is None:
             return native
@@ -105,10 +115,11 @@ def _resolve_key(
     remote: RemoteTier | None,
     *,
     will_load: bool,
+    kept: list[Build] | None,
 ) -> _native.Entry:
     backend = active_backend()
     request = make_request(graph, options, backend.describe(), will_load=will_load, model=model)
-    build = Build(backend, graph, request)
+    build = Build(backend, graph, request, keeps=kept is not None)
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
         register_plugins(options.get("plugins") or ())
@@ -119,8 +130,15 @@ def _resolve_key(
 
     try:
         return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
+    except NoGpuError as error:
+        if not options.get("refittable"):
+            raise
+        raise NoGpuError(f"building or refitting a refittable engine needs a GPU, but {error}") from None
     finally:
-        build.release()
+        if kept is None:
+            build.release()
+        else:
+            kept.append(build)
 
 
 def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
@@ -132,23 +150,54 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
         saved = f" The engine is at {entry.path}." if entry.path else ""
         raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
     register_plugins(entry.plugins)
-    loaded = _native.load_engine(
-        native, device, json.dumps(encode_io(io)), LoadedEngine(backend, native, entry), backend.is_rtx
-    )
+    plan = LoadedEngine(backend, native, entry)
+    loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
     timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
     loaded.check_samples()
-    return Engine(loaded, dataclasses.replace(entry, timings=timings), device)
+    engine = Engine(loaded, dataclasses.replace(entry, timings=timings), device)
+    if entry.identity["settings"].get("refittable"):
+        engine._plan = plan
+    return engine
+
+
+def _resolve_and_use(
+    graph: Graph,
+    options: EngineOptions,
+    remote: RemoteTier | None,
+    use: Callable[[_native.Entry], _Result],
+    *,
+    will_load: bool,
+) -> _Result:
+    """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead."""
+
+    def resolve(given: EngineOptions) -> _native.Entry:
+        return _resolve(graph, given, remote, will_load=will_load)
+
+    def use_or_build(native: _native.Entry) -> _Result:
+        try:
+            return use(native)
+        except SampleCheckError as error:
+            entry = describe_entry(native)
+            if not (entry.built and entry.refitted_from):
+                raise
+            _log.warning("%s\nIt was refitted, so it is built instead.", error)
+        return use(resolve(options | {"force_rebuild": True}))
+
+    return automatic.with_cure(graph, options, resolve, use_or_build)
 
 
 def open_graph(graph: Graph, options: EngineOptions) -> Engine:
     device = _start_cuda(options.get("device"))
     remote = remote_tier(options)
-    engine = automatic.with_cure(
+    engine = _resolve_and_use(
         graph,
         options | {"device": device},
-        lambda given: _resolve(graph, given, remote, will_load=True),
+        remote,
         lambda native: _load(native, device, options.get("io")),
+        will_load=True,
     )
+    if engine._plan is not None:
+        engine._options = options
     if remote is not None and remote.will_push(engine.entry):
         remote.push(engine.entry)
     return engine
@@ -198,13 +247,12 @@ def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOpti
         entry = describe_entry(native)
         pushes = remote is not None and remote.will_push(entry)
         wants_check = pushes or options.get("verify") not in (None, False) or automatic.is_automatic(opened)
+        wants_check |= entry.built and entry.refitted_from is not None
         if wants_check and _check_if_possible(native, options) and pushes and remote is not None:
             remote.push(entry)
         return entry
 
-    return automatic.with_cure(
-        opened, options, lambda given: _resolve(opened, given, remote, will_load=False), check_and_push
-    )
+    return _resolve_and_use(opened, options, remote, check_and_push, will_load=False)
 
 
 def _refuse_other_than_engine(path: str) -> None:

@@ -17,6 +17,7 @@ from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
 from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.refit_plan import Layers
 
 Profiles = Sequence[Mapping[str, Any]]
 
@@ -84,8 +85,10 @@ def _run(graph: Graph, network: Any, weights: Weights, errors: Errors) -> Mappin
 class Build:
     """A request's build callback. It runs the graph function once, and keeps the network until `release`."""
 
-    def __init__(self, backend: Backend, graph: Graph, request: _native.Request) -> None:
-        self._backend, self._graph, self._request = backend, graph, request
+    def __init__(
+        self, backend: Backend, graph: Graph, request: _native.Request, *, keeps: bool = False
+    ) -> None:
+        self._backend, self._graph, self._request, self._keeps = backend, graph, request, keeps
         self._builder: Any = None
         self._network: RetainingNetwork | None = None
         self._record: dict[str, Any] = {}
@@ -101,7 +104,13 @@ class Build:
             refittable = identity["settings"].get("refittable")
             if not (refittable and refit_from_donor(self._backend, self._request, self._record["layers"])):
                 self._request.set_plan(_native.call_backend(lambda: self._build(network)))
-            self.release()
+            if not self._keeps:
+                self.release()
+
+    @property
+    def layers(self) -> Layers | None:
+        """Those of the network, if it has been defined and not released. They point to its constants."""
+        return None if self._network is None else self._record["layers"]
 
     def release(self) -> None:
         if self._network is not None:

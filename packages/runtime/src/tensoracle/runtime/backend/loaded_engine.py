@@ -166,6 +166,11 @@ class LoadedEngine:
             raise ExecutionError(errors.explain("TensorRT could not create an execution context"))
         return Context(context, self.inputs, self.outputs, self._activation_bytes)
 
+    def build_facts(self) -> dict[str, Any]:
+        """Those of the entry that it was loaded from."""
+        facts: dict[str, Any] = json.loads(self._entry.describe())["build"]
+        return facts
+
     def engine(self) -> Any:
         """TensorRT's own object, to pass to it. Keep it in no variable: see `_last`."""
         return self._whole()

@@ -17,12 +17,12 @@ _log = logging.getLogger("tensoracle")
 _MAX_DONORS = 3
 
 
-def refit(backend: Backend, loaded: LoadedEngine, held: Constants, wanted: Constants, layers: Layers) -> None:
+def refit(backend: Backend, loaded: LoadedEngine, wanted: Constants, layers: Layers) -> None:
     """The engine's GPU must be current, and have none of its work. See `plan_refit` for the arguments.
 
     Raises RefitError. Only after one of the kind "partial" has the engine changed.
     """
-    trt = backend.module
+    trt, held = backend.module, loaded.build_facts()["constants"]
     owned: list[Any] = []
     with Errors() as errors:
         try:
@@ -52,7 +52,7 @@ def _refitted_plan(
         loaded, owned = LoadedEngine(backend, donor, describe_entry(donor)), list[Any]()
         try:
             loaded.load(owned)
-            refit(backend, loaded, json.loads(donor.describe())["build"]["constants"], wanted, layers)
+            refit(backend, loaded, wanted, layers)
             with Errors() as errors:
                 if (plan := loaded.engine().serialize()) is None:
                     raise RefitError(errors.explain("TensorRT could not save the refitted engine"))

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.execution import Pad
 from tensoracle.runtime.serving.request import Request, Results
 from tensoracle.runtime.serving.scheduler import BatcherStatistics, Scheduler
 from tensoracle.runtime.serving.served_engine import ServedEngine
@@ -44,7 +45,8 @@ class Batcher:
 
     `pad` gives the value that fills an input up to the next bucket, or on a range to the next power of two. Without
     it only requests of one shape are joined. `max_batch` limits a batch's rows, and `max_queue` the requests that
-    wait. `cast` is that of `Execution.run`. The engine stays the caller's, and may be closed at any time.
+    wait. `cast` is that of `Execution.run`. The engine stays the caller's, and may be closed at any time. Its
+    buckets are warmed up here.
 
     Raises SignatureError for an engine with a shape tensor, or with an output that has no rows.
     """
@@ -53,14 +55,15 @@ class Batcher:
         self,
         engine: Engine,
         *,
-        pad: Mapping[str, float] | None = None,
+        pad: Pad | None = None,
         max_batch: int | None = None,
         max_queue: int = 4096,
         cast: bool = False,
     ) -> None:
         limit = _positive("max_queue", max_queue)
         rows = None if max_batch is None else _positive("max_batch", max_batch)
-        self._settings = ({} if pad is None else pad, rows, bool(cast))
+        values = {} if pad is None else dict(pad) if isinstance(pad, Mapping) else {"*": pad}
+        self._settings = (values, rows, bool(cast))
         self._scheduler = Scheduler(ServedEngine(engine, *self._settings), limit)
         weakref.finalize(self, self._scheduler.stop)
 

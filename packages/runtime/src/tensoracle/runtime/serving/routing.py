@@ -98,7 +98,7 @@ class Router:
         return batched
 
     def _pad_values(self, inputs: Mapping[str, TensorSpec], pad: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(pad, Mapping) or not all(isinstance(name, str) for name in pad):
+        if not all(isinstance(name, str) for name in pad):
             raise ArgumentError(
                 f"pad is {pad!r}; it maps input names to numbers, as in {{'ids': 0, 'mask': 0}}"
             )

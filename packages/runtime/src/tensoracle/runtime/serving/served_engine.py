@@ -36,6 +36,9 @@ class ServedEngine:
         self._outputs = list(engine.outputs)
         with contextlib.ExitStack() as stack:
             self.idle = [stack.enter_context(engine.create_execution()) for _ in range(EXECUTIONS)]
+            if engine.buckets or not any(engine.profiles):
+                for execution in self.idle:
+                    execution.warm_up()
             self.close = stack.pop_all().close
         self.pending = 0
         """Its requests that wait or run. The scheduler's lock guards this and `idle`."""
