@@ -90,5 +90,5 @@ def add_gauges(model: ir.Model, names: Collection[str]) -> dict[str, tuple[str, 
                     place, "ReduceMax", [editor.add(place, "Abs", [wide], FLOAT)], FLOAT, keepdims=0
                 )
             graph.outputs.extend(filter(None, (size, largest)))
-            gauges[str(value.name)] = (str(size.name), largest and largest.name)
+            gauges[str(value.name)] = (str(size.name), None if largest is None else largest.name)
     return gauges

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.backend.constants import as_weights, dtype_name, tensorrt_dtype
+from tensoracle.runtime.backend.constants import as_weights, constant, dtype_name, tensorrt_dtype
 from tensoracle.runtime.backend.layer_record import LayerRecorder
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
@@ -83,6 +83,11 @@ class NetworkEditor:
     def _cast(self, tensor: Any, dtype: Any) -> Any:
         return self._network.add_cast(tensor, dtype).get_output(0)
 
+    def _plus_zero(self, tensor: Any) -> Any:
+        """TensorRT-RTX's builder crashes on an fp32 attention whose operands come straight from casts."""
+        zero = constant(self._network, np.zeros((1,) * len(tensor.shape), np.float32))
+        return self._network.add_elementwise(tensor, zero, trt.ElementWiseOperation.SUM).get_output(0)
+
     def _widen_attributes(self, layer: Any, record: Mapping[str, Any]) -> None:
         for name, field in record.items():
             if isinstance(field, dict) and field.get("dtype") in _HALVES and field["count"]:
@@ -116,6 +121,8 @@ class NetworkEditor:
                             tensor, tensorrt_dtype(self.types[name] if name in wide else "float32")
                         )
                     tensor = casts[name]
+                    if outline.kind == "ATTENTION_INPUT" and position in chosen:
+                        tensor = self._plus_zero(tensor)
                 if tensor is not layer.get_input(index):
                     _connect(layer, outline.kind, index, tensor)
             # A cast's type cannot be changed, so another takes its place.

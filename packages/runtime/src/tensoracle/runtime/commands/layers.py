@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError, describe_gpu
@@ -43,8 +44,9 @@ def _profile(
         )
     # One engine may take in fp16 what the other takes in fp32.
     typed = {
-        name: convert(inputs[name], spec.dtype, f"input {name!r}") for name, spec in engine.inputs.items()
-    }  # type: ignore[arg-type]
+        name: convert(inputs[name], np.dtype(spec.dtype), f"input {name!r}")
+        for name, spec in engine.inputs.items()
+    }
     with engine.create_execution() as execution:
         profile = execution.profile(typed, runs=runs)
     sums = {"microseconds": profile.microseconds, "kinds": profile.kinds}

@@ -34,7 +34,8 @@ class Gauge:
 class Excerpt(Protocol):
     """A few nodes as a model of their own, with the reference's values as its inputs."""
 
-    inputs: Arrays
+    @property
+    def inputs(self) -> Arrays: ...
 
     def reference(self, inputs: Arrays) -> Arrays: ...
 
