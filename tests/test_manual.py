@@ -11,16 +11,19 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# The Python of the last release's manual. It must keep running as it is, so it is never edited.
+RELEASED = ROOT / "tests/released_manual"
 BLOCK = re.compile(r"^(?:<!-- test: (\w+) -->\n+)?```python\n(.*?)^```", re.M | re.S)
 
 
 def programs():
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(RELEASED.glob("*.md"))]:
+        name = f"released {page.stem}" if page.parent == RELEASED else page.stem
         blocks = BLOCK.findall(page.read_text())
         for kind, marks in (("", []), ("gpu", [pytest.mark.gpu])):
             if any(needs == kind for needs, _ in blocks):
                 program = "\n".join(code for needs, code in blocks if needs in ("", kind))
-                yield pytest.param(program, id=f"{page.stem} {kind}".strip(), marks=marks)
+                yield pytest.param(program, id=f"{name} {kind}".strip(), marks=marks)
 
 
 @pytest.mark.parametrize("program", list(programs()))
