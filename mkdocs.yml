@@ -10,6 +10,7 @@ nav:
   - What makes a hit: identity.md
   - Execution and CUDA graphs: execution.md
   - Buckets and warming up: buckets.md
+  - Serving: serving.md
   - Precision: precision.md
   - Checking against the source: verify.md
   - C++: cpp.md

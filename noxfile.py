@@ -42,6 +42,21 @@ def _build_cpp(session: nox.Session, name: str, *options: str) -> Path:
     return folder
 
 
+def _pins() -> list[str]:
+    return list(tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]["constraint-dependencies"])
+
+
+def _add_workspace(session: nox.Session) -> Path:
+    """Lets a session's own environment import all that the workspace has. Returns a file of the pins."""
+    (packages,) = Path(session.virtualenv.location).glob("lib/python*/site-packages")
+    (packages / "workspace.pth").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+    )
+    constraints = Path(session.create_tmp()) / "pins.txt"
+    constraints.write_text("\n".join(_pins()))
+    return constraints
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check the Python and C++ sources with ruff and clang-format."""
@@ -78,16 +93,9 @@ def tests(session: nox.Session) -> None:
 @nox.session(venv_backend="venv", reuse_venv=True)
 def torch(session: nox.Session) -> None:
     """Run the tests that need torch. It stays out of the workspace's environment."""
-    pins = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]["constraint-dependencies"]
-    pinned = {pin.partition("==")[0]: pin for pin in pins}
+    pinned = {pin.partition("==")[0]: pin for pin in _pins()}
     session.install(pinned["torch"])
-    # Everything else comes from the workspace.
-    (packages,) = Path(session.virtualenv.location).glob("lib/python*/site-packages")
-    (packages / "workspace.pth").write_text(
-        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
-    )
-    constraints = Path(session.create_tmp()) / "pins.txt"
-    constraints.write_text("\n".join(pins))
+    constraints = _add_workspace(session)
     session.install("-c", str(constraints), "onnxscript", "transformers")
     # timm requires torchvision, whose wheel would bring a CUDA build of torch.
     session.install("--no-deps", pinned["timm"], pinned["torchvision"])
@@ -95,6 +103,14 @@ def torch(session: nox.Session) -> None:
     oracles += [*map(str, Path("packages/runtime/tests").glob("test_torch_*.py")), "examples/torch_model"]
     session.run("python", "-c", "import torch")
     session.run("python", "-m", "pytest", "-q", *oracles, *session.posargs)
+
+
+@nox.session(venv_backend="venv", reuse_venv=True)
+def serving(session: nox.Session) -> None:
+    """Test examples/serving, alone and on a local Ray. Ray stays out of the workspace's environment."""
+    constraints = _add_workspace(session)
+    session.run(UV, "pip", "install", "-q", "-c", constraints, "ray[serve]", external=True)
+    session.run("python", "-m", "pytest", "-q", "examples/serving", *session.posargs)
 
 
 def _test_cpp(session: nox.Session, *options: str) -> None:

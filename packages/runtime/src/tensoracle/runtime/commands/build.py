@@ -126,6 +126,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--plugin", **repeated, dest="plugins", metavar="FILE", help="a plugin library; repeatable")
     add("--workspace-limit", type=_size, metavar="SIZE", help="such as 2GiB")
     add("--optimization-level", "--builderOptimizationLevel", type=int, choices=range(6), help="default: 3")
+    add("--refittable", **switch, help="refit new weights into a cached plan, in place of a build")
     add("--tf32", **switch, help="allow TF32 in fp32 products")
     add(
         "--compute-capabilities",

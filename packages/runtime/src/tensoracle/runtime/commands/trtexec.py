@@ -30,7 +30,7 @@ _ADVICE = {
         "timings and compiled kernels are kept in the cache folder, which --cache-dir names; leave it out"
     ),
     "refit refitFromOnnx dumpRefit timeRefit stripWeights stripAllWeights weightless": (
-        "the commands neither refit engines nor strip their weights"
+        "use `tensoracle build --refittable`, and a build with new weights is refitted; weights are never stripped"
     ),
     "allowWeightStreaming weightStreamingBudget": "weights are not streamed: they must fit the GPU",
     "useDLACore allowGPUFallback buildDLAStandalone layerDeviceTypes adjustForDLA reportCapabilityDLA "
