@@ -85,8 +85,8 @@ def local_ray(published, port, tmp_path, monkeypatch):
     from ray import serve
 
     assert ray.util.get_node_ip_address() == "127.0.0.1", "ray was imported before its settings were made"
-    # The paths of its sockets must be short.
-    scratch = tempfile.mkdtemp(prefix="ray")
+    # The paths of its sockets must be short, and it refuses a folder in a virtual environment, where nox puts TMPDIR.
+    scratch = tempfile.mkdtemp(prefix="ray", dir="/tmp")
     try:
         ray.init(
             "local",

@@ -267,6 +267,22 @@ void load_three_ways() {
   attempt("wrong io", [&] { load_engine(entry.path, wrong); });
 }
 
+void run_the_latest_and_its_bare_plan() {
+  builder_options options = affine_options();
+  build_engine(options, affine);
+  options.graph_version = "2";
+  note(build_engine(options, affine));
+  tensoracle::load_options latest;
+  latest.name = "affine";
+  latest.latest = true;
+  const tensoracle::entry found = load_engine(latest).entry();
+  report["latest"] = found.key;
+  found.save_plan(path + ".plan");
+  const auto engine = tensoracle::load_plan(path + ".plan");
+  report["y"] = last_row(engine.create_execution().run({{"x", rows(16, 1)}}).at("y"));
+  attempt("as an engine", [] { tensoracle::load_engine(path + ".plan"); });
+}
+
 void check_samples() {
   builder_options options = affine_options();
   for (const float last : {44.f, 400.f}) {
@@ -375,7 +391,7 @@ int main(int, char** arguments) {
       SCENARIO(enqueue_own_buffers),     SCENARIO(load_three_ways),
       SCENARIO(check_samples),           SCENARIO(run_on_threads),
       SCENARIO(refuse_a_shape_tensor),   SCENARIO(run_shape_tensors_and_aliases),
-      SCENARIO(use_after_a_fork)};
+      SCENARIO(use_after_a_fork),        SCENARIO(run_the_latest_and_its_bare_plan)};
   path = arguments[2];
   attempt("outcome", scenarios.at(arguments[1]));
   std::puts(json(report).c_str());

@@ -44,6 +44,12 @@ def test_an_engine_loads_by_path_name_and_key(scenario, weights):
     assert "'y' as float16, but in the engine it is float32" in found["wrong io"]
 
 
+def test_the_latest_entry_is_saved_and_run_as_a_bare_plan(scenario, weights):
+    found = scenario("run_the_latest_and_its_bare_plan", weights)
+    assert (found["latest"], found["y"]) == (found["key"], answer(1))
+    assert "is a bare TensorRT plan" in found["as an engine"]
+
+
 def test_samples_are_checked(scenario, weights):
     found = scenario("check_samples", weights)
     assert found["right"] == "no error"

@@ -65,7 +65,7 @@ def test_another_export_adds_a_version_and_keeps_edits(build, cache, tmp_path):
     first = build("m")
     cache.export_triton(tmp_path, first.key)
     config = tmp_path / "m/config.pbtxt"
-    config.write_text(edited := config.read_text() + "version_policy { all {} }\n")
+    config.write_text(edited := config.read_text() + "version_policy { all {} }\n", newline="\r\n")
     assert cache.export_triton(tmp_path, first.key)[0].version == 1
     (tmp_path / "m/1/model.plan").write_bytes(b"an earlier plan")
     assert cache.export_triton(tmp_path, first.key)[0].plan == tmp_path / "m/2/model.plan"

@@ -83,8 +83,10 @@ class Execution:
     def __enter__(self):
         return self
 
-    def __exit__(self, *exception):
+    def close(self, *exception):
         self.closed = True
+
+    __exit__ = close
 
 
 class Engine:

@@ -36,10 +36,10 @@ class TritonModel:
 def _config_for(folder: Path, header: dict[str, Any]) -> str | None:
     """None if the one that is there was written for the same tensors. It stays, with any edits."""
     config, path = model_config(folder.name, header), folder / "config.pbtxt"
-    stamp = f"# From tensoracle, for the signature {hashlib.sha256(config.encode()).hexdigest()[:16]}.\n"
+    stamp = f"# From tensoracle, for the signature {hashlib.sha256(config.encode()).hexdigest()[:16]}."
     with file_errors("read", path):
         if not path.exists():
-            return stamp + config
+            return f"{stamp}\n{config}"
         if stamp.encode() in path.read_bytes():
             return None
     raise ArgumentError(

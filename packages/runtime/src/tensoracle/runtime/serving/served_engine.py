@@ -39,9 +39,14 @@ class ServedEngine:
             if engine.buckets or not any(engine.profiles):
                 for execution in self.idle:
                     execution.warm_up()
-            self.close = stack.pop_all().close
+            stack.pop_all()
+        self._executions = tuple(self.idle)
         self.pending = 0
         """Its requests that wait or run. The scheduler's lock guards this and `idle`."""
+
+    def close(self) -> None:
+        for execution in self._executions:
+            execution.close()
 
     def _check_names(self, inputs: object) -> None:
         if not isinstance(inputs, Mapping):
