@@ -1,10 +1,13 @@
 """The project's checks. Run them with `uv run nox`; they use the workspace's own environment."""
 
 import os
+import platform
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -16,6 +19,8 @@ nox.options.sessions = ["lint", "types", "docs", "sanitize", "threads", "tests",
 ROOT = Path(__file__).parent
 STUB = ROOT / "packages/core/src/tensoracle/core/_native.pyi"
 UV = os.environ.get("UV", "uv")
+# The oldest that conda-forge's compilers build for.
+GLIBC = "2.17"
 _FIND_GPU = "import tensoracle.core; tensoracle.core.describe_gpu()"
 
 
@@ -140,6 +145,43 @@ def threads(session: nox.Session) -> None:
 def dist(session: nox.Session) -> None:
     """Build the wheels, and use each from a clean environment."""
     session.run("pytest", "-q", "-m", "dist", *session.posargs)
+
+
+@nox.session(
+    venv_backend="micromamba", python=["3.11", "3.12"], venv_params=["-c", "conda-forge"], reuse_venv=True
+)
+def wheels(session: nox.Session) -> None:
+    """Make a release in dist/, which installs with no compiler. The core's wheel for 3.12 serves later Pythons too."""
+    machine, release = platform.machine(), ROOT / "dist"
+    target = {"x86_64": "64"}.get(machine, machine)
+    session.conda_install(
+        f"gxx_linux-{target}=13", f"sysroot_linux-{target}={GLIBC}", "pip", channel="conda-forge"
+    )
+    session.install("auditwheel", "abi3audit", "patchelf", "wheel")
+    compilers = {
+        "CC": f"{session.bin}/{machine}-conda-linux-gnu-gcc",
+        "CXX": f"{session.bin}/{machine}-conda-linux-gnu-g++",
+        # Old systems have an old libstdc++. No C++ type or exception crosses the library's C ABI.
+        "LDFLAGS": "-static-libstdc++ -Wl,--exclude-libs,ALL",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        build = [UV, "build", "--all-packages", "--python", f"{session.bin}/python", "--out-dir", folder]
+        session.run(*build, env=compilers, external=True, silent=True)
+        (core,) = Path(folder).glob("tensoracle_core-*.whl")
+        # The compiler adds its own folder to each run path, where anyone on a user's machine could plant a library.
+        session.run("wheel", "unpack", core, "--dest", f"{folder}/core", silent=True)
+        (unpacked,) = Path(folder, "core").iterdir()
+        session.run("patchelf", "--remove-rpath", *unpacked.rglob("libtensoracle.so*"))
+        session.run("patchelf", "--set-rpath", "$ORIGIN/lib", *unpacked.rglob("_native*.so"))
+        session.run("wheel", "pack", unpacked, "--dest-dir", folder, silent=True)
+        policy = f"manylinux_{GLIBC.replace('.', '_')}_{machine}"
+        session.run("auditwheel", "repair", "--plat", policy, "--only-plat", "--wheel-dir", release, core)
+        if "abi3" in core.name:
+            session.run("abi3audit", "--strict", core)
+        for wheel in Path(folder).glob("*-none-any.whl"):
+            shutil.copy(wheel, release)
+    variables = {"TEST_RELEASE_FOLDER": str(release), "TEST_RELEASE_PYTHON": f"{session.bin}/python"}
+    session.run(sys.executable, "-m", "pytest", "-q", "tests/test_release.py", env=variables, external=True)
 
 
 @nox.session
