@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 from bench_models import LENGTH, Arrays, bert
 
-from tensoracle.runtime import Batcher, Execution, Range, open_engine
+from tensoracle.runtime import Batcher, Buckets, Execution, open_engine
+from tensoracle.runtime.declaration import Dims
 
 SIZES = (1, 8, 32)
 Answers = list[tuple[int, Any]]
@@ -99,18 +100,14 @@ def _lone(batcher: Batcher, execution: Execution, request: Arrays) -> dict[str, 
 
 def measure(folder: Path, seconds: float) -> dict[str, Any]:
     model = bert(folder)
-    shapes = [(size, LENGTH) for size in SIZES]
-    ranges = [Range(shapes[0], shapes[-1], shapes[-1]), *(Range(shape, shape, shape) for shape in shapes)]
-    inputs = [dict.fromkeys(("ids", "mask"), bounds) for bounds in ranges]
-    engine = open_engine(model.graph, **model.options | {"inputs": inputs})
+    dims: Dims = {"batch": Buckets(*SIZES), "length": LENGTH}
+    engine = open_engine(model.graph, **model.options | {"inputs": None, "dims": dims})
     batch = model.inputs(SIZES[-1])
     requests = [{name: array[row : row + 1] for name, array in batch.items()} for row in range(SIZES[-1])]
     with engine.create_execution() as execution, Batcher(engine, pad={"ids": 0, "mask": 0}) as batcher:
         for _ in range(8):
             expected = execution.run(batch)["embeddings"]
             execution.run(requests[0])
-        for callers in (1, 8, 40, 72, 256):
-            _tasks(batcher, requests, callers, seconds / 4)
         distances = np.linalg.norm(expected[:, None] - expected, axis=-1)
         result: dict[str, Any] = {
             "lone_microseconds": _lone(batcher, execution, requests[0]),

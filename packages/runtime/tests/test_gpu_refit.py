@@ -23,7 +23,7 @@ def first_cache(tmp_path_factory):
     try:
         build_engine(layered, **checkpoint(folder, 0), cache_dir=folder / "cache")
     except BuildError as error:
-        if "222" not in str(error) and "cu12" not in str(error):
+        if "install tensorrt-rtx-cu12" not in str(error):
             raise
         pytest.skip("needs a driver as new as TensorRT-RTX's CUDA, or its cu12 build")
     return folder / "cache"

@@ -148,6 +148,11 @@ class Build:
                     timed = TimedBuild(self._builder, network, config)
                     self._request.build_with_timings(timed)
                     plan = timed.plan
+        if plan is None and "CUDA error 222" in "".join(errors.messages):
+            errors.messages.append(
+                "This build compiles on the GPU, and the driver is older than its CUDA. Update the driver, or "
+                "install tensorrt-rtx-cu12 in place of tensorrt-rtx-cu13."
+            )
         if plan is None:
             raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
         self._request.add_notes(json.dumps({"log": errors.totals}))

@@ -20,6 +20,13 @@ EXECUTIONS = 2
 _MAX_KNOWN_SHAPES = 4096
 
 
+def _copy(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy lets go of the GIL to copy over 500 elements. Among many callers, getting it back takes far longer."""
+    if array.size <= 500 or array.nbytes > 1 << 17:
+        return array.copy()
+    return np.ndarray(array.shape, array.dtype, bytearray(array.tobytes()))
+
+
 class ServedEngine:
     def __init__(self, engine: Engine, pad: Mapping[str, Any], max_batch: int | None, cast: bool) -> None:
         if not hasattr(engine, "create_execution"):
@@ -67,7 +74,7 @@ class ServedEngine:
         for name, dtype in self._dtypes.items():
             value = inputs[name]
             if type(value) is np.ndarray and value.dtype == dtype:
-                arrays[name] = value.copy()
+                arrays[name] = _copy(value)
             else:
                 arrays[name], own = to_numpy(value, dtype, name, self._cast)
                 restore = restore or own
@@ -131,8 +138,8 @@ class ServedEngine:
             # Copies, since a view would keep the whole batch alive, and show it to every caller.
             if route.is_padded and self._router.outputs_vary:
                 cut = self._cut_for(route, execution)
-                results.append({name: output[(own, *cut[name])].copy() for name, output in outputs.items()})
+                results.append({name: _copy(output[(own, *cut[name])]) for name, output in outputs.items()})
             else:
-                results.append({name: output[own].copy() for name, output in outputs.items()})
+                results.append({name: _copy(output[own]) for name, output in outputs.items()})
             start = own.stop
         return results
