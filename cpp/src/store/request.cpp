@@ -350,7 +350,9 @@ Json tensoracle_request::make_header() const {
   if (!notes_.empty()) header["build"]["notes"] = notes_;
   if (is_complete(network))
     header["build"]["structure"] = structural_key(identity_, network_->record(Network::Values::none));
-  if (is_complete(network) && declaration_.settings.contains("refittable"))
+  // What a record cannot tell may differ between two networks of one structural key.
+  if (declaration_.settings.contains("refittable") &&
+      guard(nullptr, [&] { network_->require_complete(); }) == TENSORACLE_OK)
     header["build"]["constants"] = network_->constants();
   return header;
 }

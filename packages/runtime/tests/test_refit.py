@@ -108,6 +108,19 @@ def test_anything_but_refittable_values_means_a_build(given, tmp_path, change):
     assert (entry.built, entry.refitted_from, given) == (True, None, [])
 
 
+def test_a_network_that_cannot_be_read_in_full_is_built(given, tmp_path, monkeypatch):
+    def in_part(network, whole=builder.record_network):
+        record = whole(network)
+        record["layers"][1]["unreadable"] = "the attributes"
+        return record
+
+    monkeypatch.setattr(builder, "record_network", in_part)
+    entries = [
+        build_engine(layered, **checkpoint(tmp_path, seed), graph_version=str(seed)) for seed in (0, 1)
+    ]
+    assert (entries[1].refitted_from, given) == (None, [])
+
+
 @pytest.mark.parametrize("version", [None, "1"])
 def test_a_running_engine_takes_the_values_on_a_miss_and_on_a_hit(given, tmp_path, version):
     class Loaded:

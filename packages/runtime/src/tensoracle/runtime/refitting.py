@@ -25,6 +25,11 @@ def _apply(engine: Engine, native: _native.Entry, layers: Layers) -> None:
     if loaded is None or plan is None:
         raise StateError("this engine is closed", kind="closed")
     wanted = json.loads(native.describe())["build"]
+    if "constants" not in wanted or "constants" not in plan.build_facts():
+        raise RefitError(
+            f"TensorRT does not tell all of this network, so it cannot be shown that only weights changed. {_ADVICE}",
+            kind="structure",
+        )
     if wanted["structure"] != plan.build_facts()["structure"]:
         raise RefitError(
             f"these weights or options make another network, or other ranges or settings, than {engine!r} has. "

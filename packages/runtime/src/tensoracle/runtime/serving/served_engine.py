@@ -106,7 +106,7 @@ class ServedEngine:
 
     def _cut_for(self, route: Route, execution: Execution) -> Mapping[str, tuple[slice, ...]]:
         """Where the request's own outputs lie in a row of the padded ones."""
-        key = tuple(route.shapes.values())
+        key = tuple(shape[name in self._router.batched :] for name, shape in route.shapes.items())
         if (cut := self._cuts.get(key)) is None:
             rows = self._router.rows_to_probe(route.shapes)
             assert rows is not None
