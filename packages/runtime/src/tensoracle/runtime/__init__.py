@@ -1,5 +1,8 @@
 """Build, save, reopen and run TensorRT engines. TensorRT itself is imported at first use."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
 from tensoracle.runtime.compiled_module import CompiledModule, compile_module
@@ -15,9 +18,11 @@ from tensoracle.runtime.onnx_files import OnnxError
 from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
-from tensoracle.runtime.serving.batcher import Batcher
-from tensoracle.runtime.serving.request import QueueFullError, RequestTimeoutError
-from tensoracle.runtime.serving.scheduler import BatcherStatistics
+
+if TYPE_CHECKING:
+    from tensoracle.runtime.serving.batcher import Batcher
+    from tensoracle.runtime.serving.request import QueueFullError, RequestTimeoutError
+    from tensoracle.runtime.serving.scheduler import BatcherStatistics
 
 __all__ = [
     "ActivationMemory",
@@ -64,3 +69,18 @@ __all__ = [
     "tensorrt_dtype",
     "trt",
 ]
+
+# Most programs never batch, and their first result would wait for these modules.
+_SERVING = {
+    "Batcher": "batcher",
+    "BatcherStatistics": "scheduler",
+    "QueueFullError": "request",
+    "RequestTimeoutError": "request",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _SERVING:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.serving.{_SERVING[name]}"), name)
