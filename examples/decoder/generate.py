@@ -36,7 +36,13 @@ def declare(folder: Path) -> tuple[Any, EngineOptions]:
     if config.get("model_type") != "gpt2":
         raise ArgumentError(f"{folder} holds a {config.get('model_type')} model; this example is a GPT-2")
     graph = functools.partial(gpt2.graph, layers=config["n_layer"], heads=config["n_head"])
-    return graph, {"name": "gpt2", "weights": folder, "dims": {"length": Buckets(1, PROMPT_STEP)}}
+    # Its products in fp32 have operands of fp16, from which TF32 takes nothing.
+    return graph, {
+        "name": "gpt2",
+        "weights": folder,
+        "tf32": True,
+        "dims": {"length": Buckets(1, PROMPT_STEP)},
+    }
 
 
 class Decoder:

@@ -45,7 +45,7 @@ def graph(network: Any, weights: Mapping[str, NDArray[Any]], layers: int, heads:
         hidden = model.block(hidden, bias, start, index)
     last = model.gather(hidden, model.apply("SUB", count, model.number(1, 1)), 1)
     last = model.reshape(model.normalize(last, "ln_f"), (1, -1))
-    model.output("logits", model.cast(model.multiply(last, words, transposed=True), "float32"))
+    model.output("logits", model.cast(model.project(last, words, transposed=True), "float32"))
 
 
 class Gpt2:
@@ -90,8 +90,13 @@ class Gpt2:
         matrix, bias = (
             np.split(self.weights[f"{name}.{kind}"], parts, -1)[part] for kind in ("weight", "bias")
         )
-        product = self.multiply(x, constant(self.network, matrix[None], "float16"))
+        product = self.project(x, constant(self.network, matrix[None], "float16"))
         return self.apply("SUM", product, constant(self.network, bias[None, None], "float16"))
+
+    def project(self, x: Tensor, matrix: Tensor, *, transposed: bool = False) -> Tensor:
+        """The casts ask TensorRT to multiply in fp16 and add up in fp32, as PyTorch does."""
+        wide = self.multiply(self.cast(x, "float32"), self.cast(matrix, "float32"), transposed=transposed)
+        return self.cast(wide, "float16")
 
     def normalize(self, x: Tensor, name: str) -> Tensor:
         scale, shift = (

@@ -66,7 +66,7 @@ def test_each_of_64_greedy_steps_has_the_logits_of_transformers(generate):
         print(
             f"largest relative error of a step: {ours.max():.2e}; transformers in fp16 has {theirs.max():.2e}"
         )
-        assert ours.max() < 5e-3
+        assert ours.max() < 2 * theirs.max()
         # Two tokens may swap places only within that error.
         assert (exact.max(1) - exact[np.arange(64), tokens]).max() < 0.25
     assert decoder.execution.statistics.enqueues == 0

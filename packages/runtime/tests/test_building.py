@@ -2,6 +2,8 @@ import contextlib
 import functools
 import gc
 import logging
+import subprocess
+import sys
 import weakref
 
 import ml_dtypes
@@ -311,6 +313,13 @@ def test_timings_are_shared_among_entries_of_one_target(options, private_cache, 
     file.write_bytes(b"damaged")
     assert build_engine(affine, **options | {"name": "third"}).built
     assert file.stat().st_size > 4096
+
+
+def test_importing_the_runtime_leaves_out_what_a_first_result_does_not_need():
+    code = "import sys, numpy; before = set(sys.modules); import tensoracle.runtime; print(*set(sys.modules) - before)"
+    added = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    late = ("asyncio", "concurrent", "numpy.random", ".serving", ".profiling", ".diagnosis", ".commands")
+    assert [name for name in added if any(part in name for part in late)] == []
 
 
 def test_tensorrt_is_imported_at_first_use_and_its_absence_names_the_extras(run_python):

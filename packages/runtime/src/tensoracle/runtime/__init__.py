@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
 from tensoracle.runtime.compiled_module import CompiledModule, compile_module
-from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, Reading
-from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.declaration import Buckets, EngineOptions, Range, Sample, TensorSpec
 from tensoracle.runtime.engine import ActivationMemory, Engine
 from tensoracle.runtime.entry import Entry, Timings
@@ -17,12 +15,32 @@ from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import OnnxError
 from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
-from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
 
+# What a first result does not need is imported when it is asked for.
 if TYPE_CHECKING:
+    from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, Reading
+    from tensoracle.runtime.debugging.entry_point import debug
+    from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
     from tensoracle.runtime.serving.batcher import Batcher
     from tensoracle.runtime.serving.request import QueueFullError, RequestTimeoutError
     from tensoracle.runtime.serving.scheduler import BatcherStatistics
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _LATE.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_LATE = {
+    "debugging.diagnosis": ("Cure", "Diagnosis", "Fault", "Reading"),
+    "debugging.entry_point": ("debug",),
+    "profiling.layers": ("LayerProfile", "LayerTime"),
+    "serving.batcher": ("Batcher",),
+    "serving.request": ("QueueFullError", "RequestTimeoutError"),
+    "serving.scheduler": ("BatcherStatistics",),
+}
 
 __all__ = [
     "ActivationMemory",
@@ -69,18 +87,3 @@ __all__ = [
     "tensorrt_dtype",
     "trt",
 ]
-
-# Most programs never batch, and their first result would wait for these modules.
-_SERVING = {
-    "Batcher": "batcher",
-    "BatcherStatistics": "scheduler",
-    "QueueFullError": "request",
-    "RequestTimeoutError": "request",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _SERVING:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.serving.{_SERVING[name]}"), name)

@@ -130,7 +130,7 @@ class Build:
             errors.messages.clear()
             known = _run(self._graph, self._network, weights, errors)
         self._record = {**record_network(self._network), **known}
-        self._request.set_network(json.dumps(self._record))
+        self._request.set_network(json.dumps(self._record, check_circular=False))
         return self._network
 
     def _build(self, retaining: RetainingNetwork) -> Any:

@@ -24,7 +24,7 @@ from tensoracle.runtime.lossless import convert
 from tensoracle.runtime.onnx_outline import Outline, Port
 
 
-def _made_up(port: Port, shape: tuple[int, ...], random: np.random.Generator) -> NDArray[Any]:
+def _made_up(port: Port, shape: tuple[int, ...], random: "np.random.Generator") -> NDArray[Any]:
     dtype = numpy_dtype(port.dtype)
     if "mask" in port.name.lower():
         return np.ones(shape, dtype)
