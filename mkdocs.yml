@@ -13,6 +13,7 @@ nav:
   - Serving: serving.md
   - Precision: precision.md
   - Checking against the source: verify.md
+  - The wrong layer and the slow layer: debugging.md
   - C++: cpp.md
   - Caches:
       - Operating a cache: cache.md

@@ -284,6 +284,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned) CALL(needs_context,
   gpu.queues.push_back((*stream)->queue))
 CUresult cuStreamDestroy(CUstream stream) CALL(frees, gpu.streams.erase(stream->id); destroy(stream))
 CUresult cuStreamGetId(CUstream stream, unsigned long long* id) CALL(needs_context, *id = stream_of(stream).id)
+CUresult cuLaunchHostFunc(CUstream, CUhostFn function, void* data) CALL(needs_context, function(data))
 CUresult cuStreamSynchronize(CUstream stream) CALL(needs_context,
   CUstream_st& own = stream_of(stream);
   if (own.capture) return spoil(own);

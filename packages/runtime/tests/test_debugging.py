@@ -56,7 +56,7 @@ def test_a_sound_model_is_sound_although_its_mask_is_beyond_fp16(engines, tmp_pa
     assert (found.sound, found.faults, found.cure, found.trials) == (True, (), None, 2)
     assert len(found.readings) > 60
     assert 0 < max(reading.error for reading in found.readings) < 0.01
-    assert "The engine is sound in float16" in str(found)
+    assert "The float16 engine is sound" in str(found)
 
 
 @pytest.mark.parametrize("block", [0, 17, 39])
@@ -149,6 +149,21 @@ def test_the_inputs_that_fail_are_found_among_several_and_subgraphs_stay_whole(e
     assert debug(from_onnx(path, dtype="float16"), cases).cure.keep_fp32 == ("b", "s")
 
 
+def test_a_nan_of_the_models_own_is_traced_to_its_node(engines, tmp_path):
+    text = "g (float[2] x) => (float[2] y) { a = Neg(x) b = Relu(a) c = Log(b) d = Sub(c, c) y = Abs(d) }"
+    found = debug(from_onnx(written(tmp_path / "m.onnx", text)), {"x": [1, -1]})
+    assert (found.sound, found.nan_in_reference.node) == (True, "c")
+    assert "The model itself gives NaN" in str(found)
+
+
+def test_a_mask_at_the_end_of_fp16_is_not_taken_into_the_cure(engines, tmp_path):
+    text = """g (float16[2, 2] x, float16[2, 2] mask) => (float16[2, 2] y) {
+        a = MatMul(x, w)  b = MatMul(a, w)  c = Div(b, a)  s = Add(x, mask)  p = Softmax(s)  y = Mul(c, p) }"""
+    path = written(tmp_path / "m.onnx", text, w=np.eye(2, dtype="f2") * 300)
+    found = debug(from_onnx(path), {"x": [[1, -20], [2, 1]], "mask": [[0, -65504], [0, 0]]})
+    assert ([fault.node for fault in found.faults], found.cure.keep_fp32) == (["b"], ("b", "c"))
+
+
 def test_the_command_prints_draws_and_fails(engines, tmp_path):
     path = residual(tmp_path / "m.onnx", {6: "overflow"})
     np.save("any.npy", X["x"])
@@ -165,6 +180,7 @@ def test_the_command_prints_draws_and_fails(engines, tmp_path):
         None,
     )
     assert tensoracle("debug", path, "any.npy", "--fp16", "--keep-fp32", "block6").status == 0
+    assert tensoracle("debug", path, "--plot", "along.xyz").status == 2
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,11 @@ def _call(function: str, *arguments: object) -> None:
         raise CudaError(f"{function} failed: {(name.value or b'unknown error').decode()} ({status})")
 
 
+def stall(stream: int, seconds: float) -> None:
+    """Has the stream's later work wait so long. The host does not wait."""
+    _call("cuLaunchHostFunc", c_void_p(stream), ctypes.CDLL(None).usleep, c_void_p(round(1e6 * seconds)))
+
+
 def to_host(array: Any) -> Any:
     """A torch, CuPy or JAX array as NumPy's. Anything else stays as it is."""
     if hasattr(array, "detach"):

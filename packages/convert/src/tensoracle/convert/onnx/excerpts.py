@@ -72,10 +72,12 @@ def excerpt(
     return copy
 
 
-def add_gauges(model: ir.Model, names: Collection[str]) -> dict[str, tuple[str, str | None]]:
+def add_gauges(
+    model: ir.Model, names: Collection[str], signed: Collection[str]
+) -> dict[str, tuple[str, str | None]]:
     """For each tensor, adds outputs for its size and, if it is floating, its largest magnitude. Returns their names.
 
-    Each stands right behind its tensor, which need therefore not be kept.
+    For those in `signed` it is the largest value. Each stands right behind its tensor, which can then be freed.
     """
     editor, graph = Editor(model), model.graph
     nodes = list(graph)
@@ -86,9 +88,8 @@ def add_gauges(model: ir.Model, names: Collection[str]) -> dict[str, tuple[str, 
             size, largest = editor.add(place, "Size", [value], ir.DataType.INT64), None
             if value.dtype is not None and value.dtype.is_floating_point():
                 wide = value if value.dtype == FLOAT else editor.cast(place, value, FLOAT)
-                largest = editor.add(
-                    place, "ReduceMax", [editor.add(place, "Abs", [wide], FLOAT)], FLOAT, keepdims=0
-                )
+                wide = wide if value.name in signed else editor.add(place, "Abs", [wide], FLOAT)
+                largest = editor.add(place, "ReduceMax", [wide], FLOAT, keepdims=0)
             graph.outputs.extend(filter(None, (size, largest)))
             gauges[str(value.name)] = (str(size.name), None if largest is None else largest.name)
     return gauges

@@ -2,11 +2,16 @@
 
 import json
 import threading
+import time
 from typing import Any
 
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors, shielded
+from tensoracle.runtime.device_arrays import stall
 
+UNSTALLED_RUNS = 3
+"""The first enqueues warm up, and show how long the host takes."""
+_LONGEST_STALL = 0.05
 # TensorRT takes 4,096 bytes of metadata.
 _LONGEST_NAME = 1000
 
@@ -43,6 +48,7 @@ class LayerTimer:
         """For each enqueue, the layers' names and milliseconds, in their order."""
         self.layers: list[Any] = []
         """The inspector's records: only names, for a plan that was built without details."""
+        self._seconds: list[float] = []
         runs = self.runs
 
         class Profiler(trt.IProfiler):  # type: ignore[misc]
@@ -61,7 +67,12 @@ class LayerTimer:
         """With a profiler, TensorRT waits for the stream, and reports before it returns."""
         context.profiler = self._profiler
         self.runs.append([])
+        # The GPU waits until all is issued. Otherwise a short layer's time is that of the host's next launch.
+        if len(self._seconds) >= UNSTALLED_RUNS:
+            stall(stream, min(1.5 * min(self._seconds[:UNSTALLED_RUNS]), _LONGEST_STALL))
+        start = time.perf_counter()
         enqueued = bool(context.execute_async_v3(stream))
+        self._seconds.append(time.perf_counter() - start)
         if enqueued and not self.layers:
             with Errors(quiet=COMPLAINTS):
                 inspector = context.engine.create_engine_inspector()

@@ -148,13 +148,14 @@ class NetworkEditor:
         """Makes these tensors the outputs. Returns the engine's name for each."""
         return dict(zip(names, self._replace_outputs([self._tensors[name] for name in names]), strict=True))
 
-    def mark_magnitudes(self, names: Sequence[str]) -> dict[str, str]:
-        """Makes the largest magnitude of each of these tensors an output. Returns the engine's name for each."""
+    def mark_magnitudes(self, names: Sequence[str], signed: Collection[str]) -> dict[str, str]:
+        """As `mark`, for each tensor's largest magnitude, or if it is `signed` its largest value."""
         largest = []
-        for tensor in map(self._tensors.__getitem__, names):
-            result = self._network.add_unary(
-                self._cast(tensor, trt.float32), trt.UnaryOperation.ABS
-            ).get_output(0)
+        for name in names:
+            tensor = self._tensors[name]
+            result = self._cast(tensor, trt.float32)
+            if name not in signed:
+                result = self._network.add_unary(result, trt.UnaryOperation.ABS).get_output(0)
             if axes := (1 << len(tensor.shape)) - 1:
                 result = self._network.add_reduce(result, trt.ReduceOperation.MAX, axes, False).get_output(0)
             largest.append(result)

@@ -118,7 +118,13 @@ def execute(options: argparse.Namespace) -> Outcome:
         inputs = {name: tensor.read().copy() for name, tensor in listed.items()}
     if options.plot:
         check_destination(options.plot, [Path(options.model), *(tensor.path for tensor in listed.values())])
-        converter("--plot", "plot", "matplotlib")
+        formats = converter(
+            "--plot", "plot", "matplotlib.backend_bases"
+        ).FigureCanvasBase.get_supported_filetypes()
+        if options.plot.suffix[1:].lower() not in formats:
+            raise UsageError(
+                f"--plot is {str(options.plot)!r}; name an image file, such as a .png or an .svg"
+            )
     graph, name = _load(options, inputs)
     names = _input_names(graph)
     if len(inputs) == len(names) == 1 and next(iter(listed.values())).key in (None, "arr_0"):

@@ -67,7 +67,6 @@ class Cure:
 class OutputError:
     error: float
     limit: float
-    finite_in_reference: bool
 
 
 def _without_infinities(value: Any) -> Any:
@@ -95,9 +94,12 @@ class Diagnosis:
     cure: Cure | None
     readings: tuple[Reading, ...]
     """Tensors along the graph, and every one near the first fault."""
+    nan_in_reference: Reading | None
+    """If the reference's own answer has a NaN: the first tensor on the way to it that is not finite."""
     nodes: int
     trials: int
     seconds: float
+    """Those of the search, after any export."""
     takes_keep_fp32: bool = True
 
     def to_dict(self) -> dict[str, Any]:

@@ -21,6 +21,10 @@ class Measurement:
     """The largest finite magnitude in the reference."""
 
 
+def has_nonfinite(values: NDArray[Any], *, is_score: bool) -> bool:
+    return not (np.isfinite(values) | (is_score & (values == -np.inf))).all()
+
+
 def measure(found: NDArray[Any], expected: NDArray[Any], *, is_score: bool = False) -> Measurement:
     """With `is_score`, very negative numbers count as equal. Of integers, the error is the share that differ."""
     if found.shape != expected.shape:

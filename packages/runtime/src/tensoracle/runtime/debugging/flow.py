@@ -72,7 +72,7 @@ class Flow:
             carries = node.word in _CARRIERS and others.isdisjoint(node.outputs)
             if not carries and node.word not in _SOFTMAXES | _SIZES:
                 others.update(node.inputs)
-        return self.producers.keys() - others
+        return {*self.producers, *self.inputs} - others
 
     def in_order(self, tensors: Iterable[str]) -> list[str]:
         return sorted(tensors, key=lambda name: (self.producers[name].position, name))

@@ -40,6 +40,7 @@ class _Renamed:
 class FunctionSubject(Subject):
     source = "the same graph in fp32"
     takes_keep_fp32 = False
+    reference_overlaps = False
 
     def __init__(self, graph: FunctionGraph, outline: NetworkEditor, engines: TrialEngines) -> None:
         """`outline` is of the function's network, which need not exist any more."""
@@ -92,7 +93,7 @@ class FunctionSubject(Subject):
 
         def mark(editor: NetworkEditor) -> Mapping[str, str]:
             sizes.update(editor.sizes({name: array.shape for name, array in inputs.items()}))
-            return editor.mark_magnitudes([name for name in self._floating if sizes[name]])
+            return editor.mark_magnitudes([name for name in self._floating if sizes[name]], self.flow.scores)
 
         with self._edited([inputs], self._narrow, mark) as engine:
             largest = engine.run(inputs)

@@ -18,6 +18,7 @@ from tensoracle.convert.onnx.element_types import BFLOAT16, FLOAT16, infer_types
 from tensoracle.convert.onnx.excerpts import add_gauges, excerpt, operands
 from tensoracle.convert.onnx.masks import clamp_masks
 from tensoracle.convert.onnx.reference import widen
+from tensoracle.core import BuildError
 from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.safetensors_writer import write_safetensors
 from tensoracle.runtime.debugging.flow import Flow, Node
@@ -47,6 +48,16 @@ def _flow_of(model: ir.Model, outputs: Sequence[str], origins: Mapping[str, str]
     values = [value for node in graph for value in node.outputs]
     readable = _names(value for value in values if value.dtype is not None and value.dtype.name in _READABLE)
     return Flow(nodes, _names(graph.inputs), outputs, readable)
+
+
+def _computed(model: ir.Model) -> set[str]:
+    return set(_names(value for node in model.graph for value in node.outputs))
+
+
+def _part(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
+    if lost := set(tensors) - _computed(model):
+        raise BuildError(f"the rewritten model has no tensor {min(lost)!r}")
+    return excerpt(model, tensors)
 
 
 def _run_reference(model: ir.Model, inputs: Arrays) -> Arrays:
@@ -102,6 +113,8 @@ class OnnxSubject(Subject):
         self._narrow: dict[tuple[str, ...], set[Node]] = {}
         self._asked = tuple(self._rewrites.pop("keep_fp32", ()))
         self.precision = coarsest_type(self._rewritten(self._asked))
+        # A rewrite may replace several nodes by one.
+        self.flow.readable &= _computed(self._rewritten(self._asked))
         self._wide = model.clone()
         widen(self._wide)
         # So that a mask's "minus infinity" is the same number on both sides.
@@ -139,18 +152,17 @@ class OnnxSubject(Subject):
         names = {
             name for name in self.flow.producers if (dtype := types.get(name)) and dtype.name in _READABLE
         }
-        gauges = add_gauges(model, names)
+        gauges = add_gauges(model, names, self.flow.scores)
         found = _run_reference(model, inputs)
         surveyed = {
-            name: Gauge(int(found[size]), float(found[largest]) if largest else 0.0)
+            name: Gauge(int(found[size]), float(found[largest]) if largest else 0.0, found.get(name))
             for name, (size, largest) in gauges.items()
         }
-        floating = {
-            name: array for name, array in inputs.items() if "float" in array.dtype.name and array.size
-        }
-        return surveyed | {
-            name: Gauge(array.size, float(np.abs(array).max())) for name, array in floating.items()
-        }
+        for name, array in inputs.items():
+            if "float" in array.dtype.name:
+                magnitudes = array if name in self.flow.scores else np.abs(array)
+                surveyed[name] = Gauge(array.size, float(magnitudes.max(initial=0)))
+        return surveyed
 
     def narrow(self, keep: Collection[Node]) -> set[Node]:
         if (patterns := self.patterns(keep)) not in self._narrow:
@@ -176,7 +188,7 @@ class OnnxSubject(Subject):
     def engine_keeping(
         self, inputs: Sequence[Arrays], tensors: Sequence[str], patterns: tuple[str, ...]
     ) -> contextlib.AbstractContextManager[Candidate]:
-        return _engine_of(excerpt(self._rewritten(patterns), tensors), self._runner, inputs)
+        return _engine_of(_part(self._rewritten(patterns), tensors), self._runner, inputs)
 
     def excerpt(
         self, inputs: Arrays, nodes: Sequence[Node], tensor: str, keep: Collection[Node] | None

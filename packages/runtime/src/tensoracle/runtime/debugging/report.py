@@ -42,6 +42,16 @@ def fault_words(fault: Fault, diagnosis: Diagnosis) -> str:
     return words
 
 
+def _nan_words(diagnosis: Diagnosis) -> str:
+    if (first := diagnosis.nan_in_reference) is None:
+        return ""
+    place = f", in the module {first.module!r}" if first.module else ""
+    return (
+        f"The model itself gives NaN for these inputs, in {diagnosis.reference} too. Its values stop being finite at "
+        f"{first.operator} {first.node!r}{place}."
+    )
+
+
 def _chosen(diagnosis: Diagnosis, rows: int | None) -> list[Reading]:
     """Evenly along the graph, with the readings around the first fault."""
     readings = diagnosis.readings
@@ -72,6 +82,8 @@ def _cure_words(diagnosis: Diagnosis, searched: bool) -> str:
     last = diagnosis.faults[-1]
     if last.kind == "export" or last.in_fp32:
         return "keep_fp32 cannot cure it: write that part of the model with other operators."
+    if searched and last.kind == "overflow" and last.largest > 65504 and last.tensor in diagnosis.outputs:
+        return f"No keep_fp32 list cures it. If the output {last.tensor!r} is float16 itself, give it a wider type."
     if diagnosis.precision == "float32":
         return "The model is in fp32 already. NVIDIA_TF32_OVERRIDE=0 in the environment gives its products all digits."
     return "No keep_fp32 list was found that cures it. Try dtype='bfloat16' or 'float32'." if searched else ""
@@ -94,13 +106,9 @@ def report_lines(diagnosis: Diagnosis, rows: int | None = ROWS, *, searched: boo
         else f"has an error of {_error(worst.error)}"
     )
     paragraphs = [
-        f"The engine is {'sound' if diagnosis.sound else 'wrong'} in {diagnosis.precision}: against "
+        f"The {diagnosis.precision} engine is {'sound' if diagnosis.sound else 'wrong'}: against "
         f"{diagnosis.reference}, {name!r} {state}, and the limit is {worst.limit:.3g}.",
-        *(
-            f"{other!r} is not finite in {diagnosis.reference} either: look at the model and its inputs."
-            for other, output in diagnosis.outputs.items()
-            if not output.finite_in_reference
-        ),
+        _nan_words(diagnosis),
         *(fault_words(fault, diagnosis) for fault in diagnosis.faults),
         _cure_words(diagnosis, searched) if diagnosis.faults else "",
         f"{diagnosis.trials} trial engine{'s' * (diagnosis.trials > 1)}, {diagnosis.seconds:.1f} s.",

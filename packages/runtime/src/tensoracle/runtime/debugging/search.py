@@ -3,19 +3,22 @@
 A sound model takes two trial engines and an overflow three, whatever the model's size.
 """
 
+import functools
 import logging
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tensoracle.core import ArgumentError, BuildError, SignatureError
+from tensoracle.core import ArgumentError, BuildError, FileError, SignatureError
 from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, OutputError, Reading
-from tensoracle.runtime.debugging.errors import Measurement, measure
+from tensoracle.runtime.debugging.errors import Measurement, has_nonfinite, measure
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
@@ -24,6 +27,7 @@ from tensoracle.runtime.graphs.dims import by_pattern, unmatched
 from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays
 
 _log = logging.getLogger("tensoracle")
+_Result = TypeVar("_Result")
 FLOAT16_MAX = 65504.0
 # A magnitude above this is a mask's "minus infinity".
 _SENTINEL = 1e30
@@ -51,6 +55,36 @@ class _Check:
         return self.excess <= 1
 
 
+def _fault_at(node: Node, tensor: str, error: float, before: float, largest: float, *, hidden: bool) -> Fault:
+    return Fault(
+        "drift",
+        node.position,
+        tensor,
+        node.name,
+        node.operator,
+        node.module,
+        node.place,
+        error,
+        before,
+        largest,
+        hidden,
+    )
+
+
+def _reading_at(node: Node, tensor: str, measured: Measurement) -> Reading:
+    return Reading(
+        node.position, tensor, node.name, node.operator, node.module, measured.error, measured.largest
+    )
+
+
+def _save(excerpt: Excerpt, stem: Path | None) -> tuple[Path, ...]:
+    try:
+        return () if stem is None else tuple(excerpt.save(stem))
+    except FileError as error:
+        _log.warning("the model that shows the fault was not written: %s", error)
+        return ()
+
+
 class Search:
     def __init__(self, subject: Subject, cases: Sequence[Arrays], limits: Mapping[str, float]) -> None:
         """`cases` are sets of inputs. `limits` are by pattern of output names."""
@@ -63,8 +97,15 @@ class Search:
         given = {name: by_pattern(limits, name) for name in self._flow.outputs}
         self._limits = {name: default if limit is None else limit for name, limit in given.items()}
         self._noise = _NOISE * default
-        self._surveys: dict[int, Mapping[str, Gauge]] = {}
+        self._surveys: dict[int, Callable[[], Mapping[str, Gauge]]] = {}
         self._trials = 0
+        self._background = ThreadPoolExecutor(1, "tensoracle-reference")
+
+    def _start(self, work: Callable[..., _Result], *arguments: Any) -> Callable[[], _Result]:
+        """Starts the reference's work, which the CPU can do while an engine is built. The result waits for it."""
+        if self._subject.reference_overlaps:
+            return self._background.submit(work, *arguments).result
+        return functools.cache(functools.partial(work, *arguments))
 
     def _engine(
         self, why: str, cases: Sequence[Arrays], tensors: Sequence[str], keep: Collection[Node]
@@ -102,8 +143,8 @@ class Search:
 
     def _gauges(self, case: int) -> Mapping[str, Gauge]:
         if case not in self._surveys:
-            self._surveys[case] = self._subject.survey(self._cases[case])
-        return self._surveys[case]
+            self._surveys[case] = self._start(self._subject.survey, self._cases[case])
+        return self._surveys[case]()
 
     def _largest(self, node: Node, case: int) -> float:
         gauges = self._gauges(case)
@@ -126,13 +167,14 @@ class Search:
 
         def trial(tensors: Sequence[str]) -> dict[str, Measurement] | None:
             why = f"{len(tensors)} tensors as outputs" if len(tensors) > 1 else f"cut at {tensors[0]!r}"
+            reference = self._start(self._subject.reference, inputs, tensors)
             try:
                 with self._engine(why, [inputs], tensors, keep) as engine:
                     found = engine.run(inputs, check.mode)
             except (BuildError, SignatureError) as error:
                 _log.info("that trial could not be built: %s", error)
                 return None
-            expected = self._subject.reference(inputs, tensors)
+            expected = reference()
             return {
                 name: measure(found[name], expected[name], is_score=name in flow.scores) for name in tensors
             }
@@ -173,9 +215,8 @@ class Search:
             excerpt = subject.excerpt(self._cases[case], nodes, tensor, None if in_fp32 else keep)
             if excerpt is None:
                 return None
-            self._note_trial(
-                f"{len(nodes)} nodes by themselves, in {'float32' if in_fp32 else subject.precision}"
-            )
+            what = f"{len(nodes)} nodes" if len(nodes) > 1 else node.operator
+            self._note_trial(f"{what} alone, in {'float32' if in_fp32 else subject.precision}")
             rounding = ROUNDING["float16" if in_fp32 or subject.precision != "bfloat16" else "bfloat16"]
             limit = DEFAULT_LIMITS["float32"] if in_fp32 else _GROSS
             return excerpt if is_miscomputed(excerpt, limit, rounding, may_overflow=not in_fp32) else None
@@ -196,17 +237,12 @@ class Search:
         beyond = set(group) & set(self._out_of_range(keep, case))
         if beyond:
             node = min(beyond, key=lambda one: one.position)
-        fault = Fault(
-            *("drift", node.position, tensor, node.name, node.operator, node.module, node.place),
-            *(error, before, self._largest(node, case), locator.hidden),
-        )
+        fault = _fault_at(node, tensor, error, before, self._largest(node, case), hidden=locator.hidden)
         if beyond:
             return replace(fault, kind="overflow")
         excerpt, in_fp32 = self._reproduce(fault, case, keep) if error > _JUMP * before else (None, False)
         if excerpt:
-            return replace(
-                fault, kind="operator", in_fp32=in_fp32, files=tuple(excerpt.save(stem)) if stem else ()
-            )
+            return replace(fault, kind="operator", in_fp32=in_fp32, files=_save(excerpt, stem))
         return replace(fault, kind="overflow") if error == math.inf else fault
 
     def _find(self, locator: Locator, check: _Check, keep: Collection[Node], stem: Path | None) -> Fault:
@@ -226,14 +262,33 @@ class Search:
         """The reference for the inner tensors must itself give the right answers."""
         if self._subject.answers_by_reference:
             return None
-        name, node = check.worst, self._flow.producers[check.worst]
-        found = measure(
-            self._subject.reference(self._cases[check.case], [name])[name], self._answers[check.case][name]
-        )
+        name = check.worst
+        gauge = self._gauges(check.case).get(name)
+        if gauge is None or gauge.values is None:
+            return None
+        found = measure(gauge.values, self._answers[check.case][name])
         if found.error <= self._limits[name]:
             return None
-        where = (node.position, name, node.name, node.operator, node.module, node.place)
-        return Fault("export", *where, found.error, 0.0, found.largest, False)
+        fault = _fault_at(self._flow.producers[name], name, found.error, 0.0, found.largest, hidden=False)
+        return replace(fault, kind="export")
+
+    def _first_nan(self, case: int) -> Reading | None:
+        """Where the reference itself stops being finite, if one of its outputs has a NaN."""
+        flow, inputs = self._flow, self._cases[case]
+
+        def trial(tensors: Sequence[str]) -> dict[str, Measurement]:
+            found = self._subject.reference(inputs, tensors)
+            return {
+                name: Measurement(float(has_nonfinite(found[name], is_score=name in flow.scores)), 0.0)
+                for name in tensors
+            }
+
+        target = next((name for name in flow.outputs if np.isnan(self._answers[case][name]).any()), None)
+        if target is None:
+            return None
+        sizes = {name: gauge.size for name, gauge in self._gauges(case).items()}
+        tensor = Locator(flow, sizes, trial, {target: Measurement(1.0, 0.0)}).first_wrong(target, 0.0)
+        return _reading_at(flow.producers[tensor], tensor, Measurement(math.inf, math.inf))
 
     def _cure(self, first: _Check, faults: list[Fault], stem: Path | None) -> Cure | None:
         """Each fault that shows when those before it are cured is added to `faults`."""
@@ -279,8 +334,15 @@ class Search:
 
     def run(self, *, cure: bool, stem: Path | None, table: bool = True) -> Diagnosis:
         """A model that shows a fault of TensorRT's is written at `stem`. `table` is for a sound model too."""
+        try:
+            return self._run(cure, stem, table)
+        finally:
+            self._background.shutdown(cancel_futures=True)
+
+    def _run(self, cure: bool, stem: Path | None, table: bool) -> Diagnosis:
         subject, flow, start = self._subject, self._flow, time.perf_counter()
         self._answers = [subject.answers(inputs) for inputs in self._cases]
+        self._surveys[0] = self._start(subject.survey, self._cases[0])
         check = self._check((), timed=cure)
         faults = [] if check.passed else list(filter(None, [self._export_fault(check)]))
         measured, remedy = check.outputs, None
@@ -290,25 +352,19 @@ class Search:
                 faults.append(self._find(locator, check, (), stem))
                 remedy = self._cure(check, faults, stem) if cure else None
             measured = locator.readings
-        readings = [
-            Reading(node.position, name, node.name, node.operator, node.module, one.error, one.largest)
-            for name in flow.in_order(measured)
-            for node, one in [(flow.producers[name], measured[name])]
-        ]
-        answers = self._answers[check.case]
-        outputs = {
-            name: OutputError(one.error, self._limits[name], bool(np.isfinite(answers[name]).all()))
-            for name, one in check.outputs.items()
-        }
         return Diagnosis(
-            *(
-                check.passed,
-                subject.precision,
-                subject.source,
-                outputs,
-                tuple(faults),
-                remedy,
-                tuple(readings),
+            sound=check.passed,
+            precision=subject.precision,
+            reference=subject.source,
+            outputs={name: OutputError(one.error, self._limits[name]) for name, one in check.outputs.items()},
+            faults=tuple(faults),
+            cure=remedy,
+            readings=tuple(
+                _reading_at(flow.producers[name], name, measured[name]) for name in flow.in_order(measured)
             ),
-            *(len(flow.nodes), self._trials, time.perf_counter() - start, subject.takes_keep_fp32),
+            nan_in_reference=self._first_nan(check.case),
+            nodes=len(flow.nodes),
+            trials=self._trials,
+            seconds=time.perf_counter() - start,
+            takes_keep_fp32=subject.takes_keep_fp32,
         )

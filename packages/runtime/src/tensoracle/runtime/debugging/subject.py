@@ -4,7 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.graphs.references import Arrays
@@ -25,10 +27,12 @@ class Candidate(Protocol):
 
 @dataclass(frozen=True)
 class Gauge:
-    """A tensor in the reference. `largest` is 0 unless it is floating, and may be infinite."""
+    """A tensor in the reference. `largest` is 0 unless it is floating, and ignores a score's negative values."""
 
     size: int
     largest: float
+    values: NDArray[Any] | None = None
+    """Those of an output, if `answers_by_reference` is false."""
 
 
 class Excerpt(Protocol):
@@ -55,6 +59,8 @@ class Subject:
     """A key of DEFAULT_LIMITS."""
     answers_by_reference = True
     """False if `answers` come from elsewhere than the inner tensors do."""
+    reference_overlaps = True
+    """Whether another thread may run `reference` and `survey` while an engine is built."""
     takes_keep_fp32 = True
 
     def answers(self, inputs: Arrays) -> Arrays:

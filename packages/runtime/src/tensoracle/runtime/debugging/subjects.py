@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle.core import ArgumentError, Weights
+from tensoracle.core import ArgumentError, SignatureError, Weights
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.library import active_backend
@@ -82,7 +82,12 @@ def _prepare_onnx(
 ) -> tuple[Subject, Sequence[Arrays]]:
     outline = read_model(graph.path, outline_of)
     is_declared = not given or options.get("dims") or options.get("inputs")
-    profiles = OpenedOnnx(graph, options)._own_profiles if is_declared else []
+    try:
+        profiles = OpenedOnnx(graph, options)._own_profiles if is_declared else []
+    except SignatureError as error:
+        raise SignatureError(
+            f"{error}" if given else f"{error}. Or give the inputs to debug on.", kind=error.kind
+        ) from None
     if options.get("weights"):
         raise ArgumentError("weights= is for a graph function; an ONNX model brings its own")
     cases = [_typed(one, {port.name: numpy_dtype(port.dtype) for port in outline.inputs}) for one in given]

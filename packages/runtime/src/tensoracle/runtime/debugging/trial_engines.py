@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +23,8 @@ Define = Callable[[Any, Weights], Sequence[Profile]]
 """Fills in a network, and returns the profiles that were declared for it, if any."""
 
 _TIMED_RUNS = 100
+# More take longer to load than to compile.
+_MOST_KERNEL_BYTES = 4 << 20
 # The options that shape a plan, or that a network needs.
 _PASSED_ON = (
     *("weights", "plugins", "workspace_limit", "optimization_level", "tf32", "compute_capabilities"),
@@ -131,7 +132,10 @@ def _without_notes() -> Iterator[None]:
 
 
 class TrialEngines:
-    """Their cache is a temporary folder, which holds one engine at a time, and the builder's timings."""
+    """Their cache is a temporary folder, which holds one engine at a time.
+
+    They all have one key, so each finds the builder's timings and the compiled kernels of those before it.
+    """
 
     def __init__(self, options: EngineOptions, stack: contextlib.ExitStack) -> None:
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensoracle-debug-")))
@@ -139,11 +143,16 @@ class TrialEngines:
         private = {"cache_dir": self._folder, "cache_layers": [], "remote": False, "no_build": False}
         self._options: EngineOptions = given | private | {"name": "trial", "check_graph": False}
 
+    def _tidy(self) -> None:
+        for path in self._folder.glob("engines/*"):
+            if path.suffix != ".kernels" or path.stat().st_size > _MOST_KERNEL_BYTES:
+                path.unlink()
+
     @contextlib.contextmanager
     def open(self, define: Define, cases: Sequence[Arrays]) -> Iterator[_Trial]:
         graph = _TrialGraph(define, cases, self._options)
         with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, self._folder / "engines", ignore_errors=True)
+            stack.callback(self._tidy)
             with _without_notes():
                 try:
                     engine = open_graph(graph, self._options)

@@ -212,8 +212,8 @@ def from_onnx(
     The model and all its external data enter the identity by content, whatever `graph_version` is given.
 
     `dtype` is "float16" or "bfloat16" to compute in; inputs and outputs keep their types. `keep_fp32` exempts
-    operator types, and nodes by pattern. `accumulate="float32"` sums matrix products in fp32. `outputs` names the
-    tensors to cut the graph at. These need the `onnx` extra on a miss.
+    operator types, and nodes by pattern; "auto" finds them if the check fails. `accumulate="float32"` sums matrix
+    products in fp32. `outputs` names the tensors to cut the graph at. These need the `onnx` extra on a miss.
 
     Raises MissingFileError, or OnnxError for a file that is no whole model or whose external data is outside its
     folder. A node that TensorRT cannot import raises BuildError when the engine is built.

@@ -28,9 +28,9 @@ _NO_LIMIT = 1e300
 _ADVICE = {
     "float32": "NVIDIA_TF32_OVERRIDE=0 in the environment, if the error is small; otherwise TensorRT or the export has "
     "changed an operator's meaning, so write that part of the model in another way",
-    "float16": "dtype='bfloat16' if a value overflows; accumulate='float32'; keep_fp32 for the layers at fault; "
+    "float16": "dtype='bfloat16' if a value overflows; accumulate='float32'; keep_fp32='auto'; "
     "dtype='float32', to see whether the precision is the cause at all",
-    "bfloat16": "dtype='float16', which has more digits; keep_fp32 for the layers at fault; dtype='float32', to see "
+    "bfloat16": "dtype='float16', which has more digits; keep_fp32='auto'; dtype='float32', to see "
     "whether the precision is the cause at all",
     "quantized": "the model before it was quantised, to see whether that is the cause",
 }
@@ -159,7 +159,10 @@ def add_references(
             "limit": DEFAULT_LIMITS[references.precision] if limit is None else limit,
             "scale": _scale([sample.outputs[name] for sample in references.samples]),
         }
-    advice = f"{_ADVICE[references.precision]}; or a larger tolerance, if this error will do"
+    advice = (
+        f"{_ADVICE[references.precision]}; `tensoracle debug`, which finds the node; "
+        "or a larger tolerance, if this error will do"
+    )
     rule = json.dumps({"source": references.source, "advice": advice, "outputs": outputs})
     for sample in references.samples:
         inputs = {name: np.asarray(array, numpy_dtype(types[name])) for name, array in sample.inputs.items()}

@@ -36,7 +36,12 @@ class LayerTime:
     @property
     def sources(self) -> tuple[str, ...]:
         """What it was made of, in the names that the model's author knows best."""
-        return self.modules or self.nodes or (self.name,)
+        return self.modules or self.named_nodes or (self.name,)
+
+    @property
+    def named_nodes(self) -> tuple[str, ...]:
+        """Without the layers that TensorRT has numbered, if their author has named any."""
+        return tuple(node for node in self.nodes if not node.startswith("(Unnamed Layer* ")) or self.nodes
 
 
 def time_by_kind(layers: Iterable[LayerTime]) -> dict[str, float]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.core.gpu import DeviceScope
-from tensoracle.runtime.backend.layer_timer import LayerTimer
+from tensoracle.runtime.backend.layer_timer import UNSTALLED_RUNS, LayerTimer
 from tensoracle.runtime.device_arrays import to_device, to_host
 from tensoracle.runtime.execution import Execution
 from tensoracle.runtime.profiling.layers import LayerProfile
@@ -20,7 +20,6 @@ from tensoracle.runtime.profiling.records import layers_of
 
 # Enough for `run` to capture its CUDA graph.
 _SETTLING_CALLS = 8
-_WARMING_RUNS = 3
 
 
 def time_call(execution: Execution, inputs: Mapping[str, Any], runs: int) -> tuple[float, bool]:
@@ -55,7 +54,7 @@ def profile_layers(create: Callable[..., Execution], inputs: Mapping[str, Any], 
     # The timer outlives the contexts, which point to its profiler.
     timer = LayerTimer()
     with create(cuda_graphs=False) as execution, timer:
-        for _ in range(_WARMING_RUNS + runs):
+        for _ in range(UNSTALLED_RUNS + runs):
             execution.run(inputs)
     if not any(timer.runs):
         raise ExecutionError(

@@ -25,10 +25,14 @@ def pair_layers(one: LayerProfile, other: LayerProfile) -> list[Pair]:
         return name
 
     # Two exports number their nodes apart, and agree on their modules.
-    nodes = [{node for layer in profile.layers for node in layer.nodes} for profile in (one, other)]
+    nodes = [{node for layer in profile.layers for node in layer.named_nodes} for profile in (one, other)]
     by_nodes = 2 * len(nodes[0] & nodes[1]) > len(nodes[0] | nodes[1])
     named = [
-        (side, layer, (layer.nodes if by_nodes else layer.modules or layer.nodes) or (f"({layer.kind})",))
+        (
+            side,
+            layer,
+            (layer.named_nodes if by_nodes else layer.modules or layer.named_nodes) or (f"({layer.kind})",),
+        )
         for side, profile in enumerate((one, other))
         for layer in profile.layers
     ]
