@@ -8,7 +8,7 @@ from onnx_models import tensoracle
 from planted_models import TRIU, WIDTH, X, layered, plant_overflow, residual
 
 from tensoracle.core import SampleCheckError
-from tensoracle.runtime import compile_module, debug, from_onnx, from_torch, open_engine
+from tensoracle.runtime import Buckets, compile_module, debug, from_onnx, from_torch, open_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -121,3 +121,12 @@ def test_a_modules_profile_names_its_submodules(architecture):
     assert "encoder.layer.0.intermediate.dense" in {
         module for layer in profile.layers for module in layer.modules
     }
+
+
+def test_a_padded_call_is_profiled_in_its_bucket():
+    engine = open_engine(layered(rows=-1), name="m", dims={"batch": Buckets(2, 8)})
+    with engine, engine.create_execution(pad=0) as execution:
+        profile = execution.profile(X)
+    print(profile)
+    (layer,) = (layer for layer in profile.layers if "dense3" in layer.nodes)
+    assert layer.outputs[0].shape in ((8, WIDTH), (-1, WIDTH))
