@@ -1,5 +1,6 @@
 """The C++ SDK with TensorRT-RTX's builder, which needs no GPU. The C++ side is scenarios.cpp."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,17 @@ def test_an_engine_from_python_is_a_hit_in_cpp_with_the_same_network(scenario, w
     entry = build_engine(**declaration(name, weights))
     found = scenario(name, weights, TENSORACLE_NO_BUILD="1", TENSORACLE_CHECK_GRAPH="1")
     assert (found["key"], found["built"], found["reason"]) == (entry.key, False, "hit")
+
+
+def test_both_languages_note_the_same_memory(scenario, weights):
+    def notes(path):
+        return json.loads(_native.cache_inspect(path, False))["header"]["build"]["notes"]
+
+    from_cpp = notes(scenario("build_many_layers", weights)["path"])
+    assert from_cpp == notes(
+        build_engine(**declaration("build_many_layers", weights), force_rebuild=True).path
+    )
+    assert from_cpp["weight_bytes"] > 0
 
 
 def test_check_graph_finds_a_changed_constant(scenario):

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -184,3 +185,26 @@ def test_a_gpu_with_fewer_multiprocessors_has_its_own_timings_and_mps_is_named(
     assert "multiprocessors: 8 -> 4" in out
     assert "Under MPS" in out
     assert len(list(private_cache.glob("timings/*.timings"))) == 2
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_driver_before_cuda_12_4_only_cannot_move_graphs(stand_in, run_python, options, tmp_path, is_old):
+    build_engine(affine, **options)
+    driver = Path(re.search(r"install\('(.*?)'", stand_in)[1])
+    lacking = driver.read_bytes().replace(b"cuFuncGetParamInfo\0", b"cuFuncGetParamInf_\0")
+    (tmp_path / driver.name).write_bytes(lacking if is_old else driver.read_bytes())
+    code = """
+        import contextlib
+        from tensoracle.core.gpu import DeviceScope
+        from tensoracle.runtime.device_arrays import to_device
+        with DeviceScope(0), contextlib.ExitStack() as memory, open_engine(affine, **options).create_execution() as execution:
+            for fill in range(20):
+                y = np.zeros((2, WIDTH), np.float32)
+                execution.run({"x": to_device(y + fill, 0, memory)}, out={"y": y})
+                assert (y == 2 * fill + 1).all()
+            print(execution.statistics.moved_replays)
+    """
+    out, _ = run_python(
+        stand_in.replace(str(driver.parent), str(tmp_path)) + textwrap.dedent(code), options=options
+    )
+    assert (int(out) == 0) == is_old

@@ -81,16 +81,18 @@ inline void record_conditional(layer_fields& record, const nvinfer1::IIfConditio
 inline void record_attention(layer_fields& record, nvinfer1::IAttention& attention) {
   record.put_common("attention.", attention);
   record.put("attention.causal", attention.getCausal());
-  record.put("attention.causal_kind", attention.getCausalKind());
   record.put("attention.decomposable", attention.getDecomposable());
-  record.put("attention.key_value_form", attention.getKeyValueForm());
-  record.put("attention.key_value_lengths", attention.getKeyValueLengths());
   record.put("attention.mask", attention.getMask());
   record.put("attention.norm_op", attention.getNormalizationOperation());
   record.put("attention.normalization_quantize_scale", attention.getNormalizationQuantizeScale());
   record.put("attention.normalization_quantize_to_type", attention.getNormalizationQuantizeToType());
+#if defined(TRT_MAJOR_RTX) || NV_TENSORRT_MAJOR >= 11
+  record.put("attention.causal_kind", attention.getCausalKind());
+  record.put("attention.key_value_form", attention.getKeyValueForm());
+  record.put("attention.key_value_lengths", attention.getKeyValueLengths());
   record.put("attention.query_form", attention.getQueryForm());
   record.put("attention.query_lengths", attention.getQueryLengths());
+#endif
 }
 
 inline void record_attributes(layer_fields& record, nvinfer1::ILayer& base) {
@@ -297,8 +299,10 @@ inline void record_attributes(layer_fields& record, nvinfer1::ILayer& base) {
       auto& layer = static_cast<IKVCacheUpdateLayer&>(base);
       record.put("layer_type", "KV_CACHE_UPDATE");  // as Python spells it
       record.put("cache_mode", layer.getCacheMode());
+#if defined(TRT_MAJOR_RTX) || NV_TENSORRT_MAJOR >= 11
       record.put("update_form", layer.getUpdateForm());
       record.put("update_lengths", layer.getUpdateLengths());
+#endif
       return;
     }
     case LayerType::kMOE: {
