@@ -4,27 +4,29 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - A first engine: index.md
-  - PyTorch modules: pytorch.md
-  - ONNX: onnx.md
-  - What makes a hit: identity.md
-  - Execution and CUDA graphs: execution.md
-  - Buckets and warming up: buckets.md
-  - Serving: serving.md
-  - Precision: precision.md
-  - Checking against the source: verify.md
-  - The wrong layer and the slow layer: debugging.md
-  - C++: cpp.md
-  - Caches:
-      - Operating a cache: cache.md
+  - A model in:
+      - A first engine: index.md
+      - PyTorch modules: pytorch.md
+      - ONNX: onnx.md
+      - C++: cpp.md
+      - Converting checkpoints: convert.md
+  - Make it fast:
+      - Precision: precision.md
+      - Buckets, warming up and state: buckets.md
+      - Execution and CUDA graphs: execution.md
+  - Check it:
+      - Checking against the source: verify.md
+      - The wrong layer and the slow layer: debugging.md
+      - Comparing outputs: compare.md
+  - Serve it: serving.md
+  - Ship it:
+      - What makes a hit: identity.md
       - Shipping engines: shipping.md
-  - Kernels:
+      - Operating a cache: cache.md
+  - Your own kernels:
       - Plugins: plugins.md
       - Compiling cubins: producer.md
       - Verifying and launching cubins: bundle.md
-  - Tools:
-      - Comparing outputs: compare.md
-      - Converting checkpoints: convert.md
   - Reference:
       - Python API: python-api.md
       - C API: c-api.md

@@ -56,7 +56,7 @@ struct plan_options : engine_options {
   bool allow_host_code = false;  // which a version-compatible plan carries
 };
 
-// docs/cpp.md describes each field.
+// docs/python-api.md describes each field.
 struct builder_options : engine_options {
   // Stands for the graph, so change it whenever that changes. If it is empty, the graph function runs on
   // every open, and the network that it defines enters the key.

@@ -1,4 +1,4 @@
-// A network as a backend describes it (docs/c-api.md), and the record that is made of it:
+// A network as a backend describes it (c/store.h), and the record that is made of it:
 //
 //   record = {"format": 2, "tensors": [input or output...], "fp32_products",
 //             "layers": [fields...], "details": [fields of a tensor...], "network": [fields]}

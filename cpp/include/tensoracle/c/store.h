@@ -1,4 +1,4 @@
-/* Finding, building and reading engine files. docs/c-api.md describes the JSON that these functions take. */
+/* Finding, building and reading engine files. */
 #ifndef TENSORACLE_C_STORE_H
 #define TENSORACLE_C_STORE_H
 
@@ -93,7 +93,26 @@ TENSORACLE_API int32_t tensoracle_entry_has_room_for_kernels(const tensoracle_en
 /* A wish for one engine. Not safe from several threads at once. */
 typedef struct tensoracle_request tensoracle_request;
 
-/* Validates the declaration (JSON), which may have no unknown field, and finds the files that it names. */
+/* Validates the declaration, and finds the files that it names. It is JSON, with no unknown field. These
+ * enter the key: name                  required: 1 to 255 bytes backend               required: {"name":
+ * "tensorrt", "tensorrt_rtx" or "tensorrt_lean", "version": the loaded library's four numbers} graph_version
+ * text. With neither this nor graph_source, the network stands for the graph. graph_source, graph_arguments
+ * any JSON of your own that stands for the graph, as a version does model                 an object of what
+ * else a front end knows to shape the engine params                an object; 2 and 2.0 differ weights,
+ * plugins, graph_files   lists of paths, by their contents profiles              [{input: {"min", "opt",
+ * "max"}}...], each naming the same inputs optimization_level    0 to 5; by default 3 workspace_limit bytes
+ *   tf32, refittable      by default false
+ *   compute_capabilities  TensorRT-RTX only: a list such as [86, 89]
+ *   version_compatible, exclude_lean_runtime   TensorRT only: booleans
+ *   hardware_compatibility          TensorRT only: "ampere_plus" or "same_compute_capability"
+ * These do not:
+ *   io                    {tensor: {"dtype"?, "shape"?}}, with -1 for any size. It must list every output.
+ *   device                by default -1. With TensorRT its kind enters the key.
+ *   cache_dir, cache_layers         a path, and a list of paths
+ *   no_build, check_graph, lock_timeout   two booleans, and seconds. These five default to the environment's.
+ *   force_rebuild         by default false
+ *   will_load             true if you go on to load the plan: one that cannot be saved is then still returned
+ */
 TENSORACLE_API tensoracle_status tensoracle_request_create(const char* declaration,
                                                            tensoracle_request** request,
                                                            tensoracle_error** error);
@@ -138,7 +157,22 @@ TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_re
                                                              tensoracle_document** description,
                                                              tensoracle_error** error);
 
-/* `network` is JSON, as docs/c-api.md describes. The memory of its constants must stay as it is until the
+/* `network` is JSON:
+ *   tensors        the inputs and outputs: {"name", "input", "dtype", "shape", "shape_tensor"?}. A dtype is
+ *                  NumPy's name, and a size that varies is -1.
+ *   format         2, which promises that nothing is left out. Without it, the graph needs a version, only
+ *                  `tensors` is required, and check_graph compares the texts that both records have.
+ *   all_tensors    every tensor: its "name", and a text for each thing that has been set on it. A tensor's
+ *                  number is its place here.
+ *   layers         each one's "name" and other fields. A field is a text, a list of tensors' numbers (null
+ *                  where none is connected), or a constant: {"dtype", "count", "address"}. A text
+ * "unreadable" says what could not be read, and makes a version necessary. "earlier" has what a record
+ *                  without `format` called otherwise.
+ *   network        such fields for the network as a whole
+ *   profiles       optional: the ranges to build with, where only the network could resolve the declaration's
+ *   fp32_products  optional: whether it has fp32 products or convolutions, which TensorRT-RTX runs in TF32
+ *
+ * The memory of its constants must stay as it is until the
  * plan or another network has been set, or else until tensoracle_request_resolve returns. The declared
  * inputs, io and samples are checked against it before a build. */
 TENSORACLE_API tensoracle_status tensoracle_request_set_network(tensoracle_request* request,

@@ -1,4 +1,4 @@
-// A network as the core takes it, which makes the fingerprint. docs/c-api.md describes the document.
+// A network as the core takes it, which makes the fingerprint. c/store.h describes the document.
 #pragma once
 
 #include "tensoracle/detail/layer_record.hpp"
