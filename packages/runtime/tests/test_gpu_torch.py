@@ -10,7 +10,7 @@ import pytest
 from torch_models import ARCHITECTURES, TEXT_AXES, library, make_case, torch
 
 from tensoracle.core import SampleCheckError
-from tensoracle.runtime import build_engine, compile_module, from_torch
+from tensoracle.runtime import Buckets, build_engine, compile_module, from_torch
 
 pytestmark = pytest.mark.gpu
 nn = torch.nn
@@ -158,6 +158,20 @@ def test_a_build_on_the_cpu_is_a_hit_on_the_gpu_and_runs_with_no_torch(run_pytho
     finally:
         torch.set_float32_matmul_precision("highest")
     assert fast.engine.entry.key == entry.key
+
+
+def test_calls_are_padded_to_buckets_and_a_tuned_engine_is_a_hit():
+    case = make_case("bert", small=True)
+    module, dims = case.module.cuda(), {"batch": Buckets(4), "length": Buckets(16, 32)}
+    options = {"axes": TEXT_AXES, "dims": dims, "dtype": "float16", "tune": True}
+    fast = compile_module(module, on_gpu(case.make_inputs(2, 16)), pad=0, **options)
+    print("MEASURED", fast.engine.entry.tuning)
+    fast.warm_up()
+    assert all(error_of(fast, module, on_gpu(case.make_inputs(*sizes))) < 5e-3 for sizes in [(3, 9), (4, 32)])
+    assert fast.engine._threads.execution.statistics.replays >= 2
+    again = compile_module(module, on_gpu(case.make_inputs(2, 16)), no_build=True, **options)
+    assert again.engine.entry.tuning == fast.engine.entry.tuning
+    assert all(fast.engine.entry.tuning["microseconds"].values())
 
 
 def test_a_planted_overflow_is_refused_and_bfloat16_mends_it():

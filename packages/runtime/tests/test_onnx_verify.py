@@ -176,8 +176,8 @@ def test_what_tensorrt_miscompiles_is_never_served(name, tmp_path):
 @pytest.mark.gpu
 def test_an_overflow_is_refused_and_not_pushed_and_the_advice_mends_it(tmp_path, caplog):
     caplog.set_level(logging.INFO, "tensoracle")
-    text = "g (float[rows,16] x) => (float[rows,16] y) { a = MatMul(x, big)  y = MatMul(a, big) }"
-    path, remote = written(tmp_path / "m.onnx", text, big=W * 1000), tmp_path / "remote"
+    text = "g (float[rows,16] x) => (float[rows,16] y) { a = MatMul(x, big)  b = MatMul(a, big)  c = Relu(b)  y = MatMul(c, w) }"
+    path, remote = written(tmp_path / "m.onnx", text, big=W * 1000, w=W), tmp_path / "remote"
     remote.mkdir()
     options = {"name": "m", "dims": ROWS, "verify": True, "remote": remote, "push": True}
     for attempt in (build_engine, open_engine):
@@ -187,7 +187,12 @@ def test_an_overflow_is_refused_and_not_pushed_and_the_advice_mends_it(tmp_path,
         load_engine(name="m")
     assert not list(remote.rglob("*.engine"))
     for mended in (from_onnx(path, dtype="bfloat16"), from_onnx(path, dtype="float16", keep_fp32="MatMul")):
-        assert relative_error(open_engine(mended, **options)(x=W[:5])["y"], W[:5] @ W @ W * 1e6) < 2e-2
+        assert (
+            relative_error(
+                open_engine(mended, **options)(x=W[:5])["y"], np.maximum(W[:5] @ W @ W * 1e6, 0) @ W
+            )
+            < 2e-2
+        )
     with pytest.raises(
         SampleCheckError,
         match=r"relative error of [0-9.e-]+ against the model in onnxruntime; the limit is 1e-05",

@@ -13,7 +13,7 @@ import tensoracle
 from tensoracle.core import ArgumentError, BuildError, SignatureError
 from tensoracle.runtime import Range, build_engine, compile_module, from_onnx, from_torch, opening
 from tensoracle.runtime.entry import describe_entry
-from tensoracle.runtime.graphs import torch_opening
+from tensoracle.runtime.graphs import formed
 
 nn, F = torch.nn, torch.nn.functional
 library("onnxscript")
@@ -42,7 +42,7 @@ class Does(nn.Module):
 
 @pytest.fixture(autouse=True)
 def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
-    parse = torch_opening.parse_model
+    parse = formed.parse_model
 
     def keep(network, path, source):
         shutil.copytree(path.parent, tmp_path / "parsed", dirs_exist_ok=True)
@@ -61,7 +61,7 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
                 for output, result in zip(self.session.get_outputs(), results, strict=True)
             }
 
-    monkeypatch.setattr(torch_opening, "parse_model", keep)
+    monkeypatch.setattr(formed, "parse_model", keep)
     monkeypatch.setattr(opening, "_load", Engine)
 
 
@@ -259,7 +259,7 @@ def test_a_decoder_takes_and_returns_its_cache():
 
 
 @pytest.mark.parametrize(("keep_fp32", "fused"), [((), True), ("inner", False)])
-def test_attention_with_an_additive_mask_is_fused_unless_it_stays_in_fp32(tmp_path, keep_fp32, fused):
+def test_attention_with_an_additive_mask_is_fused_unless_it_stays_in_fp32(keep_fp32, fused):
     def attend(_, x):
         mask = torch.where(x[:, :1] @ x[:, :1].mT > 0, 0.0, torch.finfo(torch.float32).min)
         return F.scaled_dot_product_attention(x, x + 1, x * 2, mask)
@@ -269,13 +269,29 @@ def test_attention_with_an_additive_mask_is_fused_unless_it_stays_in_fp32(tmp_pa
         module, x := torch.randn(2, 2, 32, 16), dtype="float16", keep_fp32=keep_fp32, **BATCH
     )
     assert relative_error(fast(x), module(x)) < 5e-3
-    assert (
-        any(
-            node.op_type == "Attention"
-            for node in library("onnx").load(tmp_path / "parsed/model.onnx").graph.node
-        )
-        == fused
+    assert (b"_gemm_mha" in fast.engine.entry.path.read_bytes()) == fused
+
+
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.float32])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_query_that_sees_no_key_gets_zeros(dtype, mask_type):
+    def attend(_, x):
+        mask = x[:, :1, :, :1] > 0
+        mask = mask if mask_type == torch.bool else torch.where(mask, 0.0, -torch.inf)
+        return F.scaled_dot_product_attention(x, x + 1, x * 2, mask.expand(-1, -1, -1, 8))
+
+    module, x = Does(attend), torch.randn(2, 2, 8, 16)
+    assert relative_error(compile_module(module, x, dtype=dtype)(x), module(x)) < 5e-3
+
+
+def test_a_recurrent_layers_weights_may_share_a_buffer():
+    """As they do on a GPU."""
+    module, x = (
+        Does(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(8, 8, batch_first=True)),
+        torch.randn(2, 5, 8),
     )
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(module.parameters()), module.parameters())
+    assert relative_error(compile_module(module, x, **LENGTH)(x[:, :3]), first(module(x[:, :3]))) < 1e-5
 
 
 def test_keep_fp32_takes_a_submodules_path(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.execution import Pad
 from tensoracle.runtime.graphs.torch_axes import NamedAxes
 from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
 from tensoracle.runtime.opening import open_graph
@@ -43,6 +44,10 @@ class CompiledModule:
 
     forward = __call__
 
+    def warm_up(self) -> None:
+        """Compiles and captures every bucket, so that no call waits for that."""
+        self.engine.warm_up()
+
     def close(self) -> None:
         """Closes the engine."""
         self.engine.close()
@@ -66,12 +71,14 @@ def compile_module(
     dtype: object = None,
     keep_fp32: str | Iterable[str] | None = None,
     accumulate: object = None,
+    pad: Pad | None = None,
     **options: Any,
 ) -> CompiledModule:
     """`module` as a cached engine that has been checked against it. The module is never changed.
 
     It takes what `from_torch` takes, and the options of `open_engine`, such as `dims` and `tolerance`. `name` is by
-    default the class's, and `device` the GPU that the module or its example is on.
+    default the class's, and `device` the GPU that the module or its example is on. With `Buckets` in `dims`, `pad`
+    gives the values that fill a call up to the next bucket, as for `create_execution`.
 
     Raises BuildError for an operator that cannot be exported or built, and SampleCheckError if the answers differ.
     """
@@ -84,4 +91,11 @@ def compile_module(
     gpu = next((device.index for device in devices if device.type == "cuda"), None)
     given: Any = {"name": type(graph.module).__name__, "device": gpu} | options
     opened = OpenedModule(graph, given)
-    return CompiledModule(open_graph(opened, given), graph, opened)
+    engine = open_graph(opened, given)
+    if pad is not None:
+        try:
+            engine._pad_calls(pad)
+        except BaseException:
+            engine.close()
+            raise
+    return CompiledModule(engine, graph, opened)

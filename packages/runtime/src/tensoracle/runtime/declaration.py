@@ -107,6 +107,7 @@ class EngineOptions(TypedDict, total=False):
     samples: Sequence[Sample] | None
     verify: bool | Mapping[str, ArrayLike] | Sequence[Mapping[str, ArrayLike]] | None
     tolerance: float | Mapping[str, float] | None
+    tune: bool | str | None
     workspace_limit: int | None
     optimization_level: int | None
     tf32: bool

@@ -43,6 +43,8 @@ class Entry:
     """The key of the entry whose plan was given these weights, if it was not built anew."""
     keep_fp32: tuple[str, ...] = ()
     """What `keep_fp32="auto"` found."""
+    tuning: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
+    """From `tune=True`: the `form` that was kept, the `gpu`, and each form's `microseconds`, or None if it failed."""
 
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
@@ -86,4 +88,5 @@ def describe_entry(native: _native.Entry) -> Entry:
         plugins=tuple(Path(path) for path in facts["plugins"]),
         refitted_from=facts["build"].get("refitted_from"),
         keep_fp32=tuple(facts["build"].get("notes", {}).get("keep_fp32", ())),
+        tuning=facts["build"].get("notes", {}).get("tuning"),
     )

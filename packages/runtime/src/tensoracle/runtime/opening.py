@@ -49,6 +49,7 @@ from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.torch_graph import TorchGraph
 from tensoracle.runtime.plugins import register_plugins
 from tensoracle.runtime.remote import RemoteTier, remote_tier
+from tensoracle.runtime.tuning import tune
 
 _log = logging.getLogger("tensoracle")
 _started_devices: set[int] = set()
@@ -123,6 +124,8 @@ def _resolve_key(
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
         register_plugins(options.get("plugins") or ())
+        if graph.tune is True and not define_only:
+            tune(graph, options, open_graph)
         device = options.get("device")
         needs_gpu = not backend.is_rtx or (options.get("refittable") and not define_only)
         with DeviceScope(-1 if device is None else device) if needs_gpu else contextlib.nullcontext():

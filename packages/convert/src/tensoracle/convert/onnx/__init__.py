@@ -4,8 +4,9 @@ This is the part of `from_onnx` and `from_torch` that runs only on a miss. Those
 """
 
 from tensoracle.convert.onnx.cutting import cut_at
-from tensoracle.convert.onnx.element_types import coarsest_type
+from tensoracle.convert.onnx.element_types import coarsest_type, has_fp32_products
 from tensoracle.convert.onnx.files import copy_model, load_model, save_model
+from tensoracle.convert.onnx.forms import reform
 from tensoracle.convert.onnx.origins import take_origins
 from tensoracle.convert.onnx.reference import reference_session
 from tensoracle.convert.onnx.rewriting import rewrite
@@ -14,8 +15,10 @@ __all__ = [
     "coarsest_type",
     "copy_model",
     "cut_at",
+    "has_fp32_products",
     "load_model",
     "reference_session",
+    "reform",
     "rewrite",
     "save_model",
     "take_origins",

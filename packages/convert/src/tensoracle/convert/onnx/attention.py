@@ -7,6 +7,10 @@ from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.linear import linear_of
 from tensoracle.convert.onnx.masks import mask_bound
 from tensoracle.convert.onnx.matching import (
+    constant,
+    is_constant,
+    is_op,
+    made_by,
     nodes_of,
     only_reader,
     operands,
@@ -25,6 +29,16 @@ _WRITTEN_OUT = {"scale", "is_causal", "q_num_heads", "kv_num_heads"}
 def has_fp32_attention(model: ir.Model) -> bool:
     nodes = model.graph.all_nodes()
     return any(node.op_type == "Attention" and node.outputs[0].dtype == ir.DataType.FLOAT for node in nodes)
+
+
+def guard_fp32_attention(model: ir.Model) -> None:
+    """TensorRT-RTX's builder crashes on one whose operands come straight from casts. Adding zero avoids that."""
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        if is_op(node, "Attention") and node.outputs[0].dtype == ir.DataType.FLOAT:
+            for index, value in enumerate(operands(node)[:3]):
+                if made_by(value, "Cast"):
+                    node.replace_input_with(index, editor.apply(node, "Add", value, 0))
 
 
 def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -48,17 +62,20 @@ def _for_each_query_head(editor: Editor, node: ir.Node, shared: ir.Value, heads:
     return editor.apply(node, "Reshape", groups, [0, heads, -1, width])
 
 
-def _causal(editor: Editor, node: ir.Node, query: ir.Value, key: ir.Value) -> ir.Value:
-    int64 = ir.DataType.INT64
+def _causal(editor: Editor, node: ir.Node, scores: ir.Value) -> ir.Value:
+    shape = editor.add(node, "Shape", [scores], ir.DataType.INT64)
     zero, one = (editor.constant(ir.tensor(np.array(number)), "count") for number in (0, 1))
-    lengths = (
-        editor.apply(node, "Gather", editor.add(node, "Shape", [own], int64), np.array(2))
-        for own in (query, key)
+    rows, columns = (
+        editor.apply(node, "Range", zero, editor.apply(node, "Gather", shape, axis), one) for axis in (2, 3)
     )
-    rows, columns = (editor.apply(node, "Range", zero, length, one) for length in lengths)
-    return editor.add(
-        node, "GreaterOrEqual", [editor.apply(node, "Unsqueeze", rows, [1]), columns], ir.DataType.BOOL
-    )
+    rows = editor.apply(node, "Unsqueeze", rows, [1])
+    return editor.add(node, "GreaterOrEqual", [rows, columns], ir.DataType.BOOL)
+
+
+def _lengths(node: ir.Node) -> object:
+    """Equal for two nodes only if their queries' and their keys' lengths are."""
+    shapes = [own.shape for own in operands(node)[:2] if own.shape and not own.shape.is_unknown_dim(2)]
+    return tuple(shape[2] for shape in shapes) if len(shapes) == 2 else node
 
 
 def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
@@ -67,6 +84,9 @@ def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
     if choice is None or operands(choice)[1] is not result or scalar(operands(choice)[2]) != 0:
         return
     kept, merged = operands(choice)[0], only_reader(choice.outputs[0], "Transpose")
+    if merged and is_constant(kept) and np.all(constant(kept)):
+        choice.outputs[0].replace_all_uses_with(result)
+        return
     if (
         rank(kept) != 4
         or (size(kept, 1), size(kept, 3)) != (1, 1)
@@ -98,6 +118,7 @@ def write_out_attention(model: ir.Model) -> None:
     """
     editor = Editor(model)
     masks: dict[ir.Value, ir.Value] = {}
+    causal: dict[object, ir.Value] = {}
     for node in nodes_of(model, "Attention"):
         query, key, value, *given = operands(node)
         dtype, heads, width = query.dtype, size(query, 1), size(query, 3)
@@ -108,14 +129,17 @@ def write_out_attention(model: ir.Model) -> None:
             continue
         if any(mask.dtype not in (dtype, ir.DataType.BOOL) for mask in given):
             continue
-        if "is_causal" in settings:
-            given.append(_causal(editor, node, query, key))
         key, value = (_for_each_query_head(editor, node, own, heads) for own in (key, value))
         turned = editor.apply(node, "Transpose", key, perm=[0, 1, 3, 2])
         turned.shape = key.shape and ir.Shape([key.shape[axis] for axis in (0, 1, 3, 2)])
-        scores = editor.apply(node, "MatMul", query, turned)
+        # Unscaled scores could overflow.
         if (scale := node.attributes.get_float("scale", width**-0.5)) != 1:
-            scores = editor.apply(node, "Mul", scores, scale)
+            query, query.shape = editor.apply(node, "Mul", query, scale), query.shape
+        scores = editor.apply(node, "MatMul", query, turned)
+        if "is_causal" in settings:
+            if (lengths := _lengths(node)) not in causal:
+                causal[lengths] = _causal(editor, node, scores)
+            given.append(causal[lengths])
         for mask in given:
             if mask not in masks:
                 masks[mask] = _additive(editor, node, mask, dtype)

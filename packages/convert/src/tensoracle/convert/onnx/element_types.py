@@ -40,3 +40,10 @@ def coarsest_type(model: ir.Model) -> str:
         return "quantized"
     present = {value.dtype for node in nodes for value in node.outputs}
     return next((name for name in ("bfloat16", "float16") if FLOATS[name] in present), "float32")
+
+
+def has_fp32_products(model: ir.Model) -> bool:
+    """Whether some product or convolution may be in fp32."""
+    products = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Attention", "RNN", "GRU", "LSTM")
+    nodes = model.graph.all_nodes()
+    return any(node.op_type in products and node.outputs[0].dtype in (FLOAT, None) for node in nodes)

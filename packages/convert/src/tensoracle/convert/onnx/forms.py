@@ -1,21 +1,35 @@
-"""Equivalent forms of a 16-bit graph, for which TensorRT makes fewer or faster kernels."""
+"""Equivalent forms of a 16-bit graph, for which TensorRT makes fewer or faster kernels.
+
+A change to what one of them does needs a new version in tensoracle.runtime.graphs.formed, or old engines stay hits.
+"""
+
+from collections.abc import Callable
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
 from tensoracle.convert.onnx.attention import write_out_attention
-from tensoracle.convert.onnx.linear import drop_empty_pads, flatten_products, unflatten_products
+from tensoracle.convert.onnx.epilogues import approximate_gelu, part_epilogues
+from tensoracle.convert.onnx.linear import drop_empty_pads, unflatten_products
 from tensoracle.convert.onnx.projections import project_in_place
-from tensoracle.convert.onnx.token_order import keep_tokens_first
+from tensoracle.convert.onnx.stems import widen_stems
+
+# Before it, several of the operators that these steps read and write had other operands.
+_MIN_OPSET = 13
+_EXACT = (drop_empty_pads, widen_stems, unflatten_products, write_out_attention, project_in_place)
+_STEPS: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
+    "as_written": (),
+    "default": (*_EXACT, approximate_gelu),
+    "parted": (*_EXACT, approximate_gelu, part_epilogues),
+    "fp32_sums": (*_EXACT, approximate_gelu),
+}
 
 
-def reform(model: ir.Model, tokens_first: bool) -> None:
-    steps = [
-        drop_empty_pads,
-        unflatten_products,
-        write_out_attention,
-        lambda m: project_in_place(m, tokens_first=tokens_first),
-    ]
-    for step in [*steps, *([keep_tokens_first] if tokens_first else []), flatten_products]:
+def reform(model: ir.Model, form: str, *, accumulate: str | None = None) -> None:
+    """Changes a model that `rewrite` has given its types. The names of its inner tensors do not last."""
+    for step in _STEPS[form] if model.opset_imports.get("", 0) >= _MIN_OPSET else ():
         step(model)
         common.RemoveUnusedNodesPass()(model)
+    if accumulate or form == "fp32_sums":
+        accumulate_in_fp32(model)

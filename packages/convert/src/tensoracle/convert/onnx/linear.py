@@ -75,21 +75,6 @@ def unflatten_products(model: ir.Model) -> None:
         editor.replace(result, editor.apply(node, "Add", product, *bias) if bias else product)
 
 
-def flatten_products(model: ir.Model) -> None:
-    """TensorRT joins a bias and an activation to a product of two or three axes, but not to one of more."""
-    editor = Editor(model)
-    for layer in filter(None, map(linear_of, nodes_of(model, "MatMul"))):
-        node, count = layer.product, rank(layer.source) or 0
-        if count <= 3 or layer.bias is None:
-            continue
-        flat = editor.apply(node, "Reshape", layer.source, [-1, size(layer.weights, 0)])
-        product = editor.apply(node, "Add", editor.apply(node, "MatMul", flat, layer.weights), layer.bias)
-        shape = editor.add(node, "Shape", [layer.source], ir.DataType.INT64)
-        leading = editor.apply(node, "Slice", shape, [0], [-1])
-        shape = editor.apply(node, "Concat", leading, [size(layer.weights, 1)], axis=0)
-        editor.replace(layer.result, editor.apply(node, "Reshape", product, shape))
-
-
 def drop_empty_pads(model: ir.Model) -> None:
     for node in nodes_of(model, "Pad"):
         source, *others = operands(node)

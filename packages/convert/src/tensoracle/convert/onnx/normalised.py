@@ -12,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.editing import Editor
+from tensoracle.convert.onnx.element_types import FLOATS
 from tensoracle.convert.onnx.matching import constant, made_by, operands, permutation, rank, size
 
 # A larger one costs the normalised values digits, and a smaller one the weights.
@@ -24,6 +25,8 @@ def _moved_rows(node: ir.Node) -> list[ir.Value]:
     count, width = rank(first), size(first, -1)
     if not count or width is None or width != size(result, -1):
         return []
+    if node.op_type == "Cast":
+        return [first] if first.dtype in FLOATS.values() else []
     if node.op_type == "Transpose":
         return [first] if permutation(node)[-1:] == [count - 1] else []
     if node.op_type == "Slice":
@@ -58,7 +61,7 @@ def normalisation_before(value: ir.Value) -> Normalisation | None:
         if (node := made_by(current, "LayerNormalization")) and current is node.outputs[0]:
             found.add(node)
             continue
-        node = made_by(current, "Reshape", "Transpose", "Slice", "Concat", "Gather")
+        node = made_by(current, "Reshape", "Transpose", "Slice", "Concat", "Gather", "Cast")
         if not (sources := _moved_rows(node) if node else []):
             return None
         waiting += set(sources) - seen
@@ -91,5 +94,5 @@ class Shifter:
                 given[: len(moved)] = map(self.shifted, moved)
             attributes = {name: own.value for name, own in node.attributes.items()}
             self._made[value] = self._editor.apply(node, node.op_type, *given, **attributes)
-            self._made[value].shape = value.shape
+            self._made[value].shape, self._made[value].type = value.shape, value.type
         return self._made[value]

@@ -71,7 +71,7 @@ def constant_need(tensor: ir.TensorProtocol, target: ir.DataType, node: ir.Node,
     largest, limits = np.max(values, initial=0, where=np.isfinite(values)), ml_dtypes.finfo(target.numpy())
     if largest > float(limits.max):
         return Need.UNFIT
-    is_bias = tensor.size > 1 and (index > 1 or node.op_type in ("Add", "Sub"))
+    is_bias = tensor.size > 1 and (index > 1 or node.op_type in ("Add", "Sub", "Concat"))
     if is_bias or not 0 < largest < float(limits.smallest_normal):
         return Need.CONSTANT
     # An epsilon, or weights that would all lose their digits.

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
+from tensoracle.convert.onnx.attention import guard_fp32_attention
 from tensoracle.convert.onnx.cutting import cut_at
 from tensoracle.convert.onnx.element_types import FLOAT, FLOATS, infer_types
 from tensoracle.convert.onnx.masks import clamp_masks
@@ -33,6 +34,7 @@ def rewrite(
         if target not in (None, FLOAT):
             clamp_masks(model, FLOATS[str(dtype)])
         change_precision(model, target, kept)
+        guard_fp32_attention(model)
     if accumulate:
         accumulate_in_fp32(model)
     common.RemoveUnusedNodesPass()(model)

@@ -1,6 +1,9 @@
 """Keeping the tokens before the batch from one attention to the next."""
 
+from collections.abc import Callable, Iterable, Sequence
+
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.linear import linear_of
@@ -13,41 +16,55 @@ _ELEMENTWISE = (
 )
 
 
-def _turn(node: ir.Node | None) -> bool:
-    return node is not None and is_op(node, "Transpose") and permutation(node) == TOKENS_FIRST
+def _unturned(value: ir.Value) -> ir.Value | None:
+    node = made_by(value, "Transpose")
+    return operands(node)[0] if node and permutation(node) == TOKENS_FIRST else None
 
 
 def _works_on_rows(node: ir.Node) -> bool:
     if len(node.outputs) != 1 or rank(node.outputs[0]) != 3 or len(operands(node)) != len(node.inputs):
         return False
-    if is_op(node, "MatMul"):
-        return linear_of(node) is not None
+    if any(rank(value) not in (0, 1, 3) for value in operands(node)):
+        return is_op(node, "MatMul") and linear_of(node) is not None
     if is_op(node, "LayerNormalization"):
         return node.attributes.get_int("axis", -1) in (-1, 2)
-    return is_op(node, *_ELEMENTWISE) and all(rank(value) in (0, 1, 3) for value in operands(node))
+    return is_op(node, *_ELEMENTWISE)
 
 
-def keep_tokens_first(model: ir.Model) -> None:
-    """Moves the transpositions outwards, through each region of nodes that work on rows, so that most cancel."""
-    editor = Editor(model)
-    waiting = [
-        near for node in model.graph if _turn(node) for near in (*node.predecessors(), *node.successors())
-    ]
-    region: set[ir.Node] = set()
+def _reach(start: Iterable[ir.Node], following: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+    seen = set(start)
+    waiting = list(seen)
     while waiting:
-        if (node := waiting.pop()) not in region and node.graph is model.graph and _works_on_rows(node):
-            region.add(node)
-            waiting += [*node.predecessors(), *node.successors()]
-    turned: dict[ir.Value, ir.Value] = {}
+        found = set(following(waiting.pop())) - seen
+        seen |= found
+        waiting += found
+    return seen
+
+
+def _region(model: ir.Model, turns: set[ir.Node]) -> set[ir.Node]:
+    """It leaves out the model's last product, or a whole vocabulary's logits might have to be turned."""
+    ends = {node for node in model.graph if is_op(node, "LayerNormalization")}
+    ends |= {before for node in model.graph if is_op(node, "MatMul") for before in node.predecessors()}
+    allowed = _reach(turns | ends, ir.Node.predecessors)
+
+    def neighbours(node: ir.Node) -> Iterable[ir.Node]:
+        near = (*node.predecessors(), *node.successors())
+        return (one for one in near if one in allowed and one.graph is node.graph and _works_on_rows(one))
+
+    return _reach(turns, neighbours) - turns
+
+
+def keep_tokens_first(model: ir.Model, turned: Sequence[ir.Value]) -> None:
+    """Moves these transpositions outwards, through the nodes that work on each token alone, so that most cancel."""
+    common.RemoveUnusedNodesPass()(model)
+    turns = {node for value in turned if (node := value.producer()) and node.graph}
+    editor, region = Editor(model), _region(model, turns)
+    made: dict[ir.Value, ir.Value] = {}
 
     def turn(node: ir.Node, value: ir.Value) -> ir.Value:
-        if rank(value) != 3:
-            return value
-        if (before := made_by(value, "Transpose")) and _turn(before):
-            return operands(before)[0]
-        if value not in turned:
-            turned[value] = editor.apply(node, "Transpose", value, perm=TOKENS_FIRST)
-        return turned[value]
+        if rank(value) == 3 and value not in made:
+            made[value] = _unturned(value) or editor.apply(node, "Transpose", value, perm=TOKENS_FIRST)
+        return made.get(value, value)
 
     for node in list(model.graph):
         result = node.outputs[0]
@@ -56,5 +73,5 @@ def keep_tokens_first(model: ir.Model) -> None:
                 node.replace_input_with(index, turn(node, value))
             editor.follow(node, editor.apply(node, "Transpose", result, perm=TOKENS_FIRST))
             result.shape = result.shape and ir.Shape([result.shape[axis] for axis in TOKENS_FIRST])
-        elif _turn(node) and _turn(before := operands(node)[0].producer()) and not result.is_graph_output():
-            result.replace_all_uses_with(operands(before)[0])  # type: ignore[arg-type]
+        elif node in turns and (source := _unturned(operands(node)[0])) and not result.is_graph_output():
+            result.replace_all_uses_with(source)

@@ -26,6 +26,8 @@ from tensoracle.core import BuildError
 _OPSET = 23
 _OPSET_WITHOUT_ATTENTION = 20
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
+# Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
+_MOST_FOLDED = 1 << 20
 _HEAD_WIDTHS = range(16, 257, 8)
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
 
@@ -155,7 +157,7 @@ def _translate(
         raise BuildError(explain_translation(error, module), kind="export") from error
     model: ir.Model = translated.model
     # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
-    onnxscript.optimizer.optimize_ir(model)
+    onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)
     multiply_outer_products(model)
     return model
 

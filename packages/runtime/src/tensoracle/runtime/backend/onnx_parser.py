@@ -1,5 +1,6 @@
 """TensorRT's ONNX parser."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,12 @@ from tensoracle.runtime.onnx_files import map_model, read_model
 from tensoracle.runtime.onnx_outline import Node, needed_nodes, nodes_of, outline_of
 
 _MAX_REPORTED = 10
+# The parser's C++ condition, with or without words for the user behind it.
+_ASSERTION = re.compile(
+    r"""^(?: (?:Assertion\ failed:\ )? false $
+        | (?: Assertion\ failed:\ .*?:\ (?=[A-Z]) | false:\  | .*\ &&\ "(?=.*"$) ) (?P<words> .*? ) "? $ )""",
+    re.VERBOSE,
+)
 _FUSED_HEAD_WIDTHS = range(16, 257, 8)
 # The parser's advice for asymmetric quantisation names a flag that only serves the DLA.
 _ASYMMETRIC = ("ASYMMETRIC_QUANTIZATION", "shiftIsAllZeros", "Non-zero zero point")
@@ -39,8 +46,7 @@ def _describe(error: Any, origins: Mapping[str, str]) -> str:
         if "cudaError 35" not in line and "cudaError 100" not in line
     )
     description = " ".join(" ".join(lines).split())
-    # All that it says of some operators is the text of an assertion.
-    description = "it is not supported." if description == "false" else description
+    description = _ASSERTION.sub(lambda match: match["words"] or "it is not supported.", description)
     if error.node() < 0 or not error.node_operator():
         return description
     name = repr(error.node_name()) if error.node_name() else "with no name"
@@ -62,7 +68,9 @@ def _explain(
             ]
     if any(UINT8_AS_INT8 in message for message in logged):
         return ["It is quantised to uint8.", INT8_RECIPE]
-    lines = list(dict.fromkeys([_describe(error, origins) for error in errors] or logged))
+    # An operator that the backend lacks has a line of its own.
+    others = [error for error in errors if error.node_operator() not in lacking or "plugin" in error.desc()]
+    lines = list(dict.fromkeys([_describe(error, origins) for error in others] if errors else logged))
     if len(lines) > _MAX_REPORTED:
         lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
     if origins and not lacking:

@@ -21,6 +21,7 @@ from tensoracle.runtime.commands.outcome import entry_document
 from tensoracle.runtime.commands.shapes import merge_bounds, parse_dims, parse_profile, parse_shapes
 from tensoracle.runtime.commands.trtexec import workspace_pool
 from tensoracle.runtime.declaration import EngineOptions, Sample
+from tensoracle.runtime.graphs.formed import FORMS
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.opening import build_engine
 
@@ -105,6 +106,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="check the engine against onnxruntime, on these saved inputs or on made-up ones; repeatable",
     )
     add("--tolerance", type=float, metavar="ERROR", help="the relative error that --verify allows")
+    add(
+        "--tune",
+        action="store_true",
+        default=None,
+        help="time the graph's forms on the GPU, and keep the fastest",
+    )
+    add("--form", dest="tune", choices=FORMS, help="build the graph in this form")
 
     add = parser.add_argument_group("shapes").add_argument
     add(
@@ -251,7 +259,7 @@ def execute(options: argparse.Namespace) -> Outcome:
         if key in EngineOptions.__annotations__ and value is not None
     }
     given["dims"] = parse_dims(options.dims)
-    given["verify"] = [_read(file) for file in options.verify if file] or bool(options.verify)
+    given["verify"] = [_read(file) for file in options.verify if file] or bool(options.verify) or None
     try:
         with user_code(options.graph):
             entry = build_engine(

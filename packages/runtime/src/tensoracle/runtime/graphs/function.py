@@ -60,6 +60,10 @@ class FunctionGraph(Graph):
                 "verify and tolerance compare an engine with its ONNX model or its module, and a graph function has "
                 "neither; give samples with the expected outputs"
             )
+        if self.tune:
+            raise ArgumentError(
+                "tune chooses among the forms of an ONNX model or a module; a graph function has one"
+            )
         self._function = function
         self.graph_version = getattr(function, "graph_version", None)
         self.graph_files = tuple(map(Path, getattr(function, "graph_files", ())))

@@ -17,6 +17,7 @@ from tensoracle.runtime.backend.onnx_gaps import warn_of_doubles
 from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.declaration import EngineOptions, Profile
 from tensoracle.runtime.graphs.dims import resolve_profiles
+from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten, identify_form
 from tensoracle.runtime.graphs.onnx_verification import Verification
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import References, identify_check
@@ -66,10 +67,11 @@ class OnnxGraph:
 
         The network of `open_engine` keeps the parser alive. With one of your own, keep it until the build ends.
         """
-        return self._define(network)[0]
+        if self.rewrites.asked():
+            return self._rewrite().add_to(network, DEFAULT_FORM)[0]
+        return parse_model(network, self.path, self._source())
 
-    def _define(self, network: Any) -> tuple[Any, str | None]:
-        """The parser, and the coarsest type of a model that was rewritten."""
+    def _source(self) -> Source:
         # Otherwise the engine would hold data that is not in its identity.
         if model_files(self.path) != self.graph_files:
             raise OnnxError(
@@ -77,20 +79,14 @@ class OnnxGraph:
                 kind="changed",
             )
         label = repr(str(self.path)) if self._folder is None else "the ONNX model"
-        source = Source(label, self.path, self._origins)
-        precision = None
-        if asked := self.rewrites.asked():
-            convert = converter(f"from_onnx's {next(iter(asked))}=", "onnx")
-            model = convert.load_model(self.path)
-            convert.rewrite(model, **asked)
-            precision = convert.coarsest_type(model)
-            with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
-                path = convert.save_model(model, Path(folder))
-                del model
-                parser = parse_model(network, path, source)
-        else:
-            parser = parse_model(network, self.path, source)
-        return parser, precision
+        return Source(label, self.path, self._origins)
+
+    def _rewrite(self) -> Rewritten:
+        source, asked = self._source(), self.rewrites.asked()
+        convert = converter(f"from_onnx's {next(iter(asked))}=" if asked else "tune=", "onnx")
+        model = convert.load_model(self.path)
+        convert.rewrite(model, **asked | {"accumulate": None})
+        return Rewritten(model, self.rewrites.accumulate, source)
 
 
 class OpenedOnnx(Graph):
@@ -117,11 +113,10 @@ class OpenedOnnx(Graph):
             for profile in self._own_profiles
         ]
         verify = options.get("verify")
-        if AUTO in graph.rewrites.keep_fp32:
+        if AUTO in graph.rewrites.keep_fp32 or self.tune is True:
             if verify is False:
-                raise ArgumentError(
-                    "keep_fp32='auto' acts when the check fails, so it cannot have verify=False"
-                )
+                option = "tune=True" if self.tune is True else "keep_fp32='auto'"
+                raise ArgumentError(f"{option} acts when the check fails, so it cannot have verify=False")
             verify = True if verify is None else verify
         self._verification = None
         if verify is not None and verify is not False:
@@ -141,19 +136,24 @@ class OpenedOnnx(Graph):
 
     def identify(self) -> Mapping[str, object]:
         facts = self._graph.rewrites.identify()
+        if facts or self.tune:
+            facts |= identify_form(self.tune)
         if _ties_placeholders(self._outline, self._own_profiles):
             facts["unnamed_axes"] = "independent"
         if self._verification:
             facts |= {"verify": self._verification.identify()} | identify_check(self.limits)
         return facts
 
+    def _rewrite(self) -> Rewritten:
+        rewritten = self._graph._rewrite()
+        self._precision = rewritten.precision()
+        return rewritten
+
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        _, self._precision = self._graph._define(network)
-        return (
-            {"fp32_products": False}
-            if self._graph.rewrites.accumulate and self._precision != "float32"
-            else {}
-        )
+        if self.tune or self._graph.rewrites.asked():
+            return self._define_rewritten(network)
+        self._graph(network)
+        return {}
 
     def references(self) -> References | None:
         if self._verification is None:

@@ -8,6 +8,7 @@ from typing import Any
 from tensoracle.core import Weights, _native
 from tensoracle.runtime.declaration import EngineOptions, Profile, Sample, check_keywords, parse_profiles
 from tensoracle.runtime.graphs.dims import parse_dims
+from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten, parse_tune
 from tensoracle.runtime.graphs.references import References, add_references, parse_tolerance
 
 
@@ -27,6 +28,10 @@ class Graph:
         """As they enter the key."""
         self.dims = parse_dims(options.get("dims"))
         self.limits = parse_tolerance(options.get("tolerance"))
+        self.tune = parse_tune(options.get("tune"))
+        self.tuning: Mapping[str, Any] = {}
+        """What `tune=True` found."""
+        self._kept_rewritten: Rewritten | None = None
 
     def identify(self) -> Mapping[str, object]:
         """What else enters the key. It imports no exporter and no ONNX library."""
@@ -44,20 +49,35 @@ class Graph:
             else sample
             for sample in options.get("samples") or ()
         ]
-        return options | {"inputs": self.profiles, "samples": samples}
+        # Another timing may choose another network.
+        unchecked: Any = {"check_graph": False} if self.tune is True else {}
+        return options | {"inputs": self.profiles, "samples": samples} | unchecked  # type: ignore[no-any-return]
+
+    def _rewrite(self) -> Rewritten:
+        raise NotImplementedError
+
+    def rewritten(self) -> Rewritten:
+        """Of an ONNX model or a module. The next `define` takes it, so that a module is exported once."""
+        self._kept_rewritten = self._rewrite()
+        return self._kept_rewritten
+
+    def _define_rewritten(self, network: Any) -> Mapping[str, object]:
+        rewritten, self._kept_rewritten = self._kept_rewritten or self._rewrite(), None
+        form = self.tune if isinstance(self.tune, str) else self.tuning.get("form", DEFAULT_FORM)
+        return rewritten.add_to(network, form)[1]
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         """Fills in `network`. Returns the fields of its record that the graph knows better."""
         raise NotImplementedError
 
     def references(self) -> References | None:
-        """The source's own answers. It is called after `define`, and only to build."""
+        """The source's own answers. It is called after `define` or `rewritten`, and only to build."""
         return None
 
     def notes(self) -> Mapping[str, object]:
         """What the entry keeps of this build, outside its key."""
         found = self._graph and self._graph.rewrites.found
-        return {"keep_fp32": found} if found else {}
+        return {name: note for name, note in (("keep_fp32", found), ("tuning", self.tuning)) if note}
 
     def disowns(self, entry: _native.Entry) -> str | None:
         """Why an entry with the right key is not this graph's after all."""

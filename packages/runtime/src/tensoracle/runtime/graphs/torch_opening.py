@@ -1,9 +1,7 @@
 """One open of a PyTorch module: its key, its export on a miss, its answers, and its witness on a hit."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +9,11 @@ import torch
 
 from tensoracle.core import ArgumentError, BuildError, Weights, WeightsError, _native
 from tensoracle.runtime.backend.onnx_gaps import warn_of_doubles
-from tensoracle.runtime.backend.onnx_parser import Source, parse_model
+from tensoracle.runtime.backend.onnx_parser import Source
 from tensoracle.runtime.backend.progress import show_stage
 from tensoracle.runtime.declaration import EngineOptions
 from tensoracle.runtime.graphs.dims import BATCH, axis_name, resolve_profiles
+from tensoracle.runtime.graphs.formed import Rewritten, identify_form
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import (
     Arrays,
@@ -49,7 +48,7 @@ def _shapes(arrays: Arrays) -> Shapes:
 
 class OpenedModule(Graph):
     # Change it if the same module could come to give another network.
-    graph_version = "torch-1"
+    graph_version = "torch-2"
     _graph: TorchGraph
     result: Structure
     """That of the module's answer. It is set by a build or by the witness, as are the outputs' names and types."""
@@ -112,7 +111,7 @@ class OpenedModule(Graph):
             self._facts |= identify_module(graph.module, graph._call.structures())
             for name, array in graph._example.items():
                 self._facts["example"][name] = f"{array.dtype}{self._axes[name]}"
-            self._facts |= graph.rewrites.identify() | identify_check(self.limits)
+            self._facts |= graph.rewrites.identify() | identify_check(self.limits) | identify_form(self.tune)
             if self._verify:
                 self._facts["verify"] = [identify_arrays(inputs) for inputs in self._verify]
         return self._facts
@@ -230,18 +229,20 @@ class OpenedModule(Graph):
                 self._replica(), call, inputs, varying, list(self.outputs), rewrites, stage
             )
 
-    def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        graph = self._graph
+    def _rewrite(self) -> Rewritten:
+        rewrites = self._graph.rewrites
         with show_stage(self._label) as stage:
-            exported = self.export(graph.rewrites.asked(), stage)
-            convert = converter("exporting a module", "torch")
-            self._suspects, self._precision = exported.suspects, convert.coarsest_type(exported.model)
-            with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
-                stage("writing its weights")
-                path = convert.save_model(exported.model, Path(folder))
-                stage("importing it into TensorRT")
-                parse_model(network, path, Source(f"the module {self._label}", None, exported.origins))
-        return {"fp32_products": False} if graph.rewrites.accumulate and self._precision != "float32" else {}
+            exported = self.export(rewrites.asked() | {"accumulate": None}, stage)
+        source = Source(f"the module {self._label}", None, exported.origins)
+        rewritten = Rewritten(exported.model, rewrites.accumulate, source)
+        self._suspects, self._precision = exported.suspects, rewritten.precision()
+        return rewritten
+
+    def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
+        self._kept_rewritten = self._kept_rewritten or self._rewrite()
+        with show_stage(self._label) as stage:
+            stage("importing it into TensorRT")
+            return self._define_rewritten(network)
 
     def references(self) -> References:
         first = self._samples[0].inputs

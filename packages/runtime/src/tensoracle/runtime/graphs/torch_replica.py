@@ -25,6 +25,11 @@ def replicate(module: torch.nn.Module) -> torch.nn.Module:
     originals = list(module.modules())
     copies: dict[int, Any] = {id(original): object.__new__(type(original)) for original in originals}
 
+    # cuDNN puts a recurrent layer's weights into one buffer, and the exporter refuses tensors that share one.
+    for original in originals:
+        for weight in original.parameters(recurse=False) if isinstance(original, torch.nn.RNNBase) else ():
+            copies[id(weight)] = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad)
+
     def copy(value: Any) -> Any:
         kind = type(value)
         if id(value) in copies:

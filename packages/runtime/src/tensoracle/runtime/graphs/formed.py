@@ -1,0 +1,57 @@
+"""What an ONNX model and a module share once they are rewritten: the forms that the graph can be built in."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensoracle.core import ArgumentError
+from tensoracle.runtime.backend.onnx_parser import Source, parse_model
+from tensoracle.runtime.graphs.rewrites import converter
+
+DEFAULT_FORM = "default"
+# The converter has their meanings. Raise the version when one would make another network of the same model.
+FORMS = (DEFAULT_FORM, "as_written", "parted", "fp32_sums")
+_VERSION = 1
+
+
+def parse_tune(tune: object) -> bool | str:
+    if tune is None or isinstance(tune, bool) or (isinstance(tune, str) and tune in FORMS):
+        return False if tune == DEFAULT_FORM else tune or False
+    raise ArgumentError(f"tune is {tune!r}; give True, or one form: {', '.join(map(repr, FORMS))}")
+
+
+def identify_form(tune: bool | str) -> dict[str, object]:
+    return {"form_version": _VERSION} | ({"tune": tune} if tune else {})
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: Any
+    """After every rewrite but `accumulate`, whose casts would hide the patterns that a form looks for."""
+    accumulate: str | None
+    source: Source
+
+    def _in_form(self, form: str) -> Any:
+        model = self.model.clone()
+        converter("rewriting a model", "onnx").reform(model, form, accumulate=self.accumulate)
+        return model
+
+    def precision(self) -> str:
+        return str(converter("rewriting a model", "onnx").coarsest_type(self.model))
+
+    def forms(self) -> list[str]:
+        """Those that make a difference to this model."""
+        distinct: dict[tuple[str, ...], str] = {}
+        for form in FORMS:
+            distinct.setdefault(tuple(node.op_type for node in self._in_form(form).graph.all_nodes()), form)
+        return list(distinct.values())
+
+    def add_to(self, network: Any, form: str) -> tuple[Any, Mapping[str, object]]:
+        """Returns the parser, and what `Graph.define` returns."""
+        convert = converter("rewriting a model", "onnx")
+        with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
+            parser = parse_model(network, convert.save_model(self._in_form(form), Path(folder)), self.source)
+        # Casts to fp32 around a 16-bit product only ask for its sums in fp32.
+        return parser, {} if convert.has_fp32_products(self.model) else {"fp32_products": False}

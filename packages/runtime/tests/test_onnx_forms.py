@@ -1,0 +1,171 @@
+"""The forms of a 16-bit graph. onnxruntime tells whether each computes what the fp32 model does."""
+
+import numpy as np
+import pytest
+from onnx_models import relative_error, weights, written
+
+from tensoracle.convert.onnx import load_model, reference_session, reform, rewrite
+from tensoracle.runtime import build_engine, from_onnx
+from tensoracle.runtime.graphs.formed import FORMS
+
+pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+
+WIDTH = 64
+X = weights(3, 5, WIDTH, scale=1) + 2
+SEES = np.tril(np.ones((3, 1, 5, 5), bool))
+SEES[1, :, :, :2] = False
+CONSTANTS = {
+    **{f"w{name}": weights(WIDTH, WIDTH, seed=seed) for seed, name in enumerate("qkvo")},
+    **{f"b{name}": weights(WIDTH, scale=0.5, seed=seed) for seed, name in enumerate("qkvo", 4)},
+    "wide": weights(WIDTH, 3 * WIDTH),
+    "bwide": weights(3 * WIDTH, scale=0.5),
+    "gain": 1 + weights(WIDTH, scale=0.3, seed=8),
+    "shift": weights(WIDTH, scale=0.3, seed=9),
+    "heads": np.array([0, 0, 2, 32]),
+    "packed": np.array([0, 0, 3, 2, 32]),
+    "interleaved": np.array([0, 0, 2, 96]),
+    "joined": np.array([0, 0, WIDTH]),
+    "zero": np.float32(0),
+    "last": np.array([-1]),
+    **{name: np.array(number) for number, name in enumerate(("first", "second", "third"))},
+}
+NORMALISED = "n = LayerNormalization(x, gain, shift)"
+SEPARATE = " ".join(
+    f"{p}0 = MatMul(n, w{p})  {p}1 = Add({p}0, b{p})  {p}2 = Reshape({p}1, heads)  {p} = Transpose<perm=[0,2,1,3]>({p}2)"
+    for p in "qkv"
+)
+WIDE = "p0 = MatMul(n, wide)  p1 = Add(bwide, p0)"
+PACKED = f"""{WIDE}  p2 = Reshape(p1, packed)  p3 = Transpose<perm=[2,0,3,1,4]>(p2)
+    q = Gather(p3, first)  k = Gather(p3, second)  v = Gather(p3, third)"""
+INTERLEAVED = f"""{WIDE}  p2 = Reshape(p1, interleaved)  p3 = Transpose<perm=[0,2,1,3]>(p2)
+    v, q, k = Split<axis=3, num_outputs=3>(p3)"""
+MASKED = """a0 = Attention(q, k, v, sees)  s0 = Cast<to=6>(sees)  s1 = ReduceMax(s0, last)  s2 = Cast<to=9>(s1)
+    a = Where(s2, a0, zero)"""
+PLAIN = "a = Attention<scale=0.3>(q, k, v)"
+WRITTEN = """t = Transpose<perm=[0,1,3,2]>(k)  s0 = MatMul(q, t)  root = Constant<value=float {5.0}>()
+    s1 = Div(s0, root)  s2 = Softmax<axis=-1>(s1)  a = MatMul(s2, v)"""
+
+
+def block(folder, *, before=NORMALISED, projections=SEPARATE, attention=MASKED, outputs="", **changed):
+    text = f"""<ir_version: 10, opset_import: ["" : 23]>
+    g (float[batch,length,64] x, bool[batch,1,length,length] sees) => (float[batch,length,64] y {outputs}) {{
+        {before}  {projections}  {attention}
+        m0 = Transpose<perm=[0,2,1,3]>(a)  m1 = Reshape(m0, joined)  o0 = MatMul(m1, wo)  o1 = Add(o0, bo)
+        y = Add(o1, n)
+    }}"""
+    return written(folder / "block.onnx", text, **CONSTANTS | changed)
+
+
+def formed(path, form="default", inputs=None, **rewrites):
+    """The model in that form, once its answer has been compared with the fp32 model's."""
+    model = load_model(path)
+    rewrite(model, dtype="float16", **rewrites)
+    reform(model, form)
+    inputs = inputs or {"x": X, "sees": SEES}
+    with reference_session(load_model(path)) as source, reference_session(model.clone()) as changed:
+        expected, found = source(inputs), changed(inputs)
+    assert all(relative_error(found[name], expected[name]) < 2e-3 for name in expected)
+    return model
+
+
+def biases_of(model):
+    additions = (node for node in model.graph if node.op_type == "Add")
+    return sum(any(value.is_initializer() for value in node.inputs) for node in additions)
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [MASKED, PLAIN, WRITTEN, "a = Attention<is_causal=1>(q, k, v)"],
+    ids=["masked", "plain", "written", "causal"],
+)
+@pytest.mark.parametrize(
+    "projections", [SEPARATE, PACKED, INTERLEAVED], ids=["separate", "packed", "interleaved"]
+)
+def test_however_heads_are_cut_only_the_outputs_bias_is_left(tmp_path, projections, attention):
+    model = formed(block(tmp_path, projections=projections, attention=attention))
+    assert biases_of(model) == 1
+    assert "Attention" not in {node.op_type for node in model.graph}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"before": "n = Mul(x, gain)"},
+        {"before": "n0 = LayerNormalization(x, gain, shift)  n = Relu(n0)"},
+        {
+            "before": "n0 = LayerNormalization(x, gain, shift)  n = Gather<axis=2>(n0, one)",
+            "one": np.arange(64) // 2,
+        },
+        {"outputs": ", float[batch,2,length,32] k"},
+        {"bv": CONSTANTS["bv"] * 100},
+        {"wk": CONSTANTS["wk"] / 500, "gain": CONSTANTS["gain"] / 500},
+    ],
+    ids=["no normalisation", "an activation", "moved columns", "a cache", "a huge bias", "tiny weights"],
+)
+def test_biases_stay_where_weights_cannot_stand_for_them(tmp_path, changes):
+    assert biases_of(formed(block(tmp_path, **changes))) == 4
+
+
+def test_rows_may_be_moved_after_their_normalisation(tmp_path):
+    before = """n0 = LayerNormalization(x, gain, shift)  back = Constant<value=int64[1] {-99}>()
+        axis = Constant<value=int64[1] {1}>()  n = Slice(n0, last, back, axis, last)"""
+    path = block(tmp_path, before=before, attention=PLAIN)
+    assert biases_of(formed(path)) == 1
+
+
+def test_keys_and_values_may_be_shared_by_heads(tmp_path):
+    shared = {f"{kind}{name}": CONSTANTS[f"{kind}{name}"][..., :32] for kind in "wb" for name in "kv"}
+    model = formed(block(tmp_path, heads=np.array([0, 0, -1, 16]), **shared))
+    assert "Attention" not in {node.op_type for node in model.graph}
+
+
+def test_what_stays_in_fp32_keeps_its_form(tmp_path):
+    model = formed(block(tmp_path, attention=WRITTEN), keep_fp32=["q0"])
+    assert "wq" in model.graph.initializers
+
+
+def test_an_attention_that_is_kept_in_fp32_builds(tmp_path):
+    graph = from_onnx(block(tmp_path, attention=PLAIN), dtype="float16", keep_fp32="Attention")
+    assert build_engine(graph, name="block", dims={"batch": 2, "length": 16}).built
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_a_feed_forward_layer_gives_its_answer(tmp_path, form):
+    text = """<ir_version: 10, opset_import: ["" : 20]>
+    g (float[batch,length,64] x) => (float[batch,length,64] y) {
+        p = MatMul(x, wq)  b = Add(p, bq)  a = Gelu(b)  d = MatMul(a, wo)  e = Add(bo, d)  y = Add(x, e)
+    }"""
+    model = formed(written(tmp_path / "m.onnx", text, **CONSTANTS), form, inputs={"x": X})
+    assert any(node.op_type == "Reshape" for node in model.graph) == (form == "parted")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "settings", "channels"),
+    [
+        ((7, 7), "strides=[2,2], pads=[3,3,3,3]", 16),
+        ((3, 3), "strides=[2,2], pads=[0,0,1,1]", 16),
+        ((6, 3), "strides=[2,2], pads=[2,1,2,1]", 16),
+        ((3, 3), "strides=[2,2]", 16),
+        ((4, 6), "strides=[4,6]", None),
+        ((3, 3), "strides=[2,2], dilations=[2,2]", 3),
+        ((3, 3), 'strides=[2,2], auto_pad="SAME_UPPER"', 3),
+        ((5, 5), "strides=[5,5]", 3),
+    ],
+)
+def test_a_stem_takes_blocks_of_pixels_where_it_can(tmp_path, kernel, settings, channels):
+    text = f"g (float[batch,3,16,12] x) => (float[batch,8,?,?] y) {{ y = Conv<{settings}>(x, w, b) }}"
+    path = written(tmp_path / "m.onnx", text, w=weights(8, 3, *kernel), b=weights(8))
+    convolutions = [
+        node for node in formed(path, inputs={"x": weights(2, 3, 16, 12)}).graph if node.op_type == "Conv"
+    ]
+    assert [node.inputs[1].shape[1] for node in convolutions] == [channels] * (channels is not None)
+
+
+def test_each_form_builds_and_the_default_needs_no_copy_around_the_attention(tmp_path):
+    graph, dims = from_onnx(block(tmp_path), dtype="float16"), {"batch": 4, "length": 128}
+    entries = {form: build_engine(graph, name="block", dims=dims, tune=form) for form in FORMS}
+    assert len({entry.key for entry in entries.values()}) == len(FORMS)
+    assert build_engine(graph, name="block", dims=dims, no_build=True).key == entries["default"].key
+    # A plan of TensorRT-RTX names each kernel by what it does.
+    copies = {form: b"TranReshMove" in entry.path.read_bytes() for form, entry in entries.items()}
+    assert (copies["as_written"], copies["default"]) == (True, False)
