@@ -57,7 +57,7 @@ def _compile_module(setting: Setting, *, tune: bool = False) -> Started:
     from tensoracle.runtime import compile_module
 
     module, inputs = setting.module, setting.inputs
-    fast = compile_module(module, dict(inputs), cache_dir=setting.cache, **({"tune": True} if tune else {}))
+    fast = compile_module(module, dict(inputs), cache_dir=setting.cache, tune=tune)
 
     def others() -> Mapping[str, Call]:
         return {EAGER: lambda: first_output(module(**inputs)), FLOOR: _hand_captured(fast.engine, inputs)}

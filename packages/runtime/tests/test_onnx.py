@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from onnx_models import external, helper, onnx, save, scaling, scattered, tensor, tensoracle
+from onnx_models import external, helper, onnx, save, scaling, scattered, tensor, tensoracle, written
 
 from tensoracle.core import ArgumentError, BuildError, MissingFileError
 from tensoracle.runtime import OnnxError, build_engine, from_onnx
@@ -257,3 +257,17 @@ def test_minilm_builds_from_its_onnx_file():
     assert (first["built"], second["built"], second["key"]) == (True, False, first["key"])
     assert first["size"] > 22_000_000 * 4
     assert "last_hidden_state" in tensoracle("cache", "show", first["path"]).out
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        ("Unique(x)", r"\(Unique, number 0\): it is not supported\.\n"),
+        ("Mod(x, x)", r"\(Mod, number 0\): The fmod attribute is set to 0\."),
+        ("Cast<to=8>(x)", r"\(Cast, number 0\): Unsupported data type for the Cast operator!$"),
+    ],
+)
+def test_the_parsers_errors_come_without_its_source_code(tmp_path, node, words):
+    path = written(tmp_path / "m.onnx", f"g (float[4] x) => (float[?] y) {{ y = {node} }}")
+    with pytest.raises(BuildError, match=words):
+        build_engine(from_onnx(path), name="m")

@@ -49,6 +49,8 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
         return parse(network, path, source)
 
     class Engine:
+        _plan = None
+
         def __init__(self, native, *_):
             self.entry = describe_entry(native)
             self.session = library("onnxruntime").InferenceSession(tmp_path / "parsed/model.onnx")

@@ -98,7 +98,7 @@ def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
     if (
         not joined
         or rank(joined.outputs[0]) != 3
-        or not same_leading_axes(*joined.outputs, *merged.outputs, 2)
+        or not same_leading_axes(joined.outputs[0], merged.outputs[0], 2)
     ):
         return
     layer = linear_of(only_reader(joined.outputs[0], "MatMul"))

@@ -66,7 +66,7 @@ class _Tracer:
         if node.op_type == "Split":
             start = sum(self.shape(one)[axis] for one in node.outputs[: value.index()])
             index[axis] = slice(start, start + shape[axis])
-            return view[tuple(index)]
+            return np.asarray(view[tuple(index)])
         numbers = [own.tolist() for own in map(constant, operands(node)[1:]) if own is not None]
         if len(numbers) != len([one for one in node.inputs[1:] if one is not None]) or not numbers:
             raise _NoViewError
@@ -80,7 +80,7 @@ class _Tracer:
                 index[axis] = slice(start, end, *step)
         else:
             raise _NoViewError
-        return view[tuple(index)]
+        return np.asarray(view[tuple(index)])
 
 
 def heads_of(value: ir.Value, *, turned: bool = False) -> Heads | None:

@@ -68,9 +68,7 @@ def _explain(
             ]
     if any(UINT8_AS_INT8 in message for message in logged):
         return ["It is quantised to uint8.", INT8_RECIPE]
-    # An operator that the backend lacks has a line of its own.
-    others = [error for error in errors if error.node_operator() not in lacking or "plugin" in error.desc()]
-    lines = list(dict.fromkeys([_describe(error, origins) for error in others] if errors else logged))
+    lines = list(dict.fromkeys([_describe(error, origins) for error in errors] or logged))
     if len(lines) > _MAX_REPORTED:
         lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
     if origins and not lacking:
