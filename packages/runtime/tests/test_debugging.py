@@ -281,3 +281,14 @@ def test_auto_leaves_a_sound_model_alone_and_reports_what_it_cannot_cure(checked
         build_engine(graph, name="m", verify=X | TRIU, no_build=True)
     with pytest.raises(ArgumentError, match="verify=False"):
         build_engine(graph, name="m", verify=False)
+
+
+def test_auto_cures_what_a_layer_holds_once(checked_in_numpy, engines, tmp_path):
+    graph, layer = in_fp16(tmp_path, {0: "overflow"}, "auto", blocks=1), tmp_path / "layer"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(opening, "_check_if_possible", lambda *_: True)
+        assert build_engine(graph, name="m", cache_dir=layer).keep_fp32 == ()
+    cured = build_engine(graph, name="m", cache_layers=[layer])
+    again = build_engine(graph, name="m", cache_layers=[layer])
+    assert (cured.built, again.built, again.path) == (True, False, cured.path)
+    assert again.keep_fp32 == ("/block0/big", "/block0/back")

@@ -47,18 +47,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("as for `tensoracle build`")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--dtype", metavar="TYPE")
+    add("--dtype", metavar="TYPE", help="compute in float16 or bfloat16")
     for flag, dtype in (("--fp16", "float16"), ("--bf16", "bfloat16")):
-        add(flag, dest="dtype", action="store_const", const=dtype)
+        add(flag, dest="dtype", action="store_const", const=dtype, help=f"--dtype {dtype}")
     add = group.add_argument
-    for flag in ("--keep-fp32", "--outputs", "--dims", "--shapes", "--weights"):
-        add(flag, **repeated)
-    add("--accumulate", metavar="float32")
-    add("--param", **repeated, type=_param, metavar="NAME=VALUE")
-    add("--plugin", **repeated, dest="plugins", metavar="FILE")
-    add("--optimization-level", type=int, choices=range(6))
-    add("--tf32", action="store_true")
-    add("--device", type=int, metavar="N")
+    add("--keep-fp32", **repeated, metavar="PATTERNS", help="operator types, nodes or modules")
+    add("--accumulate", metavar="float32", help="sum matrix products in fp32")
+    add("--outputs", **repeated, metavar="NAMES", help="cut an ONNX model at these tensors")
+    add("--dims", **repeated, help="batch=1/8/32,length=128; by default the inputs' own sizes")
+    add("--shapes", **repeated, help="ids:8x64, or min/opt/max as in ids:1x1/8x64/64x512")
+    add("--weights", **repeated, metavar="PATH", help="a graph function's safetensors; repeatable")
+    add("--param", **repeated, type=_param, metavar="NAME=VALUE", help="a keyword argument; repeatable")
+    add("--plugin", **repeated, dest="plugins", metavar="FILE", help="a plugin library; repeatable")
+    add("--optimization-level", type=int, choices=range(6), help="default: 3")
+    add("--tf32", action="store_true", help="allow TF32 in fp32 products")
+    add("--device", type=int, metavar="N", help="the GPU to run on")
 
 
 def _takes(function: Any, *arguments: object, **keywords: object) -> bool:
