@@ -291,6 +291,29 @@ void check_samples() {
   }
 }
 
+void pad_and_keep_state() {
+  builder_options options = affine_options();
+  options.more_profiles = {{{"x", range::fixed({8, 4})}}};
+  const tensoracle::engine engine = open_engine(options, affine);
+  tensoracle::execution_options padded, kept;
+  padded.pad = {{"x", -INFINITY}};
+  tensoracle::execution execution = engine.create_execution(padded);
+  execution.warm_up();
+  const tensor y = execution.run({{"x", rows(3, 2)}}).at("y");
+  report["padded"] = last_row(y);
+  report["elements"] = y.values<float>().size();
+  report["replays"] = execution.statistics().integer("/replays", -1);
+
+  kept.state = {{"x", "y"}};
+  execution = engine.create_execution(kept);
+  report["returned"] = execution.run({{"x", rows(1, 5)}}).size();
+  execution.reset();
+  execution.run({});
+  tensor second = rows(1, 0);
+  execution.run({}, {{"y", second}});
+  report["second step"] = last_row(second);
+}
+
 void run_on_threads() {
   const auto engine = open_engine(affine_options(), affine);
   std::vector<int> right(4);
@@ -383,15 +406,23 @@ void use_after_a_fork() {
 #define SCENARIO(name) {#name, name}
 
 int main(int, char** arguments) {
-  const std::map<std::string, void (*)()> scenarios{
-      SCENARIO(build_without_a_version), SCENARIO(build_plain),
-      SCENARIO(build_with_every_option), SCENARIO(build_many_layers),
-      SCENARIO(throw_from_the_graph),    SCENARIO(make_mistakes),
-      SCENARIO(open_without_a_gpu),      SCENARIO(run_on_the_host),
-      SCENARIO(enqueue_own_buffers),     SCENARIO(load_three_ways),
-      SCENARIO(check_samples),           SCENARIO(run_on_threads),
-      SCENARIO(refuse_a_shape_tensor),   SCENARIO(run_shape_tensors_and_aliases),
-      SCENARIO(use_after_a_fork),        SCENARIO(run_the_latest_and_its_bare_plan)};
+  const std::map<std::string, void (*)()> scenarios{SCENARIO(build_without_a_version),
+                                                    SCENARIO(build_plain),
+                                                    SCENARIO(build_with_every_option),
+                                                    SCENARIO(build_many_layers),
+                                                    SCENARIO(throw_from_the_graph),
+                                                    SCENARIO(make_mistakes),
+                                                    SCENARIO(open_without_a_gpu),
+                                                    SCENARIO(run_on_the_host),
+                                                    SCENARIO(enqueue_own_buffers),
+                                                    SCENARIO(load_three_ways),
+                                                    SCENARIO(check_samples),
+                                                    SCENARIO(run_on_threads),
+                                                    SCENARIO(refuse_a_shape_tensor),
+                                                    SCENARIO(run_shape_tensors_and_aliases),
+                                                    SCENARIO(pad_and_keep_state),
+                                                    SCENARIO(use_after_a_fork),
+                                                    SCENARIO(run_the_latest_and_its_bare_plan)};
   path = arguments[2];
   attempt("outcome", scenarios.at(arguments[1]));
   std::puts(json(report).c_str());

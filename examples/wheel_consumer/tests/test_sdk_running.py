@@ -50,6 +50,12 @@ def test_the_latest_entry_is_saved_and_run_as_a_bare_plan(scenario, weights):
     assert "is a bare TensorRT plan" in found["as an engine"]
 
 
+def test_calls_are_padded_and_state_is_kept(scenario, weights):
+    found = scenario("pad_and_keep_state", weights)
+    assert (found["padded"], found["elements"], found["replays"]) == (answer(2), 12, 1)
+    assert (found["returned"], found["second step"]) == (0, [20, 60, 120, 200])
+
+
 def test_samples_are_checked(scenario, weights):
     found = scenario("check_samples", weights)
     assert found["right"] == "no error"
