@@ -18,14 +18,20 @@ PRODUCT = "g (float[rows,16] x) => (float[rows,16] y) { y = MatMul(x, w) }"
 ROWS = {"rows": (1, 4, 8)}
 
 
-def test_the_fp32_models_answers_are_stored_for_the_inputs_and_two_more_shapes(tmp_path):
+def test_the_fp32_models_answers_are_stored_for_the_inputs_and_three_more_shapes(tmp_path):
     graph, x = from_onnx(written(tmp_path / "m.onnx", PRODUCT, w=W), dtype="float16"), weights(3, 16)
     samples = stored(build_engine(graph, name="m", dims=ROWS, verify=[{"x": x}]))
-    assert [record["tensors"]["x"]["shape"] for record, _ in samples] == [[3, 16], [1, 16], [4, 16]]
+    assert [record["tensors"]["x"]["shape"] for record, _ in samples] == [[3, 16], [1, 16], [4, 16], [8, 16]]
     assert (samples[0][1]["x"] == x.ravel()).all()
     for record, tensors in samples:
         assert relative_error(tensors["y"], (tensors["x"].reshape(-1, 16) @ W).ravel()) < 1e-6
         assert record["rule"]["outputs"]["y"]["limit"] == 3e-2
+
+
+def test_the_largest_sample_is_at_most_four_times_the_opt_shapes(tmp_path):
+    graph = from_onnx(written(tmp_path / "m.onnx", PRODUCT, w=W))
+    samples = stored(build_engine(graph, name="m", dims={"rows": (1, 100, 1000)}, verify=True))
+    assert [record["tensors"]["x"]["shape"][0] for record, _ in samples] == [100, 1, 101, 325]
 
 
 def test_the_inputs_and_the_tolerance_are_in_the_key(tmp_path):

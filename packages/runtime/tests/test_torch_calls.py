@@ -206,14 +206,14 @@ def test_a_branch_on_a_size_is_checked_on_its_other_side():
         build_engine(
             from_torch(module, torch.randn(1, 5)), name="m", inputs={"x": Range((1, 1), (1, 8), (1, 64))}
         )
-    ) == [5, 1, 6, 41]
+    ) == [5, 1, 6, 22, 41]
 
 
 def test_an_example_outside_the_sizes_or_of_size_1_or_of_zeros_will_do():
     module = Does(lambda self, x: x.cumsum(1) * x.shape[1])
     fast = compile_module(module, torch.zeros(32, 1), verify={"x": torch.ones(32, 7)}, **LENGTH)
     torch.testing.assert_close(fast(x := torch.randn(32, 11)), module(x))
-    assert shapes_checked(fast.engine.entry) == [1, 1, 7, 2]
+    assert shapes_checked(fast.engine.entry) == [1, 1, 7, 2, 22]
     assert stored(fast.engine.entry)[0][1]["x"].any()
     fixed = compile_module(module, torch.randn(2, 3), dims={"batch": 8})
     assert fixed.engine.session.get_inputs()[0].shape == [8, 3]
@@ -351,7 +351,7 @@ def test_an_operator_at_fault_is_named_with_its_module_and_line_and_the_way_out(
     [
         (lambda _, x: x + torch.rand_like(x), "two different answers"),
         (lambda _, x: x.view(2, 3) * 2, r"(?s)x.size\(\)\[0\].*fixes that size"),
-        (lambda _, x: (x * 2, x.shape[0]), "result.1 is 2 for the example and [13] for other inputs"),
+        (lambda _, x: (x * 2, x.shape[0]), "result.1 is 2 for the example and [134] for other inputs"),
         (lambda _, x: None, "returns no tensor"),
     ],
 )

@@ -23,7 +23,9 @@ _log = logging.getLogger("tensoracle")
 # The relative L2 error that an output may have, by the coarsest type that the engine computes in.
 DEFAULT_LIMITS = {"float32": 1e-2, "float16": 3e-2, "bfloat16": 1e-1, "quantized": 2e-1}
 # Raise it when the same declaration would be checked in another way.
-_VERSION = 1
+_VERSION = 2
+# What one more sample may cost: the source's time, against that at the opt shapes, and elements in the entry.
+_MOST_GROWTH, _MOST_ELEMENTS = 4, 1 << 22
 _NO_LIMIT = 1e300
 _ADVICE = {
     "float32": "NVIDIA_TF32_OVERRIDE=0 in the environment, if the error is small; otherwise TensorRT or the export has "
@@ -100,21 +102,44 @@ def at_bound(profile: Profile, shapes: Shapes, bound: str) -> dict[str, Shape]:
     return dict(shapes) | {name: getattr(bounds, bound) for name, bounds in profile.items()}
 
 
+def _beyond_opt(profile: Profile, shapes: Shapes) -> list[Shapes]:
+    """Shapes on the way from max to opt, without those that would cost too much."""
+
+    def at_share(share: float) -> Shapes:
+        return dict(shapes) | {
+            name: tuple(
+                low + math.ceil(share * (high - low)) for low, high in zip(own.opt, own.max, strict=True)
+            )
+            for name, own in profile.items()
+        }
+
+    def elements(own: Shapes) -> int:
+        return sum(map(math.prod, own.values()))
+
+    most = min(_MOST_GROWTH * elements(at_share(0)), _MOST_ELEMENTS)
+    return [own for own in (at_share(0.5**halvings) for halvings in range(8)) if elements(own) <= most]
+
+
 def at_other_shapes(
     answer: Callable[[Shapes], Reference],
     profiles: Sequence[Profile],
     done: Sequence[Shapes],
     suspects: Iterable[Shapes] = (),
 ) -> Iterator[Reference]:
-    """Answers at each profile's smallest shapes, at larger ones than the first of `done`, and at `suspects`.
+    """Answers at each profile's min, just above the first of `done`, beyond opt, and at `suspects`.
 
-    An export can bake its example's sizes in. A range may also hold sizes that the source itself refuses.
+    An export can bake its example's sizes in, and TensorRT picks other kernels for large shapes.
+    A range may also hold sizes that the source itself refuses.
     """
     first, seen = done[0], list(done)
     home = next(profile for profile in profiles if holds(profile, first))
     larger = [clamped(home, first, 1), at_bound(home, first, "opt"), at_bound(home, first, "max")]
     choices: list[Sequence[Shapes]] = [[at_bound(profile, first, "min")] for profile in profiles]
-    choices += [[shapes for shapes in larger if shapes != first], *([shapes] for shapes in suspects)]
+    choices += [
+        [shapes for shapes in larger if shapes != first],
+        _beyond_opt(home, first),
+        *([shapes] for shapes in suspects),
+    ]
     declared = [at_bound(profile, first, bound) for profile in profiles for bound in ("min", "opt", "max")]
     for candidates in choices:
         for shapes in candidates:
