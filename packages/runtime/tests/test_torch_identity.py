@@ -84,6 +84,12 @@ def test_the_same_weights_and_code_are_a_hit_in_any_folder_and_with_any_comments
     assert look_up(torch.compile(module)).reason == "hit"
 
 
+def test_a_method_that_another_library_gives_every_module_is_no_miss(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "added", pytest.approx, raising=False)
+    graph = from_torch(load(tmp_path), torch.randn(2, 8))
+    assert not build_engine(graph, name="net", cache_dir=cache, dims={"batch": (1, 2, 4)}).built
+
+
 def test_a_hit_in_a_new_process_imports_no_exporter(tmp_path, cache, run_python):
     load(tmp_path)
     code = """

@@ -116,7 +116,8 @@ class Describer:
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if isinstance(function, types.FunctionType):
                 # What a constructor did is in the attributes. A library's class may have been patched.
-                patched = not self._is_library(function.__globals__.get("__name__"))
+                # Another library's addition does not count: transformers gives every module a method.
+                patched = library_version(str(function.__globals__.get("__name__")).partition(".")[0]) is None
                 if name not in ("__init__", "__annotate_func__") and (
                     patched or not is_library or name == "forward"
                 ):
