@@ -31,9 +31,9 @@ _ADVICE = {
     "float32": "NVIDIA_TF32_OVERRIDE=0 in the environment, if the error is small; otherwise TensorRT or the export has "
     "changed an operator's meaning, so write that part of the model in another way",
     "float16": "dtype='bfloat16' if a value overflows; accumulate='float32'; keep_fp32='auto'; "
-    "dtype='float32', to see whether the precision is the cause at all",
-    "bfloat16": "dtype='float16', which has more digits; keep_fp32='auto'; dtype='float32', to see "
-    "whether the precision is the cause at all",
+    "tune=True, which tries the graph's other forms; dtype='float32', to see whether the precision is the cause",
+    "bfloat16": "dtype='float16', which has more digits; keep_fp32='auto'; tune=True, which tries the graph's "
+    "other forms; dtype='float32', to see whether the precision is the cause",
     "quantized": "the model before it was quantised, to see whether that is the cause",
 }
 
