@@ -1,4 +1,4 @@
-"""Draws the --json of bench_runtime.py or bench_rivals.py: `bench_chart.py figures.json chart.svg`. Needs matplotlib."""
+"""Draws the --json of bench_runtime.py or bench_rivals.py: `bench_chart.py figures.json chart.svg`."""
 
 import json
 import sys
