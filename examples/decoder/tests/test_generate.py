@@ -60,11 +60,11 @@ def test_each_of_64_greedy_steps_has_the_logits_of_transformers(generate):
             exact = model(ids).logits[0, len(prompt) - 1 :].cpu().numpy()
             with torch.autocast("cuda", torch.float16):
                 half = model(ids).logits[0, len(prompt) - 1 :].float().cpu().numpy()
-        ours, theirs = (
-            np.linalg.norm(x - exact, axis=1) / np.linalg.norm(exact, axis=1) for x in (found, half)
-        )
+        # GPT-2's logits share an offset that swings through zero, so their norm is no scale for an error.
+        wanted, *others = (torch.tensor(np.array(x)).log_softmax(1) for x in (exact, found, half))
+        ours, theirs = ((other - wanted).abs().amax(1) for other in others)
         print(
-            f"largest relative error of a step: {ours.max():.2e}; transformers in fp16 has {theirs.max():.2e}"
+            f"largest error of a log-probability: {ours.max():.3f}; transformers in fp16 has {theirs.max():.3f}"
         )
         assert ours.max() < 2 * theirs.max()
         # Two tokens may swap places only within that error.

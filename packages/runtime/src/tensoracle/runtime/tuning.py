@@ -22,7 +22,6 @@ from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays, References, resized
-from tensoracle.runtime.profiling.measuring import time_call
 
 _log = logging.getLogger("tensoracle")
 # A form must beat the default by more than two runs of one engine differ.
@@ -78,6 +77,8 @@ def _timed_inputs(engine: Engine, example: Arrays) -> list[Arrays]:
 
 
 def _microseconds(engine: Engine, example: Arrays) -> float:
+    from tensoracle.runtime.profiling.measuring import time_call
+
     times = []
     with engine.create_execution(specialization="eager") as execution:
         for inputs in _timed_inputs(engine, example):
