@@ -115,7 +115,9 @@ def serving(session: nox.Session) -> None:
     """Test examples/serving, alone and on a local Ray. Ray stays out of the workspace's environment."""
     constraints = _add_workspace(session)
     session.run(UV, "pip", "install", "-q", "-c", constraints, "ray[serve]", external=True)
-    session.run("python", "-m", "pytest", "-q", "examples/serving", *session.posargs)
+    # Each of Ray's many processes would otherwise compile its sources anew.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": None}
+    session.run("python", "-m", "pytest", "-q", "examples/serving", *session.posargs, env=bytecode)
 
 
 def _test_cpp(session: nox.Session, *options: str) -> None:
