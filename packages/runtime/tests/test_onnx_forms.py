@@ -169,3 +169,10 @@ def test_each_form_builds_and_the_default_needs_no_copy_around_the_attention(tmp
     # A plan of TensorRT-RTX names each kernel by what it does.
     copies = {form: b"TranReshMove" in entry.path.read_bytes() for form, entry in entries.items()}
     assert (copies["as_written"], copies["default"]) == (True, False)
+
+
+def test_a_tiny_class_token_does_not_keep_what_follows_in_fp32(tmp_path):
+    text = "g (float[1,4,64] x) => (float[1,5,64] y) { p = MatMul(x, wq)  c = Concat<axis=1>(token, p)  y = Relu(c) }"
+    path = written(tmp_path / "m.onnx", text, wq=CONSTANTS["wq"], token=weights(1, 1, WIDTH, scale=1e-6))
+    model = formed(path, inputs={"x": X[:1, :4]})
+    assert [node.outputs[0].dtype.name for node in model.graph if node.op_type == "Relu"] == ["FLOAT16"]
