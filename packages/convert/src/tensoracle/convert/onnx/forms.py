@@ -9,20 +9,20 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
+from tensoracle.convert.onnx.activations import part_activations
 from tensoracle.convert.onnx.attention import write_out_attention
-from tensoracle.convert.onnx.epilogues import approximate_gelu, part_epilogues
 from tensoracle.convert.onnx.linear import drop_empty_pads, unflatten_products
 from tensoracle.convert.onnx.projections import project_in_place
 from tensoracle.convert.onnx.stems import widen_stems
 
 # Before it, several of the operators that these steps read and write had other operands.
 _MIN_OPSET = 13
-_EXACT = (drop_empty_pads, widen_stems, unflatten_products, write_out_attention, project_in_place)
+_JOINED = (drop_empty_pads, widen_stems, unflatten_products, write_out_attention, project_in_place)
 _STEPS: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
     "as_written": (),
-    "default": (*_EXACT, approximate_gelu),
-    "parted": (*_EXACT, approximate_gelu, part_epilogues),
-    "fp32_sums": (*_EXACT, approximate_gelu),
+    "default": (*_JOINED, part_activations),
+    "joined": _JOINED,
+    "fp32_sums": (*_JOINED, part_activations),
 }
 
 

@@ -16,7 +16,8 @@ from tensoracle.convert.onnx.element_types import FLOATS
 from tensoracle.convert.onnx.matching import constant, made_by, operands, permutation, rank, size
 
 # A larger one costs the normalised values digits, and a smaller one the weights.
-_SHIFT = 0.5
+_SHIFT = 0.25
+_MOST_OFFSET = 0.5
 
 
 def _moved_rows(node: ir.Node) -> list[ir.Value]:
@@ -47,7 +48,7 @@ class Normalisation:
         """Weights for the result of `Shifter.shifted`. None if the bias would drown their digits."""
         scaled = self.scale[:, None] * weights
         offsets = (self.shift @ weights + bias) / (_SHIFT * len(weights))
-        if np.linalg.norm(offsets) * np.sqrt(len(weights)) > np.linalg.norm(scaled):
+        if np.linalg.norm(offsets) * np.sqrt(len(weights)) > _MOST_OFFSET * np.linalg.norm(scaled):
             return None
         result: NDArray[np.float32] = scaled + (offsets - scaled.mean(axis=0))
         return result
