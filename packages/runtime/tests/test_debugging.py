@@ -7,14 +7,15 @@ import math
 import numpy as np
 import onnx
 import pytest
-from onnx_models import tensoracle, written
+from onnx_models import tensoracle, weights, written
 from planted_models import TRIU, NumpyEngine, X, layered, numpy_runner, residual
 from safetensors.numpy import load_file
 
 from tensoracle.core import ArgumentError, NoGpuError, SampleCheckError, describe_gpu
 from tensoracle.runtime import build_engine, debug, from_onnx, opening
 from tensoracle.runtime.debugging import entry_point, locating, subjects, trial_engines
-from tensoracle.runtime.debugging.errors import measure
+from tensoracle.runtime.debugging.errors import Measurement, measure
+from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.graphs.references import stored_reference
 
 
@@ -127,6 +128,26 @@ def test_a_kernel_that_is_wrong_only_in_fp16_is_tensorrts_fault_and_is_cured(eng
     assert "/block4/sin" in found.cure.keep_fp32
 
 
+def test_the_engine_under_test_is_in_the_form_that_the_user_gets(engines, tmp_path):
+    def spoil(model):
+        for node in model.graph.node:
+            if node.op_type == "Gelu" and any(one.s == b"tanh" for one in node.attribute):
+                node.op_type = "Cos"
+                del node.attribute[:]
+
+    engines(spoil)
+    text = """<ir_version: 9, opset_import: ["" : 20]> g (float[4, 64] x) => (float[4, 64] y) {
+        a = MatMul(x, w)  b = Gelu(a)  y = MatMul(b, w) }"""
+    graph = from_onnx(written(tmp_path / "m.onnx", text, w=weights(64, 64)), dtype="float16")
+    found = debug(graph, X)
+    assert ([(fault.kind, fault.node) for fault in found.faults], found.cure.tune) == (
+        [("form", "b")],
+        "as_written",
+    )
+    assert "Cure: tune='as_written'" in str(found)
+    assert debug(graph, X, tune="as_written").sound
+
+
 def test_a_trial_holds_no_more_than_its_share_of_memory(engines, tmp_path, monkeypatch, private_cache):
     monkeypatch.setattr(locating, "MOST_BYTES", 4 * X["x"].nbytes)
     built = engines()
@@ -202,6 +223,21 @@ def test_with_no_gpu_it_says_so_at_once(tmp_path):
         pytest.skip(f"needs a machine with no GPU, and this has {describe_gpu()['kind']['name']}")
     with pytest.raises(NoGpuError, match="debugging runs engines"):
         debug(in_fp16(tmp_path, blocks=1), X)
+
+
+@pytest.mark.parametrize("cutting", [False, True])
+def test_an_error_that_the_next_node_puts_right_is_not_the_cause(cutting):
+    names = [f"t{number}" for number in range(10)]
+    nodes = [Node(at, name, "Op", (["x", *names][at],), (name,)) for at, name in enumerate(names)]
+    errors = {name: Measurement(float(at == 4 or at >= 7), 1) for at, name in enumerate(names)}
+
+    def trial(tensors):
+        return None if cutting and len(tensors) > 1 else {name: errors[name] for name in tensors}
+
+    known = {name: errors[name] for name in ("t4", "t9")}
+    assert (
+        locating.Locator(Flow(nodes, ["x"], ["t9"], names), {}, trial, known).first_wrong("t9", 0.1) == "t7"
+    )
 
 
 def test_errors_see_past_masks_and_huge_elements():

@@ -40,7 +40,7 @@ def test_a_sound_model_is_sound(architecture):
     case, example = architecture("vit")
     found = debug(from_torch(case.module, example, dtype="float16"))
     print(found)
-    assert (found.sound, found.faults, len(found.readings) > 60) == (True, (), True)
+    assert (found.sound, found.faults, len(found.readings) > 20) == (True, (), True)
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])

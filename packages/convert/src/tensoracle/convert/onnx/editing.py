@@ -47,7 +47,10 @@ class Editor:
         """Puts a node before the node `where`, or at the end of the graph `where`. Returns its one output."""
         name = self.fresh_name(f"{(inputs[0].name or '')[:_MAX_STEM]}/{op}")
         output = ir.Value(name=name, type=ir.TensorType(dtype))
-        node = ir.node(op, inputs, attributes, outputs=[output], name=name)
+        # It joins the module of the node that it serves, so that a profile can say where it belongs.
+        served = (where.name or "") if isinstance(where, ir.Node) else ""
+        own = f"{served.rpartition('/')[0]}/{name.replace('/', '_')}" if served.startswith("/") else name
+        node = ir.node(op, inputs, attributes, outputs=[output], name=own)
         if isinstance(where, ir.Graph):
             where.append(node)
         else:

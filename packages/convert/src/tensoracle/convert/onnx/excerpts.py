@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOAT
@@ -69,6 +70,7 @@ def excerpt(
         for value in (value for node in graph for value in node.outputs):
             rank = None if value.shape is None else len(value.shape)
             value.shape = ir.Shape([None] * rank) if rank is not None and value.is_graph_output() else None
+        common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(copy)
     return copy
 
 

@@ -16,6 +16,7 @@ from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs
 from tensoracle.runtime.commands.shapes import parse_dims, parse_profile
 from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.debugging.report import ROWS, report_lines
+from tensoracle.runtime.graphs.formed import FORMS
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.graphs.rewrites import converter
 from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
@@ -53,6 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--keep-fp32", **repeated, metavar="PATTERNS", help="operator types, nodes or modules")
     add("--accumulate", metavar="float32", help="sum matrix products in fp32")
+    add("--form", dest="tune", choices=FORMS, help="the form to build the graph in")
     add("--outputs", **repeated, metavar="NAMES", help="cut an ONNX model at these tensors")
     add("--dims", **repeated, help="batch=1/8/32,length=128; by default the inputs' own sizes")
     add("--shapes", **repeated, help="ids:8x64, or min/opt/max as in ids:1x1/8x64/64x512")
@@ -134,7 +136,7 @@ def execute(options: argparse.Namespace) -> Outcome:
         inputs = dict(zip(names, inputs.values(), strict=True))
     settings = {
         key: value
-        for key in ("tolerance", "weights", "plugins", "optimization_level", "tf32", "device")
+        for key in ("tolerance", "tune", "weights", "plugins", "optimization_level", "tf32", "device")
         if (value := getattr(options, key)) not in (None, [])
     }
     settings |= {"dims": parse_dims(options.dims), "inputs": parse_profile(options.shapes, "--shapes")}

@@ -70,8 +70,9 @@ def _find_cure(
         found = Search(subject, _checked_inputs(graph, entry), graph.limits).run(
             cure=True, stem=None, table=False
         )
-    if found.cure is None:
+    if found.cure is None or found.cure.tune:
         why = " ".join(fault_words(fault, found) for fault in found.faults)
+        why += f" Give tune={found.cure.tune!r}." if found.cure else ""
         raise SampleCheckError(
             f"{failure}\nkeep_fp32='auto' found no cure. {why} `tensoracle debug` tells more.",
             kind=failure.kind,

@@ -29,8 +29,11 @@ class Reading:
 class Fault:
     """A node whose inputs are right, or far less wrong than its result."""
 
-    kind: Literal["overflow", "drift", "operator", "export"]
-    """With "operator", TensorRT gets it wrong. With "export", the exported model is not the module."""
+    kind: Literal["overflow", "drift", "operator", "form", "export"]
+    """With "operator", TensorRT gets it wrong. With "form", only in the faster form that the graph was given.
+
+    With "export", the exported model is not the module.
+    """
     position: int
     tensor: str
     node: str
@@ -61,6 +64,8 @@ class Cure:
     error: float
     microseconds: float
     microseconds_before: float
+    tune: str | None = None
+    """The form to ask for, if that is the cure."""
 
 
 @dataclass(frozen=True)

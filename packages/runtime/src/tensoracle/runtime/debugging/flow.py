@@ -1,6 +1,6 @@
 """A graph as the search sees it: which nodes make and use which tensors."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -65,6 +65,11 @@ class Flow:
         self.readable = (self.varying & set(readable) & self.producers.keys()) | set(self.outputs)
         self.scores = self._scores()
         """The tensors that only reach a softmax, to which one very negative number is as good as another."""
+
+    def junctions(self) -> set[str]:
+        """The tensors that several nodes use. An engine stores most of them anyway, so a mark splits no kernel."""
+        uses = Counter(name for node in self.nodes if node.word not in _SIZES for name in set(node.inputs))
+        return {name for name in self.readable if uses[name] > 1}
 
     def _scores(self) -> set[str]:
         others = set(self.outputs)

@@ -7,6 +7,7 @@ from tensoracle.runtime.debugging.flow import Flow
 
 # Each marked tensor costs a kernel's compilation, and memory on both sides.
 MOST_MARKS = 64
+_FEWEST_JUNCTIONS = 16
 MOST_BYTES = 256 << 20
 
 Trial = Callable[[Sequence[str]], Mapping[str, Measurement] | None]
@@ -38,7 +39,9 @@ class Locator:
 
     def survey(self, hints: Sequence[str], target: str | None = None, threshold: float = 0) -> None:
         """Reads tensors all along the graph, and the `hints`. `target` is a wrong output."""
-        inner = self._flow.in_order(self._flow.readable - self.readings.keys())
+        junctions = self._flow.junctions()
+        chosen = junctions if len(junctions) >= _FEWEST_JUNCTIONS else self._flow.readable
+        inner = self._flow.in_order(chosen - self.readings.keys())
         marks = {*spread(inner, self._sizes), *spread(hints, self._sizes, MOST_MARKS // 4)}
         if marks:
             self._read_marked(marks, target, threshold)
@@ -70,23 +73,34 @@ class Locator:
         sources = {name for tensor in (target, *suspects) for name in flow.sources(flow.producers[tensor])}
         return suspects, sources
 
+    def _first_read(self, target: str, threshold: float) -> str:
+        """By what has been read so far."""
+        while True:
+            read = set.union(*self._suspects(target, threshold)) & self.readings.keys()
+            wrong = [name for name in read if self.readings[name].error > threshold]
+            if not wrong:
+                return target
+            target = self._flow.in_order(wrong)[0]
+
     def first_wrong(self, target: str, threshold: float) -> str:
         """The first tensor with an error above `threshold` on the way to `target`, which has one."""
         flow = self._flow
+        way = flow.before([target]) & flow.readable
         while True:
-            suspects, sources = self._suspects(target, threshold)
-            read = (suspects | sources) & self.readings.keys()
-            if wrong := [name for name in read if self.readings[name].error > threshold]:
-                target = flow.in_order(wrong)[0]
-                continue
-            wanted = suspects if self._cutting else suspects | sources
-            unread = flow.in_order(wanted - read - self._unreadable)
+            first = self._first_read(target, threshold)
+            suspects, sources = self._suspects(first, threshold)
+            # The next node may put it right, as one that zeroes masked rows does. It is then not the cause.
+            following = {name for name in way if first in flow.producers[name].inputs}
+            wanted = suspects if self._cutting else suspects | sources | following
+            unread = flow.in_order(wanted - self.readings.keys() - self._unreadable)
+            if self._cutting and not unread:
+                unread = flow.in_order(following - self.readings.keys() - self._unreadable)
             if not unread:
-                return target
+                return first
             if self._cutting:
                 self._read_cut(unread[len(unread) // 2])
             else:
-                self._read_marked(spread(unread, self._sizes), target, threshold)
+                self._read_marked(spread(unread, self._sizes), first, threshold)
 
     def worst_source(self, tensor: str) -> tuple[str | None, float]:
         """Of the tensors that this one is computed from, the one with the largest error, and that error."""

@@ -18,12 +18,12 @@ class ModuleSubject(OnnxSubject):
     source = "the module in fp32"
     answers_by_reference = False
 
-    def __init__(self, opened: OpenedModule, runner: Runner) -> None:
+    def __init__(self, opened: OpenedModule, runner: Runner, form: str) -> None:
         self._opened = opened
         asked = opened._graph.rewrites.asked()
-        exported = self._export(asked)
+        exported = self._export(asked | {"accumulate": None})
         super().__init__(
-            exported.source, {"dtype": half_type(exported.source), **asked}, runner, exported.origins
+            exported.source, {"dtype": half_type(exported.source), **asked}, runner, exported.origins, form
         )
 
     def _export(self, rewrites: Mapping[str, Any]) -> Any:
@@ -40,7 +40,8 @@ class ModuleSubject(OnnxSubject):
     @functools.cached_property
     def _decomposed(self) -> OnnxSubject:
         exported = self._export({"dtype": "float32"})
-        return OnnxSubject(exported.source, self._rewrites, self._runner, exported.origins)
+        rewrites = self._rewrites | {"accumulate": self._accumulate}
+        return OnnxSubject(exported.source, rewrites, self._runner, exported.origins, self._form)
 
     def patterns(self, keep: Collection[Node]) -> tuple[str, ...]:
         if self.can_mark(keep):

@@ -13,16 +13,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx import coarsest_type, reference_session, rewrite, save_model
+from tensoracle.convert.onnx import coarsest_type, reference_session, reform, rewrite, save_model
 from tensoracle.convert.onnx.element_types import BFLOAT16, FLOAT16, infer_types
 from tensoracle.convert.onnx.excerpts import add_gauges, excerpt, operands
 from tensoracle.convert.onnx.masks import clamp_masks
 from tensoracle.convert.onnx.reference import widen
-from tensoracle.core import BuildError
 from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.safetensors_writer import write_safetensors
 from tensoracle.runtime.debugging.flow import Flow, Node
-from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
+from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Gauge, Subject
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.profiling.records import module_of
 
@@ -50,16 +49,6 @@ def _flow_of(model: ir.Model, outputs: Sequence[str], origins: Mapping[str, str]
     return Flow(nodes, _names(graph.inputs), outputs, readable)
 
 
-def _computed(model: ir.Model) -> set[str]:
-    return set(_names(value for node in model.graph for value in node.outputs))
-
-
-def _part(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
-    if lost := set(tensors) - _computed(model):
-        raise BuildError(f"the rewritten model has no tensor {min(lost)!r}")
-    return excerpt(model, tensors)
-
-
 def _run_reference(model: ir.Model, inputs: Arrays) -> Arrays:
     names = _names(model.graph.inputs)
     with reference_session(model) as run:
@@ -77,11 +66,12 @@ def _engine_of(model: ir.Model, runner: Runner, cases: Sequence[Arrays]) -> Iter
 @dataclass(frozen=True)
 class _Excerpt:
     model: ir.Model
+    as_written: ir.Model
     inputs: Arrays
     runner: Runner
 
     def reference(self, inputs: Arrays) -> Arrays:
-        return _run_reference(self.model.clone(), inputs)
+        return _run_reference(self.as_written.clone(), inputs)
 
     def engine(self) -> contextlib.AbstractContextManager[Candidate]:
         return _engine_of(self.model, self.runner, [self.inputs])
@@ -101,10 +91,16 @@ class OnnxSubject(Subject):
     source = "onnxruntime"
 
     def __init__(
-        self, model: ir.Model, rewrites: Mapping[str, Any], runner: Runner, origins: Mapping[str, str]
+        self,
+        model: ir.Model,
+        rewrites: Mapping[str, Any],
+        runner: Runner,
+        origins: Mapping[str, str],
+        form: str,
     ) -> None:
-        """`rewrites` are the keywords of the converter's `rewrite`."""
-        self._rewrites, self._runner = dict(rewrites), runner
+        """`rewrites` are the keywords of the converter's `rewrite`, and `form` is that of the engine."""
+        self._rewrites, self._runner, self._form = dict(rewrites), runner, form
+        self._accumulate = self._rewrites.pop("accumulate", None)
         # Cutting first leaves out the nodes that the engine does not have.
         rewrite(model, outputs=self._rewrites.pop("outputs", ()))
         self._model = model
@@ -113,8 +109,6 @@ class OnnxSubject(Subject):
         self._narrow: dict[tuple[str, ...], set[Node]] = {}
         self._asked = tuple(self._rewrites.pop("keep_fp32", ()))
         self.precision = coarsest_type(self._rewritten(self._asked))
-        # A rewrite may replace several nodes by one.
-        self.flow.readable &= _computed(self._rewritten(self._asked))
         self._wide = model.clone()
         widen(self._wide)
         # So that a mask's "minus infinity" is the same number on both sides.
@@ -127,16 +121,10 @@ class OnnxSubject(Subject):
         nodes = list(model.graph)
         rewrite(model, keep_fp32=patterns, **self._rewrites)
         infer_types(model)
-        types = {value.name: value.dtype for node in model.graph for value in node.outputs}
         self._narrow[patterns] = {
             ours
             for ours, node in zip(self.flow.nodes, nodes, strict=True)
-            # With accumulate, a product is in fp32 and its result's name has moved to a cast.
-            if {FLOAT16, BFLOAT16}
-            & {
-                *(value.dtype for value in (*node.inputs, *node.outputs) if value),
-                *map(types.get, ours.outputs),
-            }
+            if any(value.dtype in (FLOAT16, BFLOAT16) for value in (*node.inputs, *node.outputs) if value)
         }
         return model
 
@@ -188,7 +176,25 @@ class OnnxSubject(Subject):
     def engine_keeping(
         self, inputs: Sequence[Arrays], tensors: Sequence[str], patterns: tuple[str, ...]
     ) -> contextlib.AbstractContextManager[Candidate]:
-        return _engine_of(_part(self._rewritten(patterns), tensors), self._runner, inputs)
+        # Cut first: a form keeps the names of outputs, and of no other tensor.
+        model = self._in_form(excerpt(self._rewritten(patterns), tensors), self._form)
+        return _engine_of(model, self._runner, inputs)
+
+    def _in_form(self, model: ir.Model, form: str) -> ir.Model:
+        reform(model, form, accumulate=self._accumulate)
+        return model
+
+    def engine_as_written(
+        self, inputs: Sequence[Arrays]
+    ) -> contextlib.AbstractContextManager[Candidate] | None:
+        plain, formed = (
+            self._in_form(excerpt(self._rewritten(self._asked), self.flow.outputs), form)
+            for form in (AS_WRITTEN, self._form)
+        )
+        nodes = [
+            [(node.op_type, str(dict(node.attributes))) for node in one.graph] for one in (plain, formed)
+        ]
+        return None if nodes[0] == nodes[1] else _engine_of(plain, self._runner, inputs)
 
     def excerpt(
         self, inputs: Arrays, nodes: Sequence[Node], tensor: str, keep: Collection[Node] | None
@@ -218,4 +224,5 @@ class OnnxSubject(Subject):
         types: Any = {value.name: value.dtype for value in model.graph.inputs}
         with np.errstate(over="ignore"):
             typed = {name: np.asarray(given[name], dtype.numpy()) for name, dtype in types.items()}
-        return _Excerpt(model, typed, self._runner)
+        formed = model if keep is None else self._in_form(model.clone(), self._form)
+        return _Excerpt(formed, model, typed, self._runner)

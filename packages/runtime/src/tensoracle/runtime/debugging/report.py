@@ -33,6 +33,8 @@ def fault_words(fault: Fault, diagnosis: Diagnosis) -> str:
     elif fault.kind == "operator":
         precision = "float32" if fault.in_fp32 else diagnosis.precision
         words = f"TensorRT's fault at {node}: {step}, and it is wrong on exact inputs too, in {precision}."
+    elif fault.kind == "form":
+        words = f"The graph's faster form goes wrong at {node}: {step}. As it is written, it is right."
     else:
         words = f"Drift at {node}: {step}, through rounding."
     if fault.hidden:
@@ -74,8 +76,9 @@ def _cure_words(diagnosis: Diagnosis, searched: bool) -> str:
     if cure is not None:
         listed = list(cure.keep_fp32)
         what = f"keep_fp32={listed}" if diagnosis.takes_keep_fp32 else f"compute the layers {listed} in fp32"
+        what += f". It takes {cure.nodes} of {diagnosis.nodes} nodes out of 16 bits"
         return (
-            f"Cure: {what}. It takes {cure.nodes} of {diagnosis.nodes} nodes out of 16 bits. Built and checked: the "
+            f"Cure: {f'tune={cure.tune!r}' if cure.tune else what}. Built and checked: the "
             f"error is {_error(cure.error)}, and a call takes {cure.microseconds:,.1f} us instead of "
             f"{cure.microseconds_before:,.1f} ({cure.microseconds / cure.microseconds_before - 1:+.1%})."
         )

@@ -22,7 +22,7 @@ from tensoracle.runtime.debugging.errors import Measurement, has_nonfinite, meas
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
-from tensoracle.runtime.debugging.subject import Candidate, Excerpt, Gauge, Subject
+from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Excerpt, Gauge, Subject
 from tensoracle.runtime.graphs.dims import by_pattern, unmatched
 from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays
 
@@ -119,8 +119,12 @@ class Search:
 
     def _check(self, keep: Collection[Node], *, timed: bool) -> _Check:
         why = f"the engine with {len(keep)} more nodes in fp32" if keep else "the engine as it is"
+        engine = self._engine(why, self._cases, self._flow.outputs, keep)
+        return self._judge(engine, timed=timed, is_cure=bool(keep))
+
+    def _judge(self, opening: AbstractContextManager[Candidate], *, timed: bool, is_cure: bool) -> _Check:
         checks = []
-        with self._engine(why, self._cases, self._flow.outputs, keep) as engine:
+        with opening as engine:
             for mode in engine.modes:
                 for case, (inputs, answers) in enumerate(zip(self._cases, self._answers, strict=True)):
                     found = engine.run(inputs, mode)
@@ -133,7 +137,7 @@ class Search:
                     break
             check = max(checks, key=lambda check: check.excess)
             # The engine as it is gets timed if it is wrong, and a cure if it is right.
-            if timed and check.passed == bool(keep):
+            if timed and check.passed == is_cure:
                 check = replace(check, microseconds=engine.microseconds(self._cases[0]))
         return check
 
@@ -290,6 +294,22 @@ class Search:
         tensor = Locator(flow, sizes, trial, {target: Measurement(1.0, 0.0)}).first_wrong(target, 0.0)
         return _reading_at(flow.producers[tensor], tensor, Measurement(math.inf, math.inf))
 
+    def _cure_by_form(self, first: _Check, faults: list[Fault]) -> Cure | None:
+        """A faster form of the graph may meet a fault of TensorRT's that the model as written does not."""
+        fault, subject = faults[0], self._subject
+        is_sudden = fault.error > _JUMP * fault.input_error
+        if fault.in_fp32 or not is_sudden or self._is_overflow(fault.tensor, first.case, ()):
+            return None
+        if (engine := subject.engine_as_written(self._cases)) is None:
+            return None
+        self._note_trial("the graph as it is written")
+        check = self._judge(engine, timed=True, is_cure=True)
+        if not check.passed:
+            return None
+        faults[0] = replace(fault, kind="form")
+        error = check.outputs[check.worst].error
+        return Cure(subject.patterns(()), 0, error, check.microseconds, first.microseconds, AS_WRITTEN)
+
     def _cure(self, first: _Check, faults: list[Fault], stem: Path | None) -> Cure | None:
         """Each fault that shows when those before it are cured is added to `faults`."""
         subject, flow = self._subject, self._flow
@@ -350,7 +370,8 @@ class Search:
             locator = self._locator(check, ())
             if not check.passed:
                 faults.append(self._find(locator, check, (), stem))
-                remedy = self._cure(check, faults, stem) if cure else None
+                if cure:
+                    remedy = self._cure_by_form(check, faults) or self._cure(check, faults, stem)
             measured = locator.readings
         return Diagnosis(
             sound=check.passed,

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.graphs.references import Arrays
 
+AS_WRITTEN = "as_written"
+
 
 class Candidate(Protocol):
     """An engine under test."""
@@ -91,6 +93,10 @@ class Subject:
     ) -> AbstractContextManager[Candidate]:
         """The engine with `tensors` as its outputs, and without what they do not need."""
         raise NotImplementedError
+
+    def engine_as_written(self, inputs: Sequence[Arrays]) -> AbstractContextManager[Candidate] | None:
+        """The engine of the graph in its own form. None if that is the form that it has."""
+        return None
 
     def excerpt(
         self, inputs: Arrays, nodes: Sequence[Node], tensor: str, keep: Collection[Node] | None

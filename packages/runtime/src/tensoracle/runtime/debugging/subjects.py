@@ -16,10 +16,11 @@ from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.shape_probe import _empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
-from tensoracle.runtime.debugging.subject import Candidate, Subject
+from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
 from tensoracle.runtime.declaration import EngineOptions, Profile, Range
 from tensoracle.runtime.device_arrays import to_host
+from tensoracle.runtime.graphs.formed import DEFAULT_FORM, parse_tune
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx_verification import Verification
@@ -46,21 +47,32 @@ def tensorrt_runner(engines: TrialEngines, profiles: Sequence[Profile]) -> Any:
     return run
 
 
-def _onnx_subject(graph: OnnxGraph, profiles: Sequence[Profile], engines: TrialEngines) -> Subject:
+def _form(tune: object) -> str:
+    """With `tune=True` it is the default one, which the others are measured against."""
+    return tune if isinstance(tune, str) else DEFAULT_FORM
+
+
+def _onnx_subject(
+    graph: OnnxGraph, profiles: Sequence[Profile], tune: bool | str, engines: TrialEngines
+) -> Subject:
     model = converter("debugging", "onnx").load_model(graph.path)
     converter("debugging", "onnx", "onnxruntime")
     from tensoracle.runtime.debugging.onnx_subject import OnnxSubject
 
-    return OnnxSubject(model, graph.rewrites.asked(), tensorrt_runner(engines, profiles), graph._origins)
+    asked = graph.rewrites.asked()
+    form = _form(tune) if tune or asked else AS_WRITTEN
+    return OnnxSubject(model, asked, tensorrt_runner(engines, profiles), graph._origins, form)
 
 
 def subject_of(opened: Graph, engines: TrialEngines) -> Subject:
     """For an ONNX model or a module."""
     if isinstance(opened, OpenedOnnx):
-        return _onnx_subject(opened._graph, opened._own_profiles, engines)
+        return _onnx_subject(opened._graph, opened._own_profiles, opened.tune, engines)
     converter("debugging", "torch", "onnxruntime")
     module = converter("debugging", "torch", "tensoracle.runtime.debugging.module_subject")
-    subject: Subject = module.ModuleSubject(opened, tensorrt_runner(engines, opened.profiles))
+    subject: Subject = module.ModuleSubject(
+        opened, tensorrt_runner(engines, opened.profiles), _form(opened.tune)
+    )
     return subject
 
 
@@ -96,7 +108,7 @@ def _prepare_onnx(
         with _in_debugs_words():
             Verification(inputs, outline, profiles or [{}])
     cases = cases or [Verification(True, outline, profiles)._make_up()]
-    return _onnx_subject(graph, profiles, engines), cases
+    return _onnx_subject(graph, profiles, parse_tune(options.get("tune")), engines), cases
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from tensoracle.runtime.profiling.measuring import time_call
 Define = Callable[[Any, Weights], Sequence[Profile]]
 """Fills in a network, and returns the profiles that were declared for it, if any."""
 
-_TIMED_RUNS = 100
+_TIMED_RUNS = 200
 # More take longer to load than to compile.
 _MOST_KERNEL_BYTES = 4 << 20
 # The options that shape a plan, or that a network needs.
@@ -113,7 +113,8 @@ class _Trial:
 
     def microseconds(self, inputs: Arrays) -> float:
         with self._engine.create_execution(specialization="eager") as execution:
-            return time_call(execution, self._typed(inputs), _TIMED_RUNS)[0]
+            # Two engines are timed many seconds apart, and whatever else runs meanwhile only adds time.
+            return time_call(execution, self._typed(inputs), _TIMED_RUNS, 0.05)[0]
 
 
 @contextlib.contextmanager

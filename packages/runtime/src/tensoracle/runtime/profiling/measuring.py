@@ -2,7 +2,6 @@
 
 import copy
 import numbers
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -22,8 +21,10 @@ from tensoracle.runtime.profiling.records import layers_of
 _SETTLING_CALLS = 8
 
 
-def time_call(execution: Execution, inputs: Mapping[str, Any], runs: int) -> tuple[float, bool]:
-    """The median microseconds of a call and its wait, and whether it was a replay. The inputs are NumPy's."""
+def time_call(
+    execution: Execution, inputs: Mapping[str, Any], runs: int, quantile: float = 0.5
+) -> tuple[float, bool]:
+    """That quantile of the microseconds of a call and its wait, and whether it was a replay. It takes NumPy arrays."""
     outputs, device = execution.run(inputs), execution._device
     with DeviceScope(device), ExitStack() as memory:
         # Shape tensors are read on the host.
@@ -39,7 +40,9 @@ def time_call(execution: Execution, inputs: Mapping[str, Any], runs: int) -> tup
             replays, start = execution.statistics.replays, time.perf_counter()
             execution.run(placed, out=out)
             seconds.append(time.perf_counter() - start)
-        return 1e6 * statistics.median(seconds[_SETTLING_CALLS:]), execution.statistics.replays > replays
+        return 1e6 * float(
+            np.quantile(seconds[_SETTLING_CALLS:], quantile)
+        ), execution.statistics.replays > replays
 
 
 def profile_layers(create: Callable[..., Execution], inputs: Mapping[str, Any], runs: int) -> LayerProfile:
