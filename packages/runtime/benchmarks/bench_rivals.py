@@ -8,6 +8,8 @@ The cold processes stay, and then take turns to be timed. Needs torch, transform
 import argparse
 import contextlib
 import copy
+import ctypes
+import gc
 import importlib
 import json
 import multiprocessing
@@ -86,6 +88,9 @@ def _work(start: Start, folder: Path, options: argparse.Namespace, pipe: Connect
         figures[start.contender]["unfinished"] = True
     for name, error in _errors(setting, calls).items():
         figures.setdefault(name, {})["error"] = error
+    # Thirty of these processes wait together.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     torch.cuda.empty_cache()
     pipe.send(figures)
     while True:
@@ -150,6 +155,10 @@ class Workers:
                 start = running.pop(pipe)
                 if self._collect(start, pipe):  # type: ignore[arg-type]
                     waiting.append(Start(start.case, start.contender, "warm"))
+            # Under --limit, the cold starts matter most, since the calls are timed in them.
+            waiting.sort(
+                key=lambda one: 1 + options.contenders.index(one.contender) if one.kind == "warm" else 0
+            )
         for start in [*running.values(), *waiting]:
             print(f"{start} was not ready in time", file=sys.stderr, flush=True)
         for pipe in running:
@@ -159,10 +168,16 @@ class Workers:
         for case, pipes in self._timed.items():
             samples: dict[str, list[float]] = {name: [] for name in pipes}
             for name in list(pipes) * _TURNS:
-                pipes[name].send(name)
-                samples[name] += pipes[name].recv()
+                with contextlib.suppress(EOFError, OSError):
+                    pipes[name].send(name)
+                    samples[name] += pipes[name].recv()
             for name, own in samples.items():
-                self.figures[case][name]["microseconds"] = statistics.median(own)
+                if len(own) == _TURNS * _CALLS:
+                    self.figures[case][name]["microseconds"] = statistics.median(own)
+                else:
+                    print(f"{name} failed while {case} was timed", file=sys.stderr)
+                    del self.figures[case][name]
+            print(case, self.figures[case], file=sys.stderr, flush=True)
 
     def close(self) -> None:
         for pipe in list(self._processes):
@@ -206,6 +221,25 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _report(figures: Figures, options: argparse.Namespace) -> None:
+    figures = {case: figures[case] for case in [*CASES, *figures] if case in figures}
+    results = {
+        "hardware": torch.cuda.get_device_name(),
+        "versions": {
+            name: importlib.import_module(name).__version__ for name in ("torch", "transformers", "timm")
+        },
+        "jobs": options.jobs,
+        "rivals": figures,
+        "speed_ups": speed_ups(figures),
+    }
+    columns = {"microseconds": ",.0f", "error": ".1e", "cold_seconds": ".1f", "warm_seconds": ".2f"}
+    for key, style in columns.items():
+        print(_table(figures, key, style, [*options.contenders, EAGER, FLOOR]))
+    print(json.dumps(results["speed_ups"], indent=1), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
 def main() -> None:
     options = _arguments()
     # Asked in the usual way, whether there is a GPU starts CUDA, which a fork cannot use.
@@ -219,23 +253,9 @@ def main() -> None:
             while options.wait_for and not options.wait_for.exists():
                 time.sleep(0.1)
             workers.time_calls()
+            _report(workers.figures, options)
         finally:
             workers.close()
-    results = {
-        "hardware": torch.cuda.get_device_name(),
-        "versions": {
-            name: importlib.import_module(name).__version__ for name in ("torch", "transformers", "timm")
-        },
-        "jobs": options.jobs,
-        "rivals": workers.figures,
-        "speed_ups": speed_ups(workers.figures),
-    }
-    columns = {"microseconds": ",.0f", "error": ".1e", "cold_seconds": ".1f", "warm_seconds": ".2f"}
-    for key, style in columns.items():
-        print(_table(workers.figures, key, style, [*options.contenders, EAGER, FLOOR]))
-    print(json.dumps(results["speed_ups"], indent=1), flush=True)
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
