@@ -131,21 +131,22 @@ def test_a_kernel_that_is_wrong_only_in_fp16_is_tensorrts_fault_and_is_cured(eng
 def test_the_engine_under_test_is_in_the_form_that_the_user_gets(engines, tmp_path):
     def spoil(model):
         for node in model.graph.node:
-            if node.op_type == "Gelu" and any(one.s == b"tanh" for one in node.attribute):
+            if node.op_type == "Gelu" and "Reshape" in node.input[0]:
                 node.op_type = "Cos"
                 del node.attribute[:]
 
     engines(spoil)
-    text = """<ir_version: 9, opset_import: ["" : 20]> g (float[4, 64] x) => (float[4, 64] y) {
+    text = """<ir_version: 9, opset_import: ["" : 20]> g (float[1, 4, 64] x) => (float[1, 4, 64] y) {
         a = MatMul(x, w)  b = Gelu(a)  y = MatMul(b, w) }"""
     graph = from_onnx(written(tmp_path / "m.onnx", text, w=weights(64, 64)), dtype="float16")
-    found = debug(graph, X)
+    inputs = {"x": X["x"][None]}
+    found = debug(graph, inputs)
     assert ([(fault.kind, fault.node) for fault in found.faults], found.cure.tune) == (
         [("form", "b")],
         "as_written",
     )
     assert "Cure: tune='as_written'" in str(found)
-    assert debug(graph, X, tune="as_written").sound
+    assert debug(graph, inputs, tune="as_written").sound
 
 
 def test_a_trial_holds_no_more_than_its_share_of_memory(engines, tmp_path, monkeypatch, private_cache):
