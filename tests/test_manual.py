@@ -31,3 +31,9 @@ def test_the_python_of_a_page_runs(program, tmp_path):
     (tmp_path / "page.py").write_text(program)
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_readme_shows_the_example_that_is_tested():
+    ((_, shown),) = BLOCK.findall((ROOT / "README.md").read_text())
+    tested = (ROOT / "examples/torch_model/embed.py").read_text()
+    assert tested.replace("sys.argv[1] if len(sys.argv) > 1 else ", "").endswith(shown)
