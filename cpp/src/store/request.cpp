@@ -99,7 +99,6 @@ void tensoracle_request::identify(const tensoracle_request_callbacks& callbacks)
     for (const std::string& file : plugin_files_) plugin_digests_.emplace_back(File(file), cache);
     for (const std::string& file : graph_files_) graph_digests_.emplace_back(File(file), cache);
     if (declaration_.by_network()) {
-      if (!declaration_.force_rebuild) early_.start(cache, declaration_.name, digests_of(weight_digests_));
       defined_network(callbacks).require_complete();
       record_ = read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
                           [&] { return network_->record(Network::Values::place); });
@@ -120,9 +119,8 @@ tensoracle_request::Entry tensoracle_request::look_up() {
   const Stopwatch watch(seconds_.verifying);
   for (const std::string& folder : declaration_.cache.search_order()) {
     try {
-      const std::string file = entry_path(folder, declaration_.name, key_);
-      Entry entry = early_.take(file);
-      if (!entry) entry = std::make_unique<tensoracle_entry>(file, declaration_.cache);
+      auto entry =
+          std::make_unique<tensoracle_entry>(entry_path(folder, declaration_.name, key_), declaration_.cache);
       if (entry->key() != key_) fail(TENSORACLE_CORRUPT_ENGINE, quote(entry->path), " holds another engine");
       for (const std::string& problem : damage_) log_warning(problem, "; using ", quote(entry->path));
       entry->reason = "hit";
@@ -256,8 +254,6 @@ tensoracle_request::Entry tensoracle_request::resolve(const tensoracle_request_c
   phase_ = Phase::resolving;
   identify(callbacks);
   Entry entry = look_up();
-  // A wrong guess must not stay mapped during a build.
-  early_ = {};
   if (!entry) entry = adopt(callbacks);
   if (!entry) entry = obtain(callbacks);
   if (!entry->built) {

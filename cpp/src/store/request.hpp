@@ -6,7 +6,7 @@
 #include "identity/network.hpp"
 #include "identity/source_digest.hpp"
 #include "platform/lock.hpp"
-#include "store/early_entry.hpp"
+#include "store/entry.hpp"
 #include "store/samples.hpp"
 #include "weights/weights.hpp"
 
@@ -73,7 +73,6 @@ struct tensoracle_request {
   // The network's record, if its digest is in the identity.
   Json record_;
   Json notes_ = Json::object();
-  tensoracle::core::EarlyEntry early_;
   Entry built_;
   tensoracle_entry::Seconds seconds_;
   double build_start_ = 0;

@@ -7,7 +7,6 @@ import logging
 import os
 import resource
 import threading
-import time
 import types
 from pathlib import Path
 
@@ -292,17 +291,3 @@ def test_the_graph_check_names_the_first_layer_that_differs(monkeypatch, before,
     assert build(before).path.stat().st_ino == inode
     with pytest.raises(StaleGraphError, match=message):
         build(after)
-
-
-def test_an_entry_that_is_damaged_while_the_graph_runs_is_not_served(options):
-    options = options | {"graph_version": None}
-    path = build_engine(affine, **options).path
-
-    def damaging(network, weights):
-        time.sleep(0.1)
-        with path.open("r+b") as file:
-            file.seek(-5, os.SEEK_END)
-            file.write(b"wrong")
-        affine(network, weights)
-
-    assert build_engine(damaging, **options).built
