@@ -1,7 +1,7 @@
 """`tune=True`: each form of a graph is built, checked and timed, in a cache of its own."""
 
 import logging
-import statistics
+import math
 import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -84,7 +84,7 @@ def _microseconds(engine: Engine, example: Arrays) -> float:
         for inputs in _timed_inputs(engine, example):
             runs = int(_TIMED_MICROSECONDS / time_call(execution, inputs, _FIRST_RUNS)[0])
             times.append(time_call(execution, inputs, min(max(runs, _FIRST_RUNS), _MAX_RUNS))[0])
-    return statistics.geometric_mean(times)
+    return math.pow(math.prod(times), 1 / len(times))
 
 
 def fastest(times: Mapping[str, float | None]) -> str:
