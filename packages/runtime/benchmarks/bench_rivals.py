@@ -93,8 +93,9 @@ def _work(start: Start, folder: Path, options: argparse.Namespace, pipe: Connect
     ctypes.CDLL(None).malloc_trim(0)
     torch.cuda.empty_cache()
     pipe.send(figures)
-    while True:
-        pipe.send(list(_microseconds(calls[pipe.recv()])))
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(list(_microseconds(calls[pipe.recv()])))
 
 
 class Workers:

@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument(
         "--minilm", default="sentence-transformers/all-MiniLM-L6-v2", help="a name or a folder"
     )
-    parser.add_argument("--json", type=Path, help="also write the figures here, for bench_chart.py")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     results: dict[str, Any] = {}
     try:

@@ -104,7 +104,12 @@ def test_a_real_text_checkpoint():
         "No.",
         "Engines are cached by the content of their weights, never by a path.",
     ]
-    assert error_of(fast, model, tokenizer(texts, padding=True, return_tensors="pt").to("cuda")) < 1e-2
+    batch = tokenizer(texts, padding=True, return_tensors="pt").to("cuda")
+    # A few of the padding's positions, which nothing reads, are off by a tenth with sums in fp16.
+    assert error_of(fast, model, batch) < 3e-2
+    with torch.no_grad():
+        found, expected = (one(**batch)[0][batch["attention_mask"].bool()] for one in (fast, model))
+    assert (found - expected).norm() < 1e-2 * expected.norm()
 
 
 @pytest.mark.network
