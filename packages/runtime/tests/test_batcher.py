@@ -5,7 +5,6 @@ import concurrent.futures
 import gc
 import os
 import threading
-import time
 import tracemalloc
 import weakref
 
@@ -15,7 +14,6 @@ from stand_in_engine import POISON, Engine, is_right, tokens
 
 from tensoracle.core import ArgumentError, ExecutionError, SignatureError, StateError
 from tensoracle.runtime import Batcher, QueueFullError, Range, RequestTimeoutError, TensorSpec
-from tensoracle.runtime.serving import relay
 
 PAD = {"ids": 0, "mask": 0}
 pytestmark = pytest.mark.timeout(60)
@@ -209,24 +207,6 @@ def test_a_full_queue_refuses_until_a_request_is_cancelled_or_out_of_time(engine
     counts = batcher.statistics
     assert (counts.completed, counts.refused, counts.cancelled, counts.timed_out) == (4, 1, 1, 1)
     assert (counts.queue_depth, counts.batch_sizes) == (0, {2: 1, 8: 2})
-
-
-def test_every_waiting_thread_is_woken_whatever_the_others_do(engine, monkeypatch):
-    monkeypatch.setattr(relay, "_LONGEST_SLEEP", 1000)
-    with Batcher(engine, pad=PAD) as batcher, concurrent.futures.ThreadPoolExecutor(20) as pool:
-        occupy(batcher, engine)
-        futures = [batcher.submit(tokens(1, 9, seed)) for seed in range(9)]
-        with pytest.raises(TimeoutError):
-            futures[1].result(0.001)
-        # Two threads on each, but none on the third.
-        waiters = [pool.submit(future.result) for future in (futures[:2] + futures[3:]) * 2]
-        while not futures[-1]._sleeping:
-            time.sleep(0.001)
-        assert futures[-1].cancel()
-        assert isinstance(waiters[-1].exception(10), concurrent.futures.CancelledError)
-        engine.gate.set()
-        seeds = [0, 1, 3, 4, 5, 6, 7]
-        assert all_right(waiters[:7] + waiters[8:-1], [tokens(1, 9, seed) for seed in seeds * 2])
 
 
 def test_a_large_result_is_a_writable_copy_too():

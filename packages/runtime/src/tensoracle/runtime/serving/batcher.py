@@ -9,13 +9,12 @@ from typing import Any, Self
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.execution import Pad
-from tensoracle.runtime.serving.relay import RelayFuture, wake
 from tensoracle.runtime.serving.request import Request, Results
 from tensoracle.runtime.serving.scheduler import BatcherStatistics, Scheduler
 from tensoracle.runtime.serving.served_engine import ServedEngine
 
 
-class _Ticket(RelayFuture):
+class _Ticket(Future[Results]):
     """Cancelling it frees its place at once. It does not keep its request's arrays alive."""
 
     scheduler: Scheduler
@@ -24,7 +23,6 @@ class _Ticket(RelayFuture):
     def cancel(self) -> bool:
         if not super().cancel():
             return False
-        wake([self])
         if (request := self.request()) is not None and self.scheduler.withdraw(request):
             # Only this tells `concurrent.futures.wait`.
             self.set_running_or_notify_cancel()

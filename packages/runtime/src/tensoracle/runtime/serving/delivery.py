@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from tensoracle.runtime.serving.relay import wake
 from tensoracle.runtime.serving.request import Request, Results
 
 Answer = Results | BaseException
@@ -34,7 +33,6 @@ def deliver(requests: Iterable[Request], answers: Iterable[Answer]) -> None:
     for loop, pairs in by_loop.items():
         if loop is None:
             _settle(pairs)
-            wake(future for future, _ in pairs)
         else:
             # A loop that has closed has nobody left to tell.
             with contextlib.suppress(RuntimeError):
