@@ -3,6 +3,7 @@
 `nox -s wheels` names its release folder. Otherwise the wheels are those of this machine.
 """
 
+import json
 import os
 import re
 import shutil
@@ -41,6 +42,7 @@ def release(request):
     return Path(named) if named else request.getfixturevalue("wheels")
 
 
+@pytest.mark.network
 def test_pip_needs_no_compiler(release, uv, tmp_path):
     python, programs = os.environ.get("TEST_RELEASE_PYTHON", sys.executable), tmp_path / "env/bin"
     subprocess.run([uv, "venv", "-q", "--seed", "--python", python, "env"], cwd=tmp_path, check=True)
@@ -69,9 +71,12 @@ def test_pip_needs_no_compiler(release, uv, tmp_path):
         "--find-links",
         release,
         "tensoracle-runtime[rtx,onnx]",
+        "tensoracle-example-minilm",
     )
     assert run("python", "example.py") == "[True, False]\n"
     assert "hit" in run("tensoracle", "build", "m.onnx", "--fp16", "--dims", "n=1/2/8", "--verify").split()
+    # The README's command.
+    assert json.loads(run("minilm", "--json", "A cat sleeps.", "A kitten naps."))["built"]
 
 
 def test_the_core_looks_for_libraries_only_within_itself(release, tmp_path):
