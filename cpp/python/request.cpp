@@ -67,7 +67,8 @@ held_entry resolve(held_request& request, nb::handle build, nb::handle fetch) {
   }
   callbacks.poll = [](void* user) {
     return resolution::with_gil(user, [](resolution&) {
-      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      // This also raises a Ctrl-C that came while a line was being logged, and was put off.
+      if (Py_MakePendingCalls() != 0 || PyErr_CheckSignals() != 0) throw nb::python_error();
     });
   };
   const released_gil release;

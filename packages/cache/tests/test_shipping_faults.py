@@ -219,7 +219,7 @@ def test_an_export_with_nothing_left_writes_nothing(cache, entries, tmp_path, mo
 
 
 def test_more_entries_than_descriptors(cache, other, folder, entries, tmp_path):
-    count = len(entries(*(f"n{number}" for number in range(120))))
+    count = len(entries(*(f"n{number}" for number in range(210))))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 50, limits[1]))
     try:

@@ -110,6 +110,18 @@ def test_ctrl_c_stops_a_waiter(options, holder, start_python):
     assert "KeyboardInterrupt" in waiter.communicate(timeout=30)[1]
 
 
+def test_ctrl_c_stops_a_waiter_that_is_still_saying_so(options, holder, start_python):
+    code = """
+        import signal
+        class Interrupted(logging.Handler):
+            def emit(self, record):
+                signal.raise_signal(signal.SIGINT)
+        logging.getLogger("tensoracle").addHandler(Interrupted(logging.WARNING))
+        build_engine(affine, **options)
+    """
+    assert "KeyboardInterrupt" in start_python(code, options=options).communicate(timeout=10)[1]
+
+
 # TensorRT's log is the one place where a test can act while the builder runs.
 DURING_THE_BUILDER = """
     class Pause(logging.Handler):
