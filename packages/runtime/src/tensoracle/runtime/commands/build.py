@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import json
 import logging
 import re
 import shutil
@@ -16,12 +15,12 @@ from tensoracle.core.paths import user_path
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.graph_argument import load_graph, user_code
+from tensoracle.runtime.commands.graph_flags import add_param, add_rewrites, rewrites_of
 from tensoracle.runtime.commands.input_files import list_inputs
 from tensoracle.runtime.commands.outcome import entry_document
 from tensoracle.runtime.commands.shapes import merge_bounds, parse_dims, parse_profile, parse_shapes
 from tensoracle.runtime.commands.trtexec import workspace_pool
 from tensoracle.runtime.declaration import EngineOptions, Sample
-from tensoracle.runtime.graphs.formed import FORMS
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.opening import build_engine
 
@@ -47,17 +46,6 @@ def _capabilities(text: str) -> list[int]:
     return [int(match[1] + match[2]) for match in matches if match]
 
 
-def _param(text: str) -> tuple[str, object]:
-    name, equals, value = text.partition("=")
-    if not equals or not name.isidentifier():
-        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
-    try:
-        # As a string, Python's "False" would be true.
-        return name, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    except ValueError:
-        return name, value
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     # None leaves the choice to the API, and so to the environment.
@@ -68,9 +56,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=user_path, metavar="FILE", help="also copy the engine file here")
     add("--plan", type=user_path, metavar="FILE", help="also write the bare plan, for Triton or trtexec")
 
-    add = parser.add_argument_group("graph functions").add_argument
+    group = parser.add_argument_group("graph functions")
+    add = group.add_argument
     add("--weights", **repeated, metavar="PATH", help="a safetensors file, folder or index; repeatable")
-    add("--param", **repeated, type=_param, metavar="NAME=VALUE", help="a keyword argument; repeatable")
+    add_param(group)
     add(
         "--graph-version",
         metavar="TEXT",
@@ -85,19 +74,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group("ONNX models")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--dtype", metavar="TYPE", help="compute in float16 or bfloat16; inputs and outputs keep their types")
-    for flag, dtype in (("--fp16", "float16"), ("--bf16", "bfloat16")):
-        add(flag, dest="dtype", action="store_const", const=dtype, help=f"--dtype {dtype}")
+    add_rewrites(group)
     add = group.add_argument
-    add(
-        "--keep-fp32",
-        **repeated,
-        metavar="PATTERNS",
-        help="operator types or node names, as in Softmax,/head/*",
-    )
-    add("--accumulate", metavar="float32", help="sum matrix products in fp32")
-    add("--outputs", **repeated, metavar="NAMES", help="cut the graph at these tensors")
     add(
         "--verify",
         **repeated,
@@ -112,7 +90,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="time the graph's forms on the GPU, and keep the fastest",
     )
-    add("--form", dest="tune", choices=FORMS, help="build the graph in this form")
 
     add = parser.add_argument_group("shapes").add_argument
     add(
@@ -205,15 +182,6 @@ def _read(argument: str) -> dict[str, Any]:
         return {name: tensor.read() for name, tensor in list_inputs([argument], stack).items()}
 
 
-def _rewrites(options: argparse.Namespace) -> dict[str, Any]:
-    lists = {
-        name: [part for text in getattr(options, name) for part in text.split(",")]
-        for name in ("keep_fp32", "outputs")
-    }
-    given = {"dtype": options.dtype, "accumulate": options.accumulate} | lists
-    return {name: value for name, value in given.items() if value}
-
-
 def _samples(options: argparse.Namespace) -> list[Sample]:
     if (options.atol or options.rtol) and not options.sample:
         raise UsageError("--atol and --rtol are for --sample, and there is none")
@@ -238,7 +206,7 @@ def execute(options: argparse.Namespace) -> Outcome:
     options.output = options.saveEngine or options.output
     profiles, params = _profiles(options), dict(options.param)
     samples = _samples(options)
-    graph, name = load_graph(options.graph, params, _rewrites(options))
+    graph, name = load_graph(options.graph, params, rewrites_of(options))
     if isinstance(graph, OnnxGraph) and options.weights:
         raise UsageError("--weights is for a graph function; an ONNX model brings its own")
     if options.plan and options.output and options.plan.resolve() == options.output.resolve():

@@ -9,14 +9,13 @@ from typing import Any
 from tensoracle.core import ArgumentError
 from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.paths import user_path
-from tensoracle.runtime.commands.build import _param, _rewrites
 from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.graph_argument import bind_function, find_object, load_graph, user_code
+from tensoracle.runtime.commands.graph_flags import add_param, add_rewrites, rewrites_of
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs
 from tensoracle.runtime.commands.shapes import parse_dims, parse_profile
 from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.debugging.report import ROWS, report_lines
-from tensoracle.runtime.graphs.formed import FORMS
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.graphs.rewrites import converter
 from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
@@ -47,19 +46,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
     group = parser.add_argument_group("as for `tensoracle build`")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--dtype", metavar="TYPE", help="compute in float16 or bfloat16")
-    for flag, dtype in (("--fp16", "float16"), ("--bf16", "bfloat16")):
-        add(flag, dest="dtype", action="store_const", const=dtype, help=f"--dtype {dtype}")
+    add_rewrites(group)
     add = group.add_argument
-    add("--keep-fp32", **repeated, metavar="PATTERNS", help="operator types, nodes or modules")
-    add("--accumulate", metavar="float32", help="sum matrix products in fp32")
-    add("--form", dest="tune", choices=FORMS, help="the form to build the graph in")
-    add("--outputs", **repeated, metavar="NAMES", help="cut an ONNX model at these tensors")
     add("--dims", **repeated, help="batch=1/8/32,length=128; by default the inputs' own sizes")
     add("--shapes", **repeated, help="ids:8x64, or min/opt/max as in ids:1x1/8x64/64x512")
     add("--weights", **repeated, metavar="PATH", help="a graph function's safetensors; repeatable")
-    add("--param", **repeated, type=_param, metavar="NAME=VALUE", help="a keyword argument; repeatable")
+    add_param(group)
     add("--plugin", **repeated, dest="plugins", metavar="FILE", help="a plugin library; repeatable")
     add("--optimization-level", type=int, choices=range(6), help="default: 3")
     add("--tf32", action="store_true", help="allow TF32 in fp32 products")
@@ -79,7 +71,7 @@ def _is_model(found: object) -> bool:
 
 
 def _load(options: argparse.Namespace, inputs: dict[str, Any]) -> tuple[Any, str]:
-    text, params, rewrites = options.model, dict(options.param), _rewrites(options)
+    text, params, rewrites = options.model, dict(options.param), rewrites_of(options)
     found: Any = find_object(text)
     if found is None:
         return load_graph(text, params, rewrites)
