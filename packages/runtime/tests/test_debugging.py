@@ -16,7 +16,7 @@ from tensoracle.runtime import build_engine, debug, from_onnx, opening
 from tensoracle.runtime.debugging import entry_point, locating, subjects, trial_engines
 from tensoracle.runtime.debugging.errors import Measurement, measure
 from tensoracle.runtime.debugging.flow import Flow, Node
-from tensoracle.runtime.graphs.references import stored_reference
+from tensoracle.runtime.graphs.references import stored_references
 
 
 @pytest.fixture
@@ -285,7 +285,7 @@ def checked_in_numpy(engines, monkeypatch, tmp_path):
     """Has NumPy run the check of each entry that is loaded, with the nodes that the entry says it keeps."""
 
     def load(native, device, io):
-        entry, (reference, _) = opening.describe_entry(native), stored_reference(native)
+        entry, (reference, _) = opening.describe_entry(native), next(stored_references(native))
         graph = from_onnx(tmp_path / "m.onnx", dtype="float16", keep_fp32=entry.keep_fp32)
         if not debug(graph, reference.inputs, cure=False, fault_dir=None).sound:
             raise SampleCheckError("it gives wrong answers")

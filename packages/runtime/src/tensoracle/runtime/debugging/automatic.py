@@ -2,20 +2,16 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tensoracle.core import CacheMissError, SampleCheckError, _native
-from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaration import EngineOptions
 from tensoracle.runtime.entry import describe_entry
 from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.graphs.references import Arrays
+from tensoracle.runtime.graphs.references import Arrays, stored_references
 from tensoracle.runtime.graphs.rewrites import AUTO
 
 _log = logging.getLogger("tensoracle")
@@ -39,19 +35,12 @@ def _is_on(options: Any, name: str) -> bool:
 
 def _checked_inputs(graph: Graph, entry: _native.Entry) -> list[Arrays]:
     """Those of the entry's references, by the model's own names."""
-    facts = json.loads(entry.describe())
-    names = [tensor["name"] for tensor in facts["io"] if tensor["input"]]
-    own = {name: name[2:] if graph.network_name(name[2:]) == name else name for name in names}
     return [
         {
-            own[name]: np.frombuffer(entry.sample_data(index, name), numpy_dtype(tensor["dtype"])).reshape(
-                tensor["shape"]
-            )
-            for name, tensor in record["tensors"].items()
-            if name in own
+            name[2:] if graph.network_name(name[2:]) == name else name: array
+            for name, array in reference.inputs.items()
         }
-        for index, record in enumerate(facts["samples"])
-        if "rule" in record
+        for reference, _ in stored_references(entry)
     ]
 
 

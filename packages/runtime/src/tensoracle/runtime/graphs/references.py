@@ -198,8 +198,8 @@ def add_references(
         request.add_reference(tensors, rule)
 
 
-def stored_reference(entry: _native.Entry) -> tuple[Reference, dict[str, tuple[Shape, int]]] | None:
-    """The entry's first reference, and for each output its shape and the step between the elements that it keeps."""
+def stored_references(entry: _native.Entry) -> Iterator[tuple[Reference, dict[str, tuple[Shape, int]]]]:
+    """Each of the entry's, and for each output its shape and the step between the elements that it keeps."""
     for index, record in enumerate(json.loads(entry.describe()).get("samples", ())):
         if "rule" not in record:
             continue
@@ -210,8 +210,7 @@ def stored_reference(entry: _native.Entry) -> tuple[Reference, dict[str, tuple[S
                 outputs[name], layouts[name] = array, (tuple(tensor["shape"]), tensor.get("step", 1))
             else:
                 inputs[name] = array.reshape(tensor["shape"])
-        return Reference(inputs, outputs), layouts
-    return None
+        yield Reference(inputs, outputs), layouts
 
 
 def differs(found: NDArray[Any], expected: NDArray[Any], limit: float) -> bool:

@@ -27,7 +27,7 @@ from tensoracle.runtime.graphs.references import (
     identify_arrays,
     identify_check,
     resized,
-    stored_reference,
+    stored_references,
 )
 from tensoracle.runtime.graphs.rewrites import converter
 from tensoracle.runtime.graphs.torch_axes import complete_axes, with_formulas
@@ -268,7 +268,7 @@ class OpenedModule(Graph):
 
     def disowns(self, entry: _native.Entry) -> str | None:
         """The witness: whatever the key cannot see, such as an environment variable, shows in the answer."""
-        stored = stored_reference(entry)
+        stored = next(stored_references(entry), None)
         if stored is None:
             return "it has no stored answer"
         expected, layouts = stored
