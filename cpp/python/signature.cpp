@@ -1,4 +1,5 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include "tensor_shape.hpp"
@@ -18,6 +19,16 @@ const part signatures([](nb::module_& m) {
                                           inputs.size());
       },
       "description"_a, "shapes"_a);
+  m.def(
+      "best_pattern",
+      [](const std::vector<std::string>& patterns, const char* name) {
+        std::vector<const char*> texts;
+        for (const std::string& pattern : patterns) texts.push_back(pattern.c_str());
+        const size_t index =
+            detail::result_of<size_t>(tensoracle_best_pattern, texts.data(), texts.size(), name);
+        return index < patterns.size() ? std::optional(patterns[index]) : std::nullopt;
+      },
+      "patterns"_a, "name"_a);
 });
 
 }  // namespace

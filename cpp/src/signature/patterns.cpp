@@ -32,7 +32,9 @@ std::optional<std::string> best_pattern(const std::vector<std::string>& patterns
   std::optional<std::string> best;
   for (const std::string& pattern : patterns) {
     if (pattern == name) return pattern;
-    if (match_pattern(pattern, name) && (!best || pattern.size() > best->size())) best = pattern;
+    if (!match_pattern(pattern, name)) continue;
+    if (!best || (pattern.size() == best->size() ? pattern < *best : pattern.size() > best->size()))
+      best = pattern;
   }
   return best;
 }

@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include "abi/structs.hpp"
+#include "signature/patterns.hpp"
 #include "signature/signature.hpp"
 
 using namespace tensoracle::core;
@@ -69,5 +72,17 @@ tensoracle_status tensoracle_signature_check_addresses(const tensoracle_signatur
                                                        tensoracle_error** error) {
   return guard(error, [&] {
     required(signature, "signature")->addresses_of(read_structs(bindings, count, "binding"));
+  });
+}
+
+tensoracle_status tensoracle_best_pattern(const char* const* patterns, size_t count, const char* name,
+                                          size_t* index, tensoracle_error** error) {
+  return guard(error, [&] {
+    std::vector<std::string> given;
+    for (size_t at = 0; at < count; ++at)
+      given.emplace_back(required(required(patterns, "patterns")[at], "a pattern"));
+    const std::optional<std::string> best = best_pattern(given, required(name, "name"));
+    *required(index, "index") =
+        static_cast<size_t>(std::find(given.begin(), given.end(), best) - given.begin());
   });
 }

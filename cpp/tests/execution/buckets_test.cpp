@@ -161,6 +161,12 @@ TEST(a_pattern_carries_its_parts_over) {
   CHECK(core::fill_pattern("present.*.*", {"3", "key"}) == "present.3.key");
 }
 
+TEST(the_best_pattern_does_not_depend_on_their_order) {
+  CHECK(core::best_pattern({"a*", "*b", "*"}, "ab") == "*b" &&
+        core::best_pattern({"*b", "a*"}, "ab") == "*b");
+  CHECK(core::best_pattern({"*a*b*", "ab"}, "ab") == "ab" && !core::best_pattern({"b*"}, "ab"));
+}
+
 TEST(state_feeds_the_next_call_and_every_step_is_a_replay) {
   for (const bool in_place : {false, true}) {
     Traits traits = bucketed({3});

@@ -106,6 +106,18 @@ def test_a_graph_function_takes_dims_and_patterns(monkeypatch, version):
         build_engine(two_inputs, **options, dims={"batch": 1})
 
 
+def test_the_order_of_patterns_changes_the_engine_no_more_than_it_does_the_key(monkeypatch):
+    given, add = [], builder._add_profiles
+    monkeypatch.setattr(
+        builder, "_add_profiles", lambda *arguments: (given.append(arguments[3]), add(*arguments))
+    )
+    inputs = {"x.*": (7, 8), "*.1": (1, 8)}
+    orders = (inputs, dict(reversed(inputs.items())))
+    options = {"name": "m", "graph_version": "1", "force_rebuild": True}
+    assert len({build_engine(two_inputs, **options, inputs=one).key for one in orders}) == 1
+    assert [tuple(profile["x.1"]["max"]) for (profile,) in given] == [(1, 8), (1, 8)]
+
+
 @pytest.mark.gpu
 def test_an_engine_has_the_profiles_of_its_dims():
     engine = open_engine(two_inputs, name="m", dims={"batch": (1, 2, 3), "length": 5})

@@ -68,6 +68,12 @@ TENSORACLE_API tensoracle_status tensoracle_signature_check_addresses(const tens
                                                                       const tensoracle_binding* bindings,
                                                                       size_t count, tensoracle_error** error);
 
+/* Which of `count` patterns, where * is any text, applies to a tensor's `name`: the name itself, else the
+ * longest that matches it, and of those the first by its bytes. `index` is `count` if none matches. */
+TENSORACLE_API tensoracle_status tensoracle_best_pattern(const char* const* patterns, size_t count,
+                                                         const char* name, size_t* index,
+                                                         tensoracle_error** error);
+
 /* Execution contexts, lent to a runner. A callback returns 0, or nonzero to fail the runner's call with
  * TENSORACLE_CALLBACK_FAILED. The device's primary context is current during each. `bindings` and `addresses`
  * hold every tensor, in the signature's order. */

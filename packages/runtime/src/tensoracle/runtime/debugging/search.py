@@ -23,8 +23,7 @@ from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
 from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Excerpt, Gauge, Subject
-from tensoracle.runtime.graphs.dims import by_pattern, unmatched
-from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays
+from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays, limits_of
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
@@ -91,12 +90,8 @@ class Search:
         self._subject, self._flow, self._cases = subject, subject.flow, cases
         if not self._flow.outputs:
             raise ArgumentError("the model computes none of its outputs, so there is no node to debug")
-        if unknown := unmatched(limits, self._flow.outputs):
-            raise ArgumentError(f"tolerance names {unknown[0]!r}, but the outputs are {self._flow.outputs}")
-        default = DEFAULT_LIMITS[subject.precision]
-        given = {name: by_pattern(limits, name) for name in self._flow.outputs}
-        self._limits = {name: default if limit is None else limit for name, limit in given.items()}
-        self._noise = _NOISE * default
+        self._limits = limits_of(self._flow.outputs, limits, subject.precision)
+        self._noise = _NOISE * DEFAULT_LIMITS[subject.precision]
         self._surveys: dict[int, Callable[[], Mapping[str, Gauge]]] = {}
         self._trials = 0
         self._background = ThreadPoolExecutor(1, "tensoracle-reference")

@@ -4,13 +4,13 @@ import ast
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tensoracle.core import ArgumentError, SignatureError
 from tensoracle.runtime.declaration import Buckets, Profile, Range, as_shape
 from tensoracle.runtime.onnx_outline import is_placeholder
+from tensoracle.runtime.patterns import by_pattern, unmatched
 
 Bounds = tuple[int, int, int]
 Axes = Mapping[str, Sequence[int | str]]
@@ -24,7 +24,6 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
 }
-_Value = TypeVar("_Value")
 
 
 def axis_name(axes: Sequence[int | str], index: int) -> str | None:
@@ -77,23 +76,6 @@ def parse_dims(dims: Any) -> list[dict[str, Bounds]]:
             f"dims is {dims!r}; it maps the axes' names to sizes, as in {{'batch': (1, 8, 32)}}"
         )
     return [profile for sizes in listed for profile in _profiles_of(sizes)] or [{}]
-
-
-def by_pattern(given: Mapping[str, _Value], name: str) -> _Value | None:
-    """The value for `name` itself, or else for the longest key that matches it, where `*` is any text."""
-    if name in given:
-        return given[name]
-    matching = [key for key in given if _matches(key, name)]
-    return given[max(matching, key=len)] if matching else None
-
-
-def _matches(pattern: str, name: str) -> bool:
-    return "*" in pattern and fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
-
-
-def unmatched(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
-    known = list(names)
-    return [key for key in patterns if key not in known and not any(_matches(key, name) for name in known)]
 
 
 def _formula(name: str) -> ast.expr | None:

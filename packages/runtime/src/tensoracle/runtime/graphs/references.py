@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import dtype_code, numpy_dtype
 from tensoracle.runtime.declaration import Profile, Shape
-from tensoracle.runtime.graphs.dims import by_pattern, unmatched
+from tensoracle.runtime.patterns import by_pattern, unmatched
 
 Arrays = Mapping[str, NDArray[Any]]
 Shapes = Mapping[str, Shape]
@@ -168,22 +168,26 @@ def _scale(arrays: Sequence[NDArray[Any]]) -> float:
     return float(np.median(values)) if values.size else 0.0
 
 
-def add_references(
-    request: _native.Request, references: References, limits: Mapping[str, float], types: Mapping[str, str]
-) -> None:
-    """Call it once the request has its network. `types` has those of the network's inputs."""
-    names = list(references.samples[0].outputs)
+def limits_of(names: Sequence[str], limits: Mapping[str, float], precision: str) -> dict[str, float]:
+    """Each output's limit, from those by pattern or else the default. Raises ArgumentError."""
     if unknown := unmatched(limits, names):
         raise ArgumentError(
             f"tolerance names {unknown[0]!r}, but the outputs are {', '.join(map(repr, names))}"
         )
-    outputs = {}
-    for name in names:
-        limit = by_pattern(limits, name)
-        outputs[name] = {
-            "limit": DEFAULT_LIMITS[references.precision] if limit is None else limit,
-            "scale": _scale([sample.outputs[name] for sample in references.samples]),
-        }
+    given = {name: by_pattern(limits, name) for name in names}
+    return {name: DEFAULT_LIMITS[precision] if limit is None else limit for name, limit in given.items()}
+
+
+def add_references(
+    request: _native.Request, references: References, limits: Mapping[str, float], types: Mapping[str, str]
+) -> None:
+    """Call it once the request has its network. `types` has those of the network's inputs."""
+    outputs = {
+        name: {"limit": limit, "scale": _scale([sample.outputs[name] for sample in references.samples])}
+        for name, limit in limits_of(
+            list(references.samples[0].outputs), limits, references.precision
+        ).items()
+    }
     advice = (
         f"{_ADVICE[references.precision]}; `tensoracle debug`, which finds the node; "
         "or a larger tolerance, if this error will do"

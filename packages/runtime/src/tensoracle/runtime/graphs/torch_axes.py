@@ -5,9 +5,10 @@ from typing import Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.declaration import Profile, Shape
-from tensoracle.runtime.graphs.dims import BATCH, Axes, by_pattern, size_of, terms_of, unmatched
+from tensoracle.runtime.graphs.dims import BATCH, Axes, size_of, terms_of
 from tensoracle.runtime.graphs.references import Shapes
 from tensoracle.runtime.onnx_outline import is_placeholder
+from tensoracle.runtime.patterns import by_pattern, unmatched
 
 NamedAxes = Mapping[str, Mapping[int, str] | Sequence[str | None]]
 
