@@ -21,6 +21,14 @@ def test_results_are_tensors():
         batcher.submit(request)
 
 
+def test_a_request_is_a_copy_of_the_values_that_a_tensor_shows():
+    plain = torch.ones(2, 3)
+    negated = torch.complex(plain, plain).conj().imag
+    arrays = [to_numpy(tensor, np.dtype("float32"), "x", False)[0] for tensor in (plain, negated)]
+    plain.zero_()
+    assert [array.sum() for array in arrays] == [6, -6]
+
+
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "bool"])
 def test_types_that_numpy_lacks_go_there_and_back(dtype, shape):

@@ -86,7 +86,7 @@ def _load(options: argparse.Namespace, inputs: dict[str, Any]) -> tuple[Any, str
     if hasattr(found, "named_modules"):
         if not inputs or options.outputs:
             raise UsageError("a module needs INPUTS, which are its keyword arguments, and takes no --outputs")
-        from tensoracle.runtime.graphs.torch_replica import to_tensor
+        from tensoracle.runtime.torch_arrays import to_tensor
 
         device = next((tensor.device for tensor in found.parameters()), "cpu")
         tensors = {key: to_tensor(array, device) for key, array in inputs.items()}

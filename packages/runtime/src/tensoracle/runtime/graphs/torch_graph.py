@@ -79,7 +79,7 @@ def from_torch(
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
     from tensoracle.runtime.graphs.torch_call import Call
-    from tensoracle.runtime.graphs.torch_replica import dtype_of, to_array
+    from tensoracle.runtime.torch_arrays import dtype_of, to_array
 
     tensors: list[tuple[str, Any]] = []
     call = Call(module, args, kwargs, tensors)

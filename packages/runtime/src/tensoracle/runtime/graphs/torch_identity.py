@@ -10,8 +10,8 @@ import torch
 
 from tensoracle.core import ArgumentError, _native
 from tensoracle.runtime.graphs.code_identity import Describer, library_version, telling_names
-from tensoracle.runtime.graphs.torch_replica import dtype_of
 from tensoracle.runtime.graphs.torch_structure import Branch, Leaf, Structure
+from tensoracle.runtime.torch_arrays import dtype_of
 
 _MAX_THREADS = 8
 _TOP = "(top)"

@@ -34,8 +34,9 @@ from tensoracle.runtime.graphs.torch_axes import complete_axes, with_formulas
 from tensoracle.runtime.graphs.torch_call import flatten_result
 from tensoracle.runtime.graphs.torch_graph import TorchGraph
 from tensoracle.runtime.graphs.torch_identity import describe_tensors, identify_module
-from tensoracle.runtime.graphs.torch_replica import in_fp32, plain_inference, replicate, to_array, to_tensor
+from tensoracle.runtime.graphs.torch_replica import in_fp32, plain_inference, replicate
 from tensoracle.runtime.graphs.torch_structure import Structure, first_difference
+from tensoracle.runtime.torch_arrays import to_array, to_tensor
 
 _log = logging.getLogger("tensoracle")
 # Between two runs in fp32, on any two devices. It is far below what an engine's own rounding hides.

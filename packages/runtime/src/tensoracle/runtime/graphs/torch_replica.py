@@ -7,11 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-
-from tensoracle.core.dtypes import numpy_dtype
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -121,22 +117,3 @@ def in_fp32() -> Iterator[None]:
         stack.enter_context(plain_inference())
         stack.enter_context(_InFp32())
         yield
-
-
-def dtype_of(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
-def to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """On the host, and of the same type even if NumPy lacks it. It may share the tensor's memory."""
-    dense = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
-    raw: NDArray[Any] = dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
-    return raw.view(numpy_dtype(dtype_of(tensor))).reshape(tensor.shape)
-
-
-def to_tensor(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """A copy."""
-    dtype = getattr(torch, array.dtype.name)
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype, device=device)
-    return torch.from_numpy(array.flatten().view(np.uint8)).view(dtype).reshape(array.shape).to(device)

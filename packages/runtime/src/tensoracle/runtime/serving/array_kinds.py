@@ -14,15 +14,6 @@ from tensoracle.runtime import call_hooks
 Restore = Callable[[NDArray[Any]], Any]
 
 
-def _to_torch(device: Any, array: NDArray[Any]) -> Any:
-    torch = sys.modules["torch"]
-    dtype = getattr(torch, array.dtype.name)
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype, device=device)
-    # By way of bytes, since neither library knows the other's bfloat16 and float8.
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape).to(device)
-
-
 def _to_cupy(device: Any, array: NDArray[Any]) -> Any:
     cupy = sys.modules["cupy"]
     with device:
@@ -40,15 +31,13 @@ def _to_namespace(example: Any, array: NDArray[Any]) -> Any:
     return example.__array_namespace__().asarray(array, device=example.device)
 
 
-def _from_torch(torch: Any, tensor: Any, dtype: np.dtype[Any], label: str) -> NDArray[Any]:
-    if tensor.is_meta or tensor.layout != torch.strided:
+def _from_torch(tensor: Any, label: str) -> tuple[NDArray[Any], Restore]:
+    # It imports torch, as the caller has.
+    from tensoracle.runtime.torch_arrays import to_array, to_tensor
+
+    if tensor.is_meta or tensor.layout != sys.modules["torch"].strided:
         raise ArgumentError(f"{label} is a meta or sparse tensor; pass an ordinary one")
-    if not tensor.numel():
-        return np.empty(tuple(tensor.shape), dtype)
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    array: NDArray[Any] = flat.view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
-    return array
+    return to_array(tensor).copy(), functools.partial(to_tensor, device=tensor.device)
 
 
 def to_numpy(value: Any, dtype: np.dtype[Any], name: str, cast: bool) -> tuple[NDArray[Any], Restore | None]:
@@ -66,7 +55,7 @@ def to_numpy(value: Any, dtype: np.dtype[Any], name: str, cast: bool) -> tuple[N
             kind="input_dtype",
         )
     if is_torch:
-        return _from_torch(torch, value, dtype, label), functools.partial(_to_torch, value.device)
+        return _from_torch(value, label)
     if cupy is not None and isinstance(value, cupy.ndarray):
         return value.get(), functools.partial(_to_cupy, value.device)
     foreign = not isinstance(value, np.ndarray) and hasattr(value, "__array_namespace__")
