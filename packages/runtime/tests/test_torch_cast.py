@@ -1,7 +1,7 @@
 import numpy as np
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.call_hooks import cast
+from tensoracle.runtime.call_hooks import cast, make_allocator
 
 
 def test_torch_tensors_are_cast_by_the_rule_for_numpy_arrays(torch):
@@ -20,3 +20,10 @@ def test_torch_tensors_are_cast_by_the_rule_for_numpy_arrays(torch):
     outcomes = [(outcome(torch.from_numpy(one), dtype), outcome(one, dtype)) for one, dtype in cases]
     assert [case for case, (found, expected) in zip(cases, outcomes, strict=True) if found != expected] == []
     assert 100 < sum(found is None for found, _ in outcomes) < 400
+
+
+def test_an_output_is_made_on_the_examples_device_in_any_shape(torch):
+    allocate = make_allocator(torch.zeros(1, device="meta"), "bfloat16")
+    for shape in [(), (0,), (3,), (2, 0, 4)]:
+        made = allocate(shape)
+        assert (made.shape, made.dtype, made.device.type) == (shape, torch.bfloat16, "meta")
