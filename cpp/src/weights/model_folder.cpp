@@ -16,6 +16,8 @@ namespace {
 constexpr std::string_view kSuffix = ".safetensors";
 using Names = std::set<std::string>;
 
+bool is_standard_stem(std::string_view stem) { return stem == "model" || stem == "diffusion_pytorch_model"; }
+
 // A name in parts. The tag, which may be a variant's, stands in any of these places:
 //
 //   model.fp16.safetensors
@@ -27,7 +29,7 @@ struct Checkpoint {
   std::string name, stem, tag;
   Kind kind = whole;
 
-  bool is_standard() const { return stem == "model" || stem == "diffusion_pytorch_model"; }
+  bool is_standard() const { return is_standard_stem(stem); }
   // Other tags, as in "part.2.safetensors", need not mean a variant.
   bool has_usual_tag() const {
     const std::string word = tag.substr(0, tag.find_first_of("0123456789"));
@@ -65,7 +67,8 @@ std::optional<Checkpoint> parse_name(const std::string& name) {
   } else {
     return {};
   }
-  const size_t dot = rest.rfind('.');
+  // After a standard name all the rest is the tag, as in "model.v1.5". Another name may have dots of its own.
+  const size_t dot = is_standard_stem(rest.substr(0, rest.find('.'))) ? rest.find('.') : rest.rfind('.');
   found.stem = rest.substr(0, dot);
   found.tag = dot == rest.npos ? "" : rest.substr(dot + 1);
   return found;
@@ -159,9 +162,12 @@ std::vector<std::string> choose_with_index(const std::string& folder, const Chec
     });
   });
   const Checkpoints wholes = those(pool, [&](const Checkpoint& one) {
-    return one.kind == Checkpoint::whole && one.tag == index.tag && shards.count(one.name) == 0;
+    const bool variant = index.tag.empty() && !one.tag.empty() && one.stem == index.stem;
+    return one.kind == Checkpoint::whole && !variant && shards.count(one.name) == 0;
   });
-  const auto resaved = [&](const Checkpoint& one) { return one.stem == index.stem || one.is_standard(); };
+  const auto resaved = [&](const Checkpoint& one) {
+    return (one.stem == index.stem || one.is_standard()) && (one.tag.empty() || one.tag == index.tag);
+  };
   for (const Checkpoint& whole : those(wholes, resaved)) {
     // Saving again removes the shards, and can leave their index.
     if (!complete) return {whole.name};

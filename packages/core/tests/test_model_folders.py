@@ -31,7 +31,7 @@ def values(folder, **options):
     return {name: array.item() for name, array in Weights(folder, **options).items()}
 
 
-@pytest.mark.parametrize("tag", ["fp16", "non_ema", "quantized"])
+@pytest.mark.parametrize("tag", ["fp16", "non_ema", "quantized", "v1.5"])
 @pytest.mark.parametrize("plain_is_sharded", [False, True])
 @pytest.mark.parametrize(
     ("files", "index"),
@@ -77,6 +77,8 @@ def test_an_index_left_from_an_earlier_save_is_passed_over(tmp_path, save, caplo
         (f"{DIFFUSERS}.index.json", DIFFUSERS, f"{DIFFUSERS}.index.json"),
         (INDEX, "consolidated.safetensors", INDEX),
         (INDEX, "backup.safetensors", INDEX),
+        (INDEX, "llama-3.1.safetensors", INDEX),
+        ("llama-3.1.safetensors.index.json", "model.safetensors", "model.safetensors"),
     ],
 )
 def test_two_whole_checkpoints_get_a_warning_that_names_both(tmp_path, save, caplog, index, whole, taken):
@@ -85,6 +87,14 @@ def test_two_whole_checkpoints_get_a_warning_that_names_both(tmp_path, save, cap
     assert values(tmp_path)["a"] == (1 if taken == index else 2)
     (warning,) = caplog.messages
     assert f"'{taken}' is taken, and not '{whole if taken == index else index}'" in warning
+
+
+def test_a_sharded_variant_does_not_hide_a_whole_one(tmp_path, save, caplog):
+    shards = (shard.replace("model", "model.best") for shard in SHARDS)
+    save(1, *shards, index="model.safetensors.index.best.json")
+    save(2, "model.last.safetensors")
+    assert values(tmp_path) == {"a": 1, "b": 1}
+    assert "index.best.json' is taken, and not 'model.last.safetensors'" in caplog.text
 
 
 def test_the_file_that_the_configuration_names_comes_first(tmp_path, save):
