@@ -157,6 +157,18 @@ def test_flags_describe_a_dump(capsys):
         compare_files("a/logits.bin", "b/logits.bin")
 
 
+@pytest.mark.parametrize("file", ["out.bin", "a/_head_y_0.bin"])
+def test_a_rule_may_name_a_dump_as_the_other_side_does(file):
+    WRONG.astype(ml_dtypes.bfloat16).tofile(file)
+    np.savez("half.npz", **{"/head/y:0": LOGITS.astype("f2")})
+    sides = file.partition("/")[0], "half.npz"
+    for name in ("/head/y:0", "/head/*", Path(file).stem):
+        assert errors(*sides, raw_dtype={name: "bf16"}) == {"/head/y:0": (1, 2)}
+    for rule in ({"raw_dtype": {"head": "bf16"}}, {"raw_shape": {"head": (5, 2)}}):
+        with pytest.raises(ArgumentError, match="for 'head', but no such raw dump among '/head/y:0'"):
+            compare_files(*sides, **rule)
+
+
 def test_trtexecs_dumps_describe_themselves():
     WRONG.astype("f2").tofile("a/_head_out_0.output.2.5.fp16.raw")
     np.savez("named.npz", **{"/head/out:0": LOGITS, "ids": IDS})

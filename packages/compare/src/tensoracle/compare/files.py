@@ -52,9 +52,8 @@ class _Tensors(Mapping[str, NDArray[Any]]):
             )
         if isinstance(other, RawDump):
             shape = other.shape if source.shape is None else source.shape
-            return RawDump(source.path, other.dtype if source.dtype is None else source.dtype, shape).read(
-                None
-            )
+            dtype = other.dtype if source.dtype is None else source.dtype
+            return replace(source, dtype=dtype, shape=shape).read(None)
         if other is not None and not other.typed and source.dtype is None:
             raise ArgumentError(
                 f"neither {str(source.path)!r} nor {other.label} has a type; give --raw-dtype"
@@ -100,8 +99,8 @@ def open_pair(
     roots = user_path(candidate, "the candidate"), user_path(reference, "the reference")
     with ExitStack() as stack:
         archives = OpenArchives(stack)
-        left, right = (list_side(root, all(map(Path.is_dir, roots)), rules, archives) for root in roots)
-        pair_up(left, right)
+        left, right = (list_side(root, all(map(Path.is_dir, roots)), archives) for root in roots)
+        pair_up(left, right, rules)
         unread = account_for(roots, right.unread | left.unread)
         yield SavedPair(_Tensors(left, right, void_dtype), _Tensors(right, left, void_dtype), unread)
 

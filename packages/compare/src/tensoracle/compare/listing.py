@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -55,13 +55,13 @@ def _tensors_in(path: Path, side: Side, archives: OpenArchives) -> list[SavedTen
         return []
 
 
-def list_side(root: Path, qualify: bool, rules: RawRules, archives: OpenArchives) -> Side:
+def list_side(root: Path, qualify: bool, archives: OpenArchives) -> Side:
     """With `qualify`, a key gets its file's name in front. Raises ArgumentError."""
     side, dumps, folder = Side(root), [], root.is_dir()
     for path in _files_under(root) if folder else [root]:
         stem = path.relative_to(root).with_suffix("").as_posix() if folder else path.stem
         if path.suffix.lower() in raw.SUFFIXES and path.is_file() and not has_known_header(path):
-            dumps.append(rules.describe(path, stem))
+            dumps.append(raw.describe(path, stem))
             continue
         for saved in _tensors_in(path, side, archives):
             name = stem if saved.key is None else f"{stem}/{saved.key}" if qualify else saved.key
@@ -71,9 +71,9 @@ def list_side(root: Path, qualify: bool, rules: RawRules, archives: OpenArchives
                     "compare one of those files instead"
                 )
             side.tensors[name] = saved
-    for name, dump in dumps:
-        if side.tensors.setdefault(name, dump) is not dump:
-            side.pass_over(dump.path, f"a raw dump, whose name {side.tensors[name].path.name} has too")
+    for dump in dumps:
+        if (first := side.tensors.setdefault(dump.name, dump)) is not dump:
+            side.pass_over(dump.path, f"a raw dump, whose name {first.path.name} has too")
     if not side.tensors:
         others = f"; it has {', '.join(list(side.unread)[:8])}" if side.unread else ""
         raise ArgumentError(f"{str(root)!r} holds no tensors in a form that can be read{others}")
@@ -100,6 +100,16 @@ def _dumps_take_their_names(side: Side, other: Side) -> None:
     }
 
 
+def _describe_dumps(sides: Iterable[Side], rules: RawRules) -> None:
+    names: set[str] = set()
+    for side in sides:
+        for name, source in side.tensors.items():
+            if isinstance(source, RawDump):
+                side.tensors[name] = rules.apply(source, name)
+                names |= {name, source.name}
+    rules.require_use(names)
+
+
 def _runners(side: Side) -> list[str]:
     saved = (source for source in side.tensors.values() if isinstance(source, SavedTensor))
     return list(
@@ -111,13 +121,14 @@ def _has_type(source: Source | None) -> bool:
     return isinstance(source, SavedTensor) or (source is not None and source.dtype is not None)
 
 
-def pair_up(candidate: Side, reference: Side) -> None:
+def pair_up(candidate: Side, reference: Side, rules: RawRules) -> None:
     """Renames tensors so that counterparts meet, and passes over the dumps that nothing gives a type."""
     both = (candidate, reference), (reference, candidate)
     if not _lone_file_takes_the_name(candidate, reference):
         _lone_file_takes_the_name(reference, candidate)
     for side, other in both:
         _dumps_take_their_names(side, other)
+    _describe_dumps((candidate, reference), rules)
     for side, other in both:
         if _runners(side) and not _runners(other):
             other.tensors = {

@@ -3,8 +3,8 @@
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +37,7 @@ class RawDump:
     """`dtype` and `shape` are None where neither an option nor the file's name gives them."""
 
     path: Path
+    name: str
     dtype: np.dtype[Any] | None = None
     shape: Shape | None = None
 
@@ -78,10 +79,22 @@ def _shape(given: Any) -> Shape:
     raise ArgumentError(f"{given!r} is not a shape; give sizes, of which one may be -1")
 
 
-def _lookup(rules: Mapping[str, _Value], name: str) -> _Value | None:
-    """Its own entry, else the first pattern that matches it, with "*" last."""
-    patterns = sorted(rules, key=lambda pattern: (pattern != name, pattern == "*"))
-    return next((rules[key] for key in patterns if key == name or fnmatchcase(name, key)), None)
+def describe(path: Path, stem: str) -> RawDump:
+    """What a dump's name says of it. `stem` is its path within the side, without the suffix."""
+    if parts := _TRTEXEC.fullmatch(stem):
+        shape = tuple(int(size) for size in parts[2].split(".") if size)
+        return RawDump(path, parts[1], _dtype(parts[3]), shape)
+    return RawDump(path, stem)
+
+
+def _matches(pattern: str, names: Collection[str]) -> bool:
+    return pattern in names or any(fnmatchcase(name, pattern) for name in names)
+
+
+def _lookup(rules: Mapping[str, _Value], names: Collection[str]) -> _Value | None:
+    """The entry of one of the names, else the first pattern that matches one, with "*" last."""
+    patterns = sorted(rules, key=lambda pattern: (pattern not in names, pattern == "*"))
+    return next((rules[pattern] for pattern in patterns if _matches(pattern, names)), None)
 
 
 class RawRules:
@@ -94,9 +107,18 @@ class RawRules:
         self._dtypes = {pattern: _dtype(given) for pattern, given in by_pattern(dtype).items()}
         self._shapes = {pattern: _shape(given) for pattern, given in by_pattern(shape).items()}
 
-    def describe(self, path: Path, stem: str) -> tuple[str, RawDump]:
-        """A dump's name, and what is known of it."""
-        if parts := _TRTEXEC.fullmatch(stem):
-            shape = tuple(int(size) for size in parts[2].split(".") if size)
-            return parts[1], RawDump(path, _dtype(parts[3]), shape)
-        return stem, RawDump(path, _lookup(self._dtypes, stem), _lookup(self._shapes, stem))
+    def apply(self, dump: RawDump, name: str) -> RawDump:
+        """A rule may use the dump's own name, or the `name` under which it meets the other side."""
+        if dump.dtype is not None:
+            return dump
+        names = dump.name, name
+        return replace(dump, dtype=_lookup(self._dtypes, names), shape=_lookup(self._shapes, names))
+
+    def require_use(self, names: Collection[str]) -> None:
+        """A misspelt rule would leave a dump to be read as the other side's type. `names` are all the dumps'."""
+        for what, rules in (("type", self._dtypes), ("shape", self._shapes)):
+            for pattern in rules:
+                if pattern != "*" and not _matches(pattern, names):
+                    known = ", ".join(map(repr, sorted(names)[:8])) + (", ..." if len(names) > 8 else "")
+                    found = f"no such raw dump among {known}" if names else "no raw dump"
+                    raise ArgumentError(f"there is a {what} for {pattern!r}, but {found}")
