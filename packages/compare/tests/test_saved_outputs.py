@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import resource
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -229,3 +230,21 @@ def test_a_pipe_or_a_dead_link_in_a_folder_is_only_unread():
         ("config.json", "only in the candidate"),
         ("stream.bin", "different"),
     ]
+
+
+def test_links_to_folders_are_followed_but_not_in_circles():
+    for side in "ab":
+        os.mkdir(f"{side}/step")
+        np.save(f"{side}/step/x.npy", IDS)
+        os.symlink("step", f"{side}/latest")
+        os.symlink("..", f"{side}/step/run")
+    assert list(errors("a", "b")) == ["ids", "latest/x", "step/x"]
+
+
+def test_a_zipped_folder_does_not_pass_on_its_npy_files_alone():
+    Path("a/run.log").write_text("10:00")
+    assert errors(shutil.make_archive("a", "zip", "a"), "b") == {"ids": None}
+    WRONG.tofile("a/logits.bin")
+    LOGITS.tofile("b/logits.bin")
+    with pytest.raises(ArgumentError, match=r"a\.zip' also holds 'logits\.bin'.*unpack"):
+        compare_files(*(shutil.make_archive(side, "zip", side) for side in "ab"))

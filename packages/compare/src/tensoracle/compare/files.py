@@ -120,7 +120,7 @@ def compare_files(
     `void_dtype` is the type of arrays that NumPy saved without one, such as "bfloat16". `raw_dtype` and `raw_shape`
     describe all raw dumps, or map names and patterns to a type or shape; by default those are the other side's.
     A file that is not read and differs prevents a pass, unless `allow_unread`. Raises a TensoracleError that is
-    also a ValueError for a file that is missing, damaged or pickled.
+    also a ValueError for a file that is missing, damaged or pickled, and for a name that matches no dump.
     """
     with open_pair(candidate, reference, void_dtype, RawRules(raw_dtype, raw_shape)) as pair:
         return pair.compare(allow_unread=allow_unread, **options)

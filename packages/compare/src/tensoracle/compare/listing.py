@@ -2,16 +2,19 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tensoracle.compare import raw
 from tensoracle.compare.raw import RawDump, RawRules
+from tensoracle.compare.unread import TENSOR_FORMATS
 from tensoracle.core import ArgumentError, TensoracleError
 from tensoracle.core.tensor_files import OpenArchives, SavedTensor, has_known_header, list_tensors
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
+_UNREAD_MEMBERS = (".npz", ".safetensors", *TENSOR_FORMATS)
 _UNTYPED = "a raw dump of unknown type; name it with --raw-dtype"
 Source = SavedTensor | RawDump
 
@@ -35,15 +38,31 @@ def _raise(error: OSError) -> None:
 
 def _files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder, onerror=_raise, followlinks=True):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        # A link back to a folder on the way here, such as `latest -> .`, would be followed without end.
+        within = Path(parent).relative_to(folder)
+        above = {os.path.realpath(folder / way) for way in (within, *within.parents)} if folders else set()
+        shown = (name for name in sorted(folders) if not name.startswith("."))
+        folders[:] = [name for name in shown if os.path.realpath(Path(parent, name)) not in above]
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _refuse_zipped_folder(path: Path, archives: OpenArchives) -> None:
+    """Only an archive's .npy members are read, so a difference in any other would pass."""
+    for member in map(PurePosixPath, archives[path].namelist()):
+        if member.suffix.lower() in _UNREAD_MEMBERS and not member.name.startswith("."):
+            raise ArgumentError(
+                f"{str(path)!r} also holds {str(member)!r}, which is not read there; unpack it, and compare the folder"
+            )
 
 
 def _tensors_in(path: Path, side: Side, archives: OpenArchives) -> list[SavedTensor]:
     """In a folder, only a file whose suffix promises tensors is an error if it has none."""
     suffix = path.suffix.lower()
     if path == side.root or suffix in _SUFFIXES:
-        return list_tensors(path, archives)
+        tensors = list_tensors(path, archives)
+        if suffix == ".zip" and zipfile.is_zipfile(path):
+            _refuse_zipped_folder(path, archives)
+        return tensors
     if suffix not in (".json", *raw.SUFFIXES) or path.name.endswith(".index.json"):
         pickled = suffix in (".pt", ".pth", ".pkl")
         side.pass_over(path, "a pickle, which is never loaded" if pickled else "not a format for tensors")

@@ -10,7 +10,7 @@ from tensoracle.core import digest_file
 
 # For people: two runs are expected to differ in these.
 _NOTES = (".log", ".md", ".rst")
-_TENSOR_FORMATS = (
+TENSOR_FORMATS = (
     ".bin",
     ".raw",
     ".dat",
@@ -39,7 +39,7 @@ class UnreadFile:
         suffix = PurePath(self.name).suffix.lower()
         if self.state == "different":
             return suffix not in _NOTES
-        return self.state != "identical" and suffix in _TENSOR_FORMATS and not allow_missing
+        return self.state != "identical" and suffix in TENSOR_FORMATS and not allow_missing
 
 
 def _same(first: Path, second: Path) -> bool:
