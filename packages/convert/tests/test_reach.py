@@ -72,6 +72,13 @@ def test_a_module_gives_parameters_and_persistent_buffers_and_nothing_is_run(for
     assert values(forge, content, select="model.b") == {"weight": 1, "mean": 2}
 
 
+def test_a_compiled_module_has_the_names_of_its_state_dict(forge):
+    inner = module(forge, {"w": forge.tensor(1.0)})
+    compiled = forge.call("torch._dynamo.eval_frame.OptimizedModule", inner, None)
+    assert values(forge, {"model": compiled}, select="model") == {"_orig_mod.w": 1}
+    assert values(forge, module(forge, encoder=compiled)) == {"encoder._orig_mod.w": 1}
+
+
 def test_a_whole_model_from_torch_converts():
     names = [tensor.name for tensor in inspect_checkpoint(DATA / "whole_model.pt").tensors]
     assert names == [
@@ -159,3 +166,18 @@ def test_distributed_folders_are_named_with_the_way_out(forge, tmp_path):
     for name in ("dcp", "dcp/.metadata", "dcp/__0_0.distcp"):
         assert f"dcp_to_torch_save('{tmp_path}/dcp'" in str(forge.refusal(tmp_path / name))
     assert "zero_to_fp32.py" in str(forge.refusal(tmp_path / "zero"))
+
+
+@pytest.mark.parametrize(
+    ("weights", "words"),
+    [
+        ("pytorch_model.bin", "pytorch_model.bin'"),
+        ("pytorch_model-00001-of-00002.bin pytorch_model.bin.index.json", "bin.index.json'"),
+        ("model.safetensors.index.json pytorch_model.bin", "pytorch_model.bin'"),
+        ("model-00001-of-00002.safetensors model.safetensors.index.json", "already holds safetensors"),
+    ],
+)
+def test_a_trainers_folder_points_to_the_weights(forge, tmp_path, weights, words):
+    for name in f"{weights} optimizer.pt rng_state.pth scheduler.pt training_args.bin".split():
+        (tmp_path / name).touch()
+    assert words in str(forge.refusal(tmp_path))

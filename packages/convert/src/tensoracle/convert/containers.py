@@ -8,6 +8,7 @@ Pairs = list[tuple[object, object]]
 
 _USER_DICTS = ("collections.UserDict", "UserDict.IterableUserDict", "UserDict.UserDict")
 _SETS = ("set", "builtins.set", "__builtin__.set")
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 _SAVE_STATE_DICT = "where its code is installed, save its weights with `torch.save(model.state_dict(), path)`"
 _OPAQUE = Unconvertible("whole_model", f"is in a module that only its own code can read; {_SAVE_STATE_DICT}")
 _PACKED = Unconvertible(
@@ -59,6 +60,9 @@ class Modules:
         """None if it is not a module."""
         if not isinstance(value, Object):
             return None
+        if value.type_name == _COMPILED and isinstance(value.arguments, tuple) and value.arguments:
+            # torch.compile's wrapper is saved as a call, with the module that it wraps.
+            return {"_modules": Object("dict", pairs=[("_orig_mod", value.arguments[0])])}
         state = (
             value.arguments if value.type_name.startswith("torch.fx.graph_module.reduce_") else value.state
         )

@@ -1,5 +1,6 @@
 """Tells what a file is from its first bytes, since names mislead, and reads it if it is a checkpoint."""
 
+import re
 import stat
 from pathlib import Path
 from typing import Literal
@@ -35,12 +36,17 @@ _OTHERS: list[tuple[tuple[bytes, ...], str, str]] = [
         "a plain pickle that torch.save did not write; if you trust it, load it and save it with torch.save",
     ),
 ]
+# A trainer saves its own state beside the weights.
+_NOT_TO_CONVERT = re.compile(r"^(optimizer|scheduler|scaler|rng_state|training_args)|\.safetensors")
 _TEXT_PADDING = b"\xef\xbb\xbf\xff\xfe\0 \t\r\n"
 
 
 def _refuse_folder(path: Path) -> CheckpointError:
-    patterns = ("*.index.json", "*.pt", "*.pth", "*.ckpt", "*.bin")
-    found = next((file for pattern in patterns for file in sorted(path.glob(pattern))), None)
+    patterns = ("*.bin.index*.json", "*model*.bin", "*.index.json", "*.pt", "*.pth", "*.ckpt", "*.bin")
+    files = (file for pattern in patterns for file in sorted(path.glob(pattern)))
+    found = next((file for file in files if not _NOT_TO_CONVERT.search(file.name)), None)
+    if not found and any(path.glob("*.safetensors")):
+        return CheckpointError(f"{quote(path)} already holds safetensors; use it as it is", kind="format")
     hint = f"name a file in it, such as {quote(found)}" if found else "name a checkpoint file"
     return CheckpointError(f"{quote(path)} is a folder; {hint}", kind="format")
 
