@@ -10,13 +10,14 @@ from tensoracle.producer import CompileError, standard_headers
 C_USES = {
     "assert": "assert(n > 0);",
     "float": "static_assert(FLT_MAX > 3.4e38f && DBL_EPSILON == 0x1p-52 && FLT_MIN == 0x1p-126f);",
-    "inttypes": 'printf("%" PRId64, int64_t(n));',
+    "inttypes": 'printf("%" PRId64 "%" PRIxPTR, int64_t(n), uintptr_t(y));',
     "limits": "static_assert(INT_MAX == 2147483647 && CHAR_BIT == 8 && ULLONG_MAX == ~0ull);",
     "math": "static_assert(INFINITY > 3e38f && HUGE_VAL > 1e308); *y = sqrt(*y) * M_PI + isnan(NAN) + pow(*y, 0.5) + log(n);",
+    "stdarg": "va_list list; (void)list;",
     "stddef": "struct P { char a; int b; }; static_assert(offsetof(P, b) == 4); ptrdiff_t d = y != NULL; *y = d;",
     "stdint": "static_assert(sizeof(uintptr_t) == 8 && UINT32_MAX == uint32_t(-1) && INT64_C(1) << 40 && INT8_MIN == -128);",
     "stdio": 'printf("%d", n);',
-    "stdlib": "free(malloc(abs(n)));",
+    "stdlib": "free(malloc(abs(n))); *y = n / float(RAND_MAX);",
     "string": "memset(y, 0, n);",
 }
 LIBRARY_USES = """
@@ -51,11 +52,24 @@ def test_every_header_compiles_beside_the_others(shop):
 
 
 def test_using_namespace_std_leaves_the_math_functions_clear(shop):
-    prelude = includes(["algorithm", "cmath", "type_traits"]) + "using namespace std;"
+    prelude = (
+        includes(["algorithm", "cmath", "type_traits", "complex", "numeric", "iterator"])
+        + "using namespace std;"
+    )
     shop.build(
-        kernel(shop, prelude, "*y = clamp(sqrt(*y), 0.f, fabs(y[1])) + min(n, 3) + is_same_v<int, uint>;")
+        kernel(
+            shop,
+            prelude,
+            "*y = clamp(sqrt(*y), 0.f, fabs(y[1])) + min(n, 3) + is_same_v<int, uint> + gcd(n, 4);",
+        )
     )
     shop.build(kernel(shop, includes(["type_traits"]), "static_assert(std::rank_v<int[1][2]> == 2);"))
+
+
+@pytest.mark.parametrize(("using", "std"), [("", "std::"), ("using namespace std;", "")])
+def test_the_math_functions_take_complex_numbers_too(shop, using, std):
+    body = "@complex<float> z(y[0], y[1]); *y = @abs(@exp(z) * @pow(z, 2.f)) + @norm(@conj(z)) + @abs(@sqrt(y[2]));"
+    assert shop.build(kernel(shop, includes(["cmath", "complex"]) + using, body.replace("@", std))).log == ""
 
 
 def test_a_header_may_be_quoted_and_the_result_is_reused(shop):
@@ -103,3 +117,19 @@ def test_an_older_standard_compiles_with_its_own_types(shop, standard):
 def test_what_cannot_work_is_named(shop, prelude, body, words):
     with pytest.raises(CompileError, match=words):
         shop.build(kernel(shop, prelude, body))
+
+
+def test_every_header_of_the_standards_is_supplied_or_has_advice():
+    c = "assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign stdarg"
+    c += " stdbool stddef stdint stdio stdlib string tgmath time uchar wchar wctype"
+    cpp = """algorithm any array atomic barrier bit bitset charconv chrono codecvt compare complex concepts
+    condition_variable coroutine deque exception execution filesystem format forward_list fstream functional future
+    initializer_list iomanip ios iosfwd iostream istream iterator latch limits list locale map memory memory_resource
+    mutex new numbers numeric optional ostream queue random ranges ratio regex scoped_allocator semaphore set
+    shared_mutex source_location span sstream stack stdexcept stop_token streambuf string string_view strstream
+    syncstream system_error thread tuple type_traits typeindex typeinfo unordered_map unordered_set utility valarray
+    variant vector version ATen/cuda/CUDAContext.h c10/cuda/CUDAGuard.h cublas_v2.h malloc.h"""
+    names = [*cpp.split(), *(spelling.format(name) for name in c.split() for spelling in ("{}.h", "c{}"))]
+    known = {name for name in names if name in standard_headers.HEADERS or standard_headers.advice_for(name)}
+    assert set(names) - known == set()
+    assert standard_headers.advice_for("my_ctype.h") == ""

@@ -2,6 +2,7 @@
 
 import math
 import re
+from fnmatch import fnmatchcase
 
 _PREFIX = "tensoracle/"
 
@@ -69,9 +70,9 @@ _C = {
     "inttypes": "#include <tensoracle/stdint>\n"
     + _macros(
         **{
-            f"PRI{letter}{bits}": f'"{"ll" * (bits == 64)}{letter}"'
+            f"PRI{letter}{bits}": f'"{"ll" * (bits not in (8, 16, 32))}{letter}"'
             for letter in "diouxX"
-            for bits in (8, 16, 32, 64)
+            for bits in (8, 16, 32, 64, "MAX", "PTR")
         }
     ),
     "limits": "#include <cuda/std/climits>\n",
@@ -80,7 +81,7 @@ _C = {
     + "#include <tensoracle/constants>\ntypedef float float_t;\ntypedef double double_t;\n"
     + _in_std(f"abs isfinite isinf isnan signbit {_FUNCTIONS} {_FUNCTIONS.replace(' ', 'f ')}f")
     + _in_std("fpclassify isnormal isunordered", "::cuda::std"),
-    "stdbool": "",
+    **dict.fromkeys(["iso646", "stdalign", "stdarg", "stdbool"], ""),
     "stddef": "#include <cuda/std/cstddef>\n"
     # That of cuda/std is not a constant expression.
     + "#undef offsetof\n"
@@ -89,7 +90,9 @@ _C = {
     + _in_std("size_t ptrdiff_t nullptr_t max_align_t byte", "::cuda::std"),
     "stdint": "#include <cuda/std/cstdint>\n" + _in_std(_INTEGERS),
     "stdio": "#include <tensoracle/stddef>\n" + _in_std("printf"),
-    "stdlib": "#include <tensoracle/stddef>\n" + _in_std("abs labs llabs malloc free"),
+    "stdlib": "#include <tensoracle/stddef>\n"
+    + _macros(RAND_MAX=2**31 - 1, EXIT_SUCCESS=0, EXIT_FAILURE=1)
+    + _in_std("abs labs llabs malloc free"),
     "string": "#include <tensoracle/stddef>\n" + _in_std("memcpy memset"),
     "time": "#include <tensoracle/stddef>\n" + _in_std("clock clock_t"),
 }
@@ -105,16 +108,34 @@ _TRANSFORMS = (
 _LIBRARY = {
     "algorithm": "min max minmax clamp swap copy fill find lower_bound upper_bound min_element max_element",
     "array": "array get",
+    "atomic": "atomic atomic_ref memory_order memory_order_relaxed",
+    "bit": "bit_cast popcount countl_zero countr_zero rotl rotr",
+    "bitset": "bitset",
     "functional": "plus minus multiplies less greater",
+    "initializer_list": "",
+    "iterator": "iterator_traits begin end distance",
     "limits": "numeric_limits",
+    "numeric": "accumulate inner_product iota gcd lcm",
+    "optional": "optional nullopt",
+    "ratio": "ratio",
+    "span": "span",
     "tuple": "tuple make_tuple tie get",
     "type_traits": f"integral_constant true_type false_type {_TRAITS} {_TRAITS.replace(' ', '_v ')}_v "
     f"{_TRANSFORMS} {_TRANSFORMS.replace(' ', '_t ')}_t",
     "utility": "pair make_pair get swap declval index_sequence make_index_sequence",
+    "variant": "variant get",
 }
-_RARER = (
-    "atomic bit bitset complex concepts initializer_list iterator numbers numeric optional ratio span variant"
+# Only their overloads for complex numbers, for the same reason.
+_OF_COMPLEX = "abs acos acosh asin asinh atan atanh cos cosh exp log log10 norm pow sin sinh sqrt tan tanh"
+_COMPLEX = "#include <cuda/std/complex>\n#include <cmath>\n" + _in_std(
+    "complex real imag conj arg polar", "::cuda::std"
 )
+_COMPLEX += "".join(
+    f"namespace std {{ template <class T, class... U> auto {name}(const complex<T>& z, const U&... more)"
+    f" {{ return ::cuda::std::{name}(z, more...); }} }}\n"
+    for name in _OF_COMPLEX.split()
+)
+_RARER = "concepts numbers"
 _REST = _PREFIX + "rest_of_std"
 
 HEADERS: dict[str, bytes] = {
@@ -127,6 +148,9 @@ HEADERS: dict[str, bytes] = {
             for name, common in _LIBRARY.items()
         },
         **{name: f"#include <cuda/std/{name}>\n#include <{_REST}>\n" for name in _RARER.split()},
+        **dict.fromkeys(["alloca.h", "malloc.h"], "#include <cstdlib>\n"),
+        "complex": _COMPLEX,
+        "memory.h": "#include <cstring>\n",
         _REST: "#include <cstddef>\nnamespace std { using namespace ::cuda::std; }\n",
         # On their own, since cuda/std's integer types would clash with those that a source defines.
         _PREFIX + "constants": _macros(
@@ -157,18 +181,32 @@ _IMPLICIT = {
 _UNDEFINED = re.compile(r'error: (?:identifier "(\w+)" is undefined|namespace "std" has no member "(\w+)")')
 _AMBIGUOUS = re.compile(r'error: more than one instance of overloaded function "(\w+)"')
 
+_IN_CUDA_STD = (
+    "barrier charconv execution expected latch mdspan ranges semaphore source_location string_view version"
+)
+# Patterns, and what a kernel uses instead.
 _HOST_ONLY = {
-    "iostream ostream istream sstream fstream iomanip format print": "<cstdio> and printf",
-    "vector deque list valarray map set unordered_map unordered_set queue stack": "<array>, or a pointer and a size",
-    "string string_view": "<cuda/std/string_view> or a const char*",
-    "memory new": "<cuda/std/memory>, or <cstdlib> and malloc",
+    "iostream ostream istream sstream fstream strstream syncstream ios iosfwd iomanip streambuf format "
+    "print filesystem": "<cstdio> and printf",
+    "vector deque list forward_list valarray map set unordered_map unordered_set queue stack": (
+        "<array>, or a pointer and a size"
+    ),
+    "string regex locale clocale locale.h codecvt": "<cuda/std/string_view> or a const char*",
+    "cctype ctype.h cwctype wctype.h c[uw]char [uw]char.h strings.h": "plain char comparisons",
+    "memory new memory_resource scoped_allocator": "<cuda/std/memory>, or <cstdlib> and malloc",
     "random": "<curand_kernel.h>, from include_dirs",
     "chrono sys/time.h": "<cuda/std/chrono> or clock64()",
-    "thread mutex future condition_variable pthread.h omp.h": "<cuda/atomic> or <cuda/barrier>",
-    "stdexcept exception": "<cassert> and assert",
-    "unistd.h": "<cstdint> and <cstddef>",
-    "complex.h": "<cuComplex.h> or <complex>",
-    "torch/extension.h torch/torch.h torch/types.h ATen/ATen.h": "<cuda_fp16.h> and plain pointers",
+    "thread mutex shared_mutex future condition_variable stop_token coroutine pthread.h threads.h stdatomic.h omp.h": (
+        "<cuda/atomic> or <cuda/barrier>"
+    ),
+    "stdexcept exception system_error cerrno errno.h csignal signal.h csetjmp setjmp.h": "<cassert> and assert",
+    "any typeinfo typeindex compare": "<type_traits> or <variant>",
+    "cfenv fenv.h": "the rounding intrinsics, such as __fadd_rz",
+    "unistd.h fcntl.h sys/* windows.h bits/stdc++.h": "<cstdint>, <cstddef> and <cmath>",
+    "complex.h ccomplex tgmath.h ctgmath": "<cuComplex.h> or <complex>",
+    "torch/* ATen/* c10/* pybind11/* Python.h NvInfer*.h": "<cuda_fp16.h> and plain pointers",
+    "cublas*.h cudnn*.h cufft.h cusparse.h curand.h": "<mma.h>, or a library of device code from include_dirs",
+    **{name: f"<cuda/std/{name}>" for name in _IN_CUDA_STD.split()},
 }
 
 
@@ -184,8 +222,8 @@ def implicit_headers(log: str) -> set[str]:
 
 def advice_for(header: str) -> str:
     """What to say of a header that was not found, or "" if it is not a standard one."""
-    for names, instead in _HOST_ONLY.items():
-        if header in names.split():
+    for patterns, instead in _HOST_ONLY.items():
+        if any(fnmatchcase(header, pattern) for pattern in patterns.split()):
             return (
                 f"<{header}> is for host code, and cannot work under NVRTC. In a kernel use {instead}; "
                 "put host code inside #ifndef __CUDACC_RTC__."
