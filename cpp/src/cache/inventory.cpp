@@ -62,6 +62,7 @@ void read_header(const std::string& cache, ListedEntry& entry) {
     entry.built = build_time(header);
     entry.backend = std::move(identity.at("backend"));
     entry.target = std::move(identity.at("target"));
+    entry.platform = std::move(identity["platform"]);
   } catch (const Error& failure) {
     entry.problem = failure.what();
     entry.opaque = failure.status != TENSORACLE_CORRUPT_ENGINE;

@@ -30,7 +30,7 @@ struct ListedEntry {
   std::vector<CacheFile> side_files;
   // From the file's name if the header cannot be read.
   std::string name;
-  Json backend, target;
+  Json backend, target, platform;
   int64_t built = 0;
   // Of the weights, plugin libraries and graph files.
   std::vector<std::string> digests;

@@ -18,10 +18,12 @@ std::set<const ListedEntry*> superseded_entries(const std::vector<ListedEntry>& 
     return std::tie(entry->built, entry->engine.status.stamp.modified, entry->engine.id);
   };
   std::sort(latest_first.begin(), latest_first.end(), [&](auto* a, auto* b) { return order(a) > order(b); });
-  std::map<std::tuple<std::string, Json, Json>, uint64_t> seen;
+  // A build replaces none that other machines need.
+  std::map<std::tuple<std::string, Json, Json, Json>, uint64_t> seen;
   std::set<const ListedEntry*> superseded;
   for (const ListedEntry* entry : latest_first) {
-    if (++seen[{entry->name, entry->backend.at("name"), entry->target}] > keep) superseded.insert(entry);
+    if (++seen[{entry->name, entry->backend, entry->target, entry->platform}] > keep)
+      superseded.insert(entry);
   }
   return superseded;
 }

@@ -1,13 +1,15 @@
+import hashlib
 import json
 import os
 import shutil
+import struct
 import time
 from datetime import timedelta
 
 import pytest
 
 from tensoracle.cache import Cache, parse_size
-from tensoracle.core import ArgumentError, digest_file
+from tensoracle.core import ArgumentError, _native, digest_file
 
 MONTH = timedelta(days=30)
 
@@ -314,3 +316,22 @@ def test_keep_leaves_the_last_built_of_each_name_however_they_were_used(build, c
     for wrong in (-1, True, 1.5, "2"):
         with pytest.raises(ArgumentError, match="keep is"):
             cache.prune(keep=wrong)
+
+
+@pytest.mark.parametrize(("field", "part"), [("backend", "version"), ("platform", "cpu")])
+def test_keep_leaves_what_only_other_machines_can_load(build, cache, field, part):
+    moved, old, _ = (build("m", batch=batch) for batch in (2, 3, 4))
+    own = moved.identity[field][part]
+    other = own[:-1] + "9"
+    identity = moved.identity | {field: moved.identity[field] | {part: other}}
+    key = hashlib.sha256(json.dumps(identity, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+    content = moved.path.read_bytes()
+    head = bytearray(
+        content[:4096].replace(own.encode(), other.encode()).replace(moved.key.encode(), key.encode())
+    )
+    head[12:16] = bytes(4)
+    head[12:16] = struct.pack("<I", _native.crc32c(head))
+    moved.path.unlink()
+    moved.path.with_name(f"m.{key}.engine").write_bytes(head + content[4096:])
+    assert [bool(entry.problem) for entry in cache.entries()] == [False] * 3
+    assert {item.key for item in cache.plan_prune(keep=1).remove if item.key} == {old.key}

@@ -221,7 +221,7 @@ class Cache:
     ) -> PruneReport:
         """Removes leftovers, and entries by exactly one rule, least recently used first. Layers are not touched.
 
-        `keep` leaves that many of each name, backend and target: the last to be built.
+        `keep` leaves that many of each name, backend version, target and platform: the last to be built.
         """
         return self.plan_prune(unused_for=unused_for, max_size=max_size, keep=keep).apply()
 
