@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx_models import relative_error, weights, written
 
-from tensoracle.convert.onnx import load_model, reference_session, reform, rewrite
+from tensoracle.convert.onnx import cut_at, load_model, reference_session, reform, rewrite
 from tensoracle.runtime import build_engine, from_onnx
 from tensoracle.runtime.graphs.formed import FORMS
 
@@ -117,6 +117,37 @@ def test_keys_and_values_may_be_shared_by_heads(tmp_path):
     shared = {f"{kind}{name}": CONSTANTS[f"{kind}{name}"][..., :32] for kind in "wb" for name in "kv"}
     model = formed(block(tmp_path, heads=np.array([0, 0, -1, 16]), **shared))
     assert "Attention" not in {node.op_type for node in model.graph}
+
+
+def test_the_query_may_be_one_token_of_a_long_sequence(tmp_path):
+    picked = "far = Gather<axis=1>(q1, twentieth)  one = Unsqueeze(far, tokens)  q2 = Reshape(one, heads)"
+    projections = SEPARATE.replace("q2 = Reshape(q1, heads)", picked)
+    path = block(
+        tmp_path, projections=projections, attention=WRITTEN, twentieth=np.array(20), tokens=np.array([1])
+    )
+    inputs = {"x": weights(3, 25, WIDTH, scale=1), "sees": np.ones((3, 1, 25, 25), bool)}
+    assert biases_of(formed(path, inputs=inputs)) == 4
+
+
+def test_scaled_scores_that_are_an_output_keep_their_name(tmp_path):
+    model = load_model(block(tmp_path, attention=WRITTEN))
+    rewrite(model, dtype="float16")
+    # As in a model that is 16-bit from the start, where no cast stands before an output.
+    cut_at(model, ["y", "s1"])
+    reform(model, "default")
+    assert [value.name for value in model.graph.outputs] == ["y", "s1"]
+
+
+def test_patches_with_no_bias_and_no_class_token_keep_their_order(tmp_path):
+    text = f"""<ir_version: 10, opset_import: ["" : 23]>
+    g (float[batch,3,8,8] image) => (float[batch,4,64] y) {{
+        c = Conv<strides=[4,4]>(image, patch)  f = Reshape(c, flat)  x = Transpose<perm=[0,2,1]>(f)
+        {NORMALISED}  {SEPARATE}  {PLAIN}
+        m0 = Transpose<perm=[0,2,1,3]>(a)  m1 = Reshape(m0, joined)  y = MatMul(m1, wo)
+    }}"""
+    constants = CONSTANTS | {"patch": weights(WIDTH, 3, 4, 4), "flat": np.array([0, 0, 4])}
+    model = formed(written(tmp_path / "m.onnx", text, **constants), inputs={"image": weights(3, 3, 8, 8)})
+    assert "Conv" not in {node.op_type for node in model.graph}
 
 
 def test_what_stays_in_fp32_keeps_its_form(tmp_path):

@@ -93,7 +93,8 @@ def _products(editor: Editor, shifter: Shifter, attention: _Attention) -> list[i
     """The three, as (batch, token, heads * width), with the scale of the scores inside. Empty if they cannot be."""
     parts, scores = attention.parts, attention.scoring.outputs[0]
     scale = only_reader(scores, "Mul", "Div")
-    factors = [parts[0].factor * (scaling(scale) or (None, 1))[1], parts[1].factor, parts[2].factor]
+    scaled = scaling(scale) if scale and not scale.outputs[0].is_graph_output() else None
+    factors = [parts[0].factor * (scaled[1] if scaled else 1), parts[1].factor, parts[2].factor]
     # TensorRT joins the products that have one source.
     biased = {part.layer.source for part in parts if part.layer.bias}
     weights = [
@@ -102,8 +103,8 @@ def _products(editor: Editor, shifter: Shifter, attention: _Attention) -> list[i
     ]
     if any(own is None for own in weights):
         return []
-    if scale and scaling(scale):
-        scale.outputs[0].replace_all_uses_with(scores, replace_graph_outputs=True)
+    if scale and scaled:
+        scale.outputs[0].replace_all_uses_with(scores)
     products = []
     for part, own in zip(parts, weights, strict=True):
         source = shifter.shifted(part.layer.source) if part.layer.source in biased else part.layer.source

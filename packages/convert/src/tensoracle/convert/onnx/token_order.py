@@ -24,8 +24,10 @@ def _unturned(value: ir.Value) -> ir.Value | None:
 def _works_on_rows(node: ir.Node) -> bool:
     if len(node.outputs) != 1 or rank(node.outputs[0]) != 3 or len(operands(node)) != len(node.inputs):
         return False
+    if is_op(node, "MatMul"):
+        return (layer := linear_of(node)) is not None and rank(layer.source) == 3
     if any(rank(value) not in (0, 1, 3) for value in operands(node)):
-        return is_op(node, "MatMul") and linear_of(node) is not None
+        return False
     if is_op(node, "LayerNormalization"):
         return node.attributes.get_int("axis", -1) in (-1, 2)
     return is_op(node, *_ELEMENTWISE)

@@ -100,7 +100,8 @@ def heads_of(value: ir.Value, *, turned: bool = False) -> Heads | None:
         view = whole = np.empty(tracer.shape(layer.result), np.uint8)
         for later in path[-2::-1]:
             view = tracer.step(view, later)
-    except _NoViewError:
+    # An index may lie beyond the size that stands for a varying axis.
+    except (_NoViewError, IndexError):
         return None
     view = view.transpose(0, 3, 1, 2) if turned else view.transpose(0, 2, 1, 3)
     if not view.size or view.shape[:2] != whole.shape[:2]:
