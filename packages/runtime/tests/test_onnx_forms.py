@@ -106,6 +106,26 @@ def test_biases_stay_where_weights_cannot_stand_for_them(tmp_path, changes):
     assert biases_of(formed(block(tmp_path, **changes))) == 4
 
 
+@pytest.mark.parametrize(
+    "attention",
+    [
+        "a = Attention(q, k, v, sees)",
+        "bias = Where(sees, zero, never)  a = Attention(q, k, v, bias)",
+        "ever = ReduceMax(sees, queries)  all = Or(ever, blank)  a = Attention<is_causal=1>(q, k, v, all)",
+    ],
+    ids=["boolean", "infinite", "causal"],
+)
+def test_a_query_that_may_see_no_key_gets_zeros(tmp_path, attention):
+    path = block(
+        tmp_path,
+        before=f"{NORMALISED}  blank = Xor(sees, sees)",
+        attention=attention,
+        never=np.float32(-np.inf),
+        queries=np.array([2]),
+    )
+    assert "Attention" not in {node.op_type for node in formed(path).graph}
+
+
 def test_rows_may_be_moved_after_their_normalisation(tmp_path):
     before = """n0 = LayerNormalization(x, gain, shift)  back = Constant<value=int64[1] {-99}>()
         axis = Constant<value=int64[1] {1}>()  n = Slice(n0, last, back, axis, last)"""

@@ -23,6 +23,7 @@ from tensoracle.convert.onnx.matching import (
 
 # From (batch, token, head, width) to (batch, head, token, width), and back.
 HEADS = [0, 2, 1, 3]
+BOOL = ir.DataType.BOOL
 _WRITTEN_OUT = {"scale", "is_causal", "q_num_heads", "kv_num_heads"}
 
 
@@ -47,7 +48,7 @@ def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType)
         editor.constant(ir.tensor(np.array(number, dtype.numpy())), "mask_level")
         for number in (-mask_bound(dtype), 0)
     )
-    if mask.dtype == ir.DataType.BOOL:
+    if mask.dtype == BOOL:
         return editor.add(node, "Where", [mask, zero, lowest], dtype)
     return editor.apply(node, "Max", mask, lowest)
 
@@ -69,7 +70,7 @@ def _causal(editor: Editor, node: ir.Node, scores: ir.Value) -> ir.Value:
         editor.apply(node, "Range", zero, editor.apply(node, "Gather", shape, axis), one) for axis in (2, 3)
     )
     rows = editor.apply(node, "Unsqueeze", rows, [1])
-    return editor.add(node, "GreaterOrEqual", [rows, columns], ir.DataType.BOOL)
+    return editor.add(node, "GreaterOrEqual", [rows, columns], BOOL)
 
 
 def _lengths(node: ir.Node) -> object:
@@ -78,10 +79,27 @@ def _lengths(node: ir.Node) -> object:
     return tuple(shape[2] for shape in shapes) if len(shapes) == 2 else node
 
 
+def _zeroing(result: ir.Value) -> ir.Node | None:
+    """The node that gives zeros to the queries that may see no key, as a module's export has one."""
+    choice = only_reader(result, "Where")
+    return choice if choice and operands(choice)[1] is result and scalar(operands(choice)[2]) == 0 else None
+
+
+def _sees_a_key(editor: Editor, node: ir.Node, mask: ir.Value, causal: ir.Value | None) -> ir.Value:
+    """For each query. The operator gives zeros to the others, where a softmax would give a mean."""
+    allowed = mask
+    if mask.dtype != BOOL:
+        allowed = editor.apply(node, "Not", editor.add(node, "IsInf", [mask], BOOL))
+    if causal:
+        allowed = editor.apply(node, "And", allowed, causal)
+    most = editor.apply(node, "ReduceMax", editor.cast(node, allowed, ir.DataType.INT32), [-1])
+    most.shape = ir.Shape([*mask.shape[:-1], 1]) if mask.shape and not causal else None
+    return editor.cast(node, most, BOOL)
+
+
 def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
     """Moves the zeroing of masked rows behind the output's projection, where it joins a kernel that runs anyway."""
-    choice = only_reader(result, "Where")
-    if choice is None or operands(choice)[1] is not result or scalar(operands(choice)[2]) != 0:
+    if (choice := _zeroing(result)) is None:
         return
     kept, merged = operands(choice)[0], only_reader(choice.outputs[0], "Transpose")
     if merged and is_constant(kept) and np.all(constant(kept)):
@@ -127,7 +145,7 @@ def write_out_attention(model: ir.Model) -> None:
             continue
         if not (dtype and heads and width and all(size(own, 1) and size(own, 3) for own in (key, value))):
             continue
-        if any(mask.dtype not in (dtype, ir.DataType.BOOL) for mask in given):
+        if any(mask.dtype not in (dtype, BOOL) for mask in given):
             continue
         key, value = (_for_each_query_head(editor, node, own, heads) for own in (key, value))
         turned = editor.apply(node, "Transpose", key, perm=[0, 1, 3, 2])
@@ -136,15 +154,22 @@ def write_out_attention(model: ir.Model) -> None:
         if (scale := node.attributes.get_float("scale", width**-0.5)) != 1:
             query, query.shape = editor.apply(node, "Mul", query, scale), query.shape
         scores = editor.apply(node, "MatMul", query, turned)
+        triangle = None
         if "is_causal" in settings:
             if (lengths := _lengths(node)) not in causal:
                 causal[lengths] = _causal(editor, node, scores)
-            given.append(causal[lengths])
-        for mask in given:
+            triangle = causal[lengths]
+        for mask in filter(None, [*given, triangle]):
             if mask not in masks:
                 masks[mask] = _additive(editor, node, mask, dtype)
             scores = editor.apply(node, "Add", scores, masks[mask])
         result = editor.apply(node, "MatMul", editor.apply(node, "Softmax", scores, axis=-1), value)
-        editor.replace(node.outputs[0], result)
+        last = result
+        if given and not _zeroing(node.outputs[0]):
+            zero = editor.constant(ir.tensor(np.zeros((), dtype.numpy())), "unseen")
+            last = editor.add(
+                node, "Where", [_sees_a_key(editor, node, given[0], triangle), result, zero], dtype
+            )
+        editor.replace(node.outputs[0], last)
         model.graph.remove(node, safe=True)
         _defer_zeroing(editor, result)
