@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx_models import onnx, relative_error, scattered, tensoracle, weights, written
 
-from tensoracle.core import ArgumentError
+from tensoracle.core import ArgumentError, BuildError
 from tensoracle.runtime import build_engine, from_onnx
 
 convert = pytest.importorskip("tensoracle.convert.onnx", reason="tensoracle-convert[onnx] is not installed")
@@ -253,6 +253,28 @@ def test_each_rewrite_is_in_the_key_and_the_command_agrees(tmp_path):
 def test_a_wrong_rewrite_is_named(tmp_path, rewrites, words):
     with pytest.raises(ArgumentError, match=words):
         build_engine(from_onnx(written(tmp_path / "m.onnx", LAYERS, w=W), **rewrites), name="m")
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("y = MatMul(x, absent)", "reads 'absent'"),
+        ("z = MatMul(x, w)", "nothing computes the output 'y'"),
+        ("a = MatMul(x, w)  y = MatMul(a)", "1 of its 2 operands"),
+        ("a = Add(x, y)  y = Relu(a)", "cycle"),
+        ("y = Relu(x)  y = Neg(x)", "'y' is redeclared"),
+        ("y = MatMul(x, short)", "the data of 'short'"),
+    ],
+)
+def test_an_invalid_model_is_refused_with_its_fault(tmp_path, body, words, in_memory):
+    path = written(tmp_path / "m.onnx", f"{HEAD} {{ {body} }}", w=W)
+    model = onnx.load(path)
+    if "short" in body:
+        model.graph.initializer.add(name="short", dims=W.shape, data_type=1, raw_data=W.tobytes()[:-4])
+        onnx.save(model, path)
+    with pytest.raises(BuildError, match=f"not valid: .*{words}"):
+        build_engine(from_onnx(model if in_memory else path, dtype="float16"), name="m")
 
 
 def test_a_model_in_memory_is_known_by_its_content(tmp_path):

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from tensoracle.convert.onnx.validity import check_model, refusing_invalid
 from tensoracle.core import ArgumentError
 
 # The first in which an initializer need not be an input too.
@@ -27,8 +28,9 @@ def _mapped(tensor: ir.TensorProtocol, map_file: Callable[[str], memoryview]) ->
     return ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), name=tensor.name)
 
 
+@refusing_invalid()
 def load_model(path: Path) -> ir.Model:
-    """The model at `path`, which `from_onnx` has accepted, with its local functions inlined."""
+    """The model at `path`, which `from_onnx` has accepted, with its local functions inlined. Raises BuildError."""
     model = ir.load(path, format="protobuf")
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
     common.InlinePass()(model)
@@ -43,6 +45,7 @@ def load_model(path: Path) -> ir.Model:
                 if attribute.type == ir.AttributeType.TENSOR:
                     node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.as_tensor(), map_file))
     common.LiftConstantsToInitializersPass()(model)
+    check_model(model)
     common.TopologicalSortPass()(model)
     return model
 
@@ -50,18 +53,21 @@ def load_model(path: Path) -> ir.Model:
 def copy_model(model: Any) -> ir.Model:
     """A `ModelProto` or an `ONNXProgram`, with nodes of its own and the same weights.
 
-    Raises ArgumentError for a `ModelProto` that was loaded without its external data.
+    Raises ArgumentError for a `ModelProto` that was loaded without its external data, or BuildError.
     """
     if not isinstance(model, onnx.ModelProto):
         copy: ir.Model = model.model.clone()
         return copy
-    copy = ir.from_proto(model)
+    with refusing_invalid():
+        copy = ir.from_proto(model)
     for value in (value for graph in copy.graphs() for value in graph.initializers.values()):
         if isinstance(value.const_value, ir.ExternalTensor):
             raise ArgumentError(
                 f"the model's tensor {value.name!r} is in the file {str(value.const_value.location)!r}, and a "
                 "ModelProto does not say in which folder; give from_onnx the model's path"
             )
+    with refusing_invalid():
+        check_model(copy)
     return copy
 
 
