@@ -119,6 +119,7 @@ def test_a_masks_lowest_value_makes_no_nan_and_keeps_the_softmax_in_16_bits(tmp_
     [
         pytest.param("b = Less(a, zero)  y = Where(b, k, a)", LOWEST, id="a sentinel in the output"),
         pytest.param("b = Mul(a, k)  c = Relu(b)  y = Div(c, k)", 1e6, id="a large scale"),
+        pytest.param("b = Add(a, a)  c = Mul(b, k)  y = Softmax(c)", 1e10, id="a temperature"),
         pytest.param("b = Mul(a, zero)  c = Add(b, k)  y = Div(k, c)", 1e-12, id="an epsilon"),
         pytest.param(
             "b = Mul(a, k)  p = Pow(b, two)  m = ReduceMean(p, last)  r = Sqrt(m)  y = Div(b, r)",

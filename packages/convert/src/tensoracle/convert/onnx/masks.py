@@ -29,7 +29,11 @@ def _mask_flow(node: ir.Node) -> set[ir.Node] | None:
         following = set(current.successors()) - seen
         seen |= following
         waiting += following
-    return seen if any(found.op_type in ("Softmax", "Attention") for found in seen) else None
+    ops = {found.op_type for found in seen}
+    # A factor that is never added to the scores is a temperature, which makes the softmax pick their greatest.
+    if node.op_type == "Mul" and ops.isdisjoint(("Add", "Sub", "Where", "Attention")):
+        return None
+    return None if ops.isdisjoint(("Softmax", "Attention")) else seen
 
 
 def _clamped(tensor: ir.TensorProtocol | None, bound: float) -> ir.TensorProtocol | None:
