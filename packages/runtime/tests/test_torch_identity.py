@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import logging
 import os
+import re
 import sys
 import textwrap
 import threading
@@ -140,6 +141,59 @@ def test_a_changed_module_is_a_miss_that_says_which(tmp_path, look_up, change, w
 def test_changed_code_is_a_miss_even_if_the_example_cannot_tell(tmp_path, look_up, old, new, words):
     with pytest.raises(CacheMissError, match=words):
         look_up(load(tmp_path, SOURCE.replace(old, new)))
+
+
+HELD = {
+    "an inherited slot": """
+        @dataclass(slots=True)
+        class Base:
+            limit: int
+        @dataclass(slots=True)
+        class Settings(Base):
+            other: int = 0
+        held = Settings(NUMBER)""",
+    "a cached property": """
+        class Settings:
+            limit = functools.cached_property(lambda self: NUMBER)
+        held = Settings()""",
+    "a partial method": """
+        class Settings:
+            limit = functools.partialmethod(max, NUMBER)
+        held = Settings()""",
+    "the constructor of what a call makes": """
+        class held:
+            def __init__(self):
+                self.limit = NUMBER""",
+    "a named tuple's method": """
+        class Settings(collections.namedtuple("Settings", "other")):
+            def limit(self):
+                return NUMBER
+        held = Settings(0)""",
+    "an attribute of a dict": """
+        class Settings(dict): ...
+        held = Settings()
+        held.limit = NUMBER""",
+    "a function in an enum": "held = enum.Enum('Kind', {'A': (lambda: NUMBER,)}).A",
+    "a tuple as a key": "held = {(0, NUMBER): 1}",
+    "a dict's default": "held = collections.defaultdict(lambda: NUMBER)",
+    "a getter": "held = operator.methodcaller('clamp', max=NUMBER)",
+}
+
+
+@pytest.mark.parametrize("code", HELD.values(), ids=HELD)
+def test_what_a_module_holds_changes_the_key_with_its_content_only(tmp_path, look_up, code):
+    def miss(number, folder):
+        imports = "import collections, enum, functools, operator\nfrom dataclasses import dataclass\n"
+        source = imports + textwrap.dedent(code).replace("NUMBER", str(number)) + SOURCE
+        module = load(tmp_path / folder, source.replace("self.table =", "self.held = held; self.table ="))
+        kept.append(module)
+        with pytest.raises(CacheMissError) as caught:
+            look_up(module)
+        return re.search(r"\b[0-9a-f]{12}", str(caught.value))[0]
+
+    # So that no address is used twice.
+    kept = []
+    assert miss(50, "one") == miss(50, "other") != miss(60, "edited")
 
 
 def test_a_patched_library_class_and_a_global_hook_are_misses(tmp_path, look_up, monkeypatch):

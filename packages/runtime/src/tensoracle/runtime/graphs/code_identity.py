@@ -6,11 +6,13 @@ described is known by its class alone, and left to the module's witness.
 """
 
 import argparse
+import array
 import collections
 import decimal
 import enum
 import fractions
 import functools
+import operator
 import os
 import re
 import sys
@@ -25,16 +27,27 @@ from tensoracle.core import _native
 
 _MAX_DEPTH, _MAX_ITEMS, _MAX_TEXT = 12, 32, 120
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), np.generic, np.dtype)
-_BY_REPR = (*_PLAIN, decimal.Decimal, fractions.Fraction, re.Pattern)
+_GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
+_BY_REPR = (*_PLAIN, *_GETTERS, bytearray, array.array, decimal.Decimal, fractions.Fraction, re.Pattern)
 _OPEN_STANDARD_CLASSES = (types.SimpleNamespace, argparse.Namespace)
-# They say where a model was loaded from or to, or hold a hash, which differs in each process.
-_PROVENANCE = re.compile(r"_?name_or_path|hf_device_map|_is_hf_initialized|_(.*_)?hash")
+# They say where a model or its settings came from or went to, or hold a hash, which differs in each process.
+_PROVENANCE = re.compile(
+    r"_?name_or_path|hf_device_map|_is_hf_initialized|__pydantic_fields_set__|_(.*_)?hash"
+)
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
 
 def telling_names(attributes: Iterable[str]) -> list[str]:
     """Those that may bear on what an object computes, in order."""
     return sorted((name for name in attributes if not _PROVENANCE.fullmatch(str(name))), key=str)
+
+
+def _attributes(value: object) -> list[tuple[object, Any]]:
+    """Those in its `__dict__`, and in the slots of all its classes."""
+    found: Any = object.__getstate__(value)
+    slots = found[1] if isinstance(found, tuple) else {}
+    state = {**getattr(value, "__dict__", {}), **slots}
+    return [(name, state[name]) for name in telling_names(state)]
 
 
 def _digest(text: str) -> str:
@@ -112,15 +125,15 @@ class Describer:
             return self._seen[id(kind)][0]
         label = self._label(kind, kind.__module__, kind.__qualname__)
         is_library = self._is_library(kind.__module__)
+        # What a module's constructor did is in its attributes. Any other object may be made during a call.
+        skipped = ("__annotate_func__", "__init__") if hasattr(kind, "forward") else ("__annotate_func__",)
         for name, member in sorted(vars(kind).items()):
             function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
             if isinstance(function, types.FunctionType):
-                # What a constructor did is in the attributes. A library's class may have been patched.
+                # A library's class may have been patched.
                 # Another library's addition does not count: transformers gives every module a method.
                 patched = library_version(str(function.__globals__.get("__name__")).partition(".")[0]) is None
-                if name not in ("__init__", "__annotate_func__") and (
-                    patched or not is_library or name == "forward"
-                ):
+                if name not in skipped and (patched or not is_library or name == "forward"):
                     self.globals[f"{label}.{name}"] = self._name_function(function)
             elif not is_library and not name.startswith(("__", "_abc_")):
                 self.describe(member, f"{label}.{name}", self.globals)
@@ -172,7 +185,7 @@ class Describer:
         if isinstance(value, str) and _DEVICE.fullmatch(value):
             return "a device"
         if isinstance(value, enum.Enum):
-            return f"{type(value).__qualname__}.{value.name} = {value.value!r}"
+            return f"{self.name_class(type(value))}.{value.name} = {self._text(value.value)}"
         if isinstance(value, _BY_REPR):
             return repr(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -187,30 +200,44 @@ class Describer:
             return f"{getattr(value, '__module__', None)}.{value.__name__}"
         return self._special(value)
 
-    def _parts(self, value: Any) -> tuple[str, list[tuple[object, Any]]]:
-        kind = type(value)
-        if isinstance(value, types.MethodType):
-            return "a method", [("function", value.__func__), ("self", value.__self__)]
-        if isinstance(value, functools.partial):
-            return "a partial", [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-        if isinstance(value, list | tuple | collections.deque):
+    def _text(self, value: Any) -> str:
+        """A whole value in one line."""
+        facts: dict[str, str] = {}
+        self.describe(value, "", facts)
+        return " ".join(facts.values())
+
+    def _items(self, value: Any) -> tuple[str, list[tuple[object, Any]]] | None:
+        """None unless it is a container."""
+        if isinstance(value, list | tuple | collections.deque | collections.UserList):
             return f"{len(value)} items", list(enumerate(value))
         if isinstance(value, set | frozenset):
             return "a set", list(enumerate(sorted(value, key=lambda item: self._scalar(item) or "")))
-        if isinstance(value, Mapping):
-            keys = [self._scalar(key) or type(key).__qualname__ for key in value]
-            return f"keys {', '.join(keys)}", list(enumerate(value.values()))
+        if not isinstance(value, Mapping):
+            return None
+        default = [("default", value.default_factory)] if isinstance(value, collections.defaultdict) else []
+        keys = [self._scalar(key) or self._text(key) for key in value]
+        return f"keys {', '.join(keys)}", [*enumerate(value.values()), *default]
+
+    def _parts(self, value: Any) -> tuple[str, list[tuple[object, Any]]]:
+        kind = type(value)
+        version = library_version(kind.__module__.partition(".")[0])
+        if isinstance(value, types.MethodType):
+            return "a method", [("function", value.__func__), ("self", value.__self__)]
+        if isinstance(value, functools.partial | functools.partialmethod):
+            return "a partial", [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+        if isinstance(value, functools.cached_property):
+            return "a cached property", [("function", value.func)]
+        if items := self._items(value):
+            # A library's container keeps its machinery in its attributes, such as the whole of a configuration.
+            if version is not None:
+                return items
+            return f"{self.name_class(kind)}, {items[0]}", items[1] + _attributes(value)
         if hasattr(kind, "__wrapped__") or isinstance(value, functools._lru_cache_wrapper):
             return self.name_class(kind), [("function", value.__wrapped__)]
         # A logger, a lock or a file holds the state of the process.
-        standard = library_version(kind.__module__.partition(".")[0]) == "standard"
-        if standard and not isinstance(value, _OPEN_STANDARD_CLASSES):
+        if version == "standard" and not isinstance(value, _OPEN_STANDARD_CLASSES):
             return kind.__qualname__, []
-        slots = {
-            name: getattr(value, name, None) for name in getattr(kind, "__slots__", ()) if name[:2] != "__"
-        }
-        state = dict(getattr(value, "__dict__", {})) | slots
-        return self.name_class(kind), [(name, state[name]) for name in telling_names(state)]
+        return self.name_class(kind), _attributes(value)
 
     def describe(self, value: Any, name: str, facts: dict[str, str], depth: int = 0) -> None:
         """Adds `value` to `facts` under `name`, and its parts under longer names."""
