@@ -286,6 +286,15 @@ def test_a_query_that_sees_no_key_gets_zeros(dtype, mask_type):
     assert relative_error(compile_module(module, x, dtype=dtype)(x), module(x)) < 5e-3
 
 
+def test_a_wholly_padded_row_of_torchs_own_attention_layer_gets_no_nan():
+    def attend(self, x):
+        return self.layer(x, x, x, key_padding_mask=x[..., 0] > 0, need_weights=False)[0]
+
+    module, x = Does(attend, layer=nn.MultiheadAttention(8, 2, batch_first=True)), torch.randn(2, 4, 8)
+    x[0, :, 0], x[1, :, 0] = 1, -1
+    assert relative_error(compile_module(module, x)(x), first(module(x))) < 1e-5
+
+
 def test_a_recurrent_layers_weights_may_share_a_buffer():
     """As they do on a GPU."""
     module, x = (

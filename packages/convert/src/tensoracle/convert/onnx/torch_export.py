@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -64,6 +65,10 @@ class _OwnAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if function is torch.nn.functional.multi_head_attention_forward:
+            # A mode does not see the calls within a function that it has been handed.
+            with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", _attend):
+                return function(*args, **(kwargs or {}))
         return (_attend if function is _ATTENTION else function)(*args, **(kwargs or {}))
 
 

@@ -49,7 +49,7 @@ def _shapes(arrays: Arrays) -> Shapes:
 
 class OpenedModule(Graph):
     # Change it if the same module could come to give another network.
-    graph_version = "torch-2"
+    graph_version = "torch-3"
     _graph: TorchGraph
     result: Structure
     """That of the module's answer. It is set by a build or by the witness, as are the outputs' names and types."""
