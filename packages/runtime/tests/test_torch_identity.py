@@ -85,6 +85,10 @@ def test_the_same_weights_and_code_are_a_hit_in_any_folder_and_with_any_comments
     assert look_up(torch.compile(module)).reason == "hit"
 
 
+def test_a_scripts_variable_that_is_named_as_an_attribute_is_no_miss(tmp_path, look_up):
+    assert look_up(load(tmp_path, SOURCE + "offset = clamp = torch.rand(3)")).reason == "hit"
+
+
 def test_a_method_that_another_library_gives_every_module_is_no_miss(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "added", pytest.approx, raising=False)
     graph = from_torch(load(tmp_path), torch.randn(2, 8))

@@ -9,6 +9,7 @@ import argparse
 import array
 import collections
 import decimal
+import dis
 import enum
 import fractions
 import functools
@@ -17,7 +18,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ _OPEN_STANDARD_CLASSES = (types.SimpleNamespace, argparse.Namespace)
 _PROVENANCE = re.compile(
     r"_?name_or_path|hf_device_map|_is_hf_initialized|__pydantic_fields_set__|_(.*_)?hash"
 )
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
 
 
@@ -86,10 +88,21 @@ def _code_text(code: types.CodeType, docstring: object = None) -> str:
 
 
 def _names_in(code: types.CodeType) -> list[str]:
-    inner = (
-        name for value in code.co_consts if isinstance(value, types.CodeType) for name in _names_in(value)
-    )
-    return sorted({*code.co_names, *inner})
+    """Those of its globals and of the attributes that it takes."""
+    return sorted({name for part in _with_inner(code) for name in part.co_names})
+
+
+def _globals_in(code: types.CodeType) -> list[str]:
+    """Without the attributes: `x.size()` has nothing to do with a script's variable `size`."""
+    steps = (step for part in _with_inner(code) for step in dis.get_instructions(part))
+    return sorted({step.argval for step in steps if step.opname in _GLOBAL_LOADS})
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for value in code.co_consts:
+        if isinstance(value, types.CodeType):
+            yield from _with_inner(value)
 
 
 class Describer:
@@ -159,10 +172,10 @@ class Describer:
             # A decorator, around what may be the caller's function.
             bound = {name: value for name, value in bound.items() if isinstance(value, types.FunctionType)}
         else:
-            names = _names_in(code)
-            bound |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+            scope = function.__globals__
+            bound |= {name: scope[name] for name in _globals_in(code) if name in scope}
             bound |= {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
-            bound |= self._members(bound, names, set())
+            bound |= self._members(bound, _names_in(code), set())
         for name, value in bound.items():
             if value is not None and name != "__name__":
                 self.describe(value, f"{label}:{name}", self.globals)
