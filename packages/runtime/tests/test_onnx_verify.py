@@ -90,6 +90,7 @@ def test_a_half_model_is_checked_against_itself_in_fp32(tmp_path):
         ({"verify": [{"z": W}]}, r"has \['z'\], but the model's inputs are \['x'\]"),
         ({"verify": [{"x": W[:2, :3]}]}, r"the model takes \(rows, 16\)"),
         ({"verify": [{"x": W}]}, "outside dims"),
+        ({"verify": [{"x": [[1], [1, 2]]}]}, "is no array"),
         ({"verify": W}, "a list of inputs by name"),
         ({"tolerance": 0.1}, "give verify=True"),
         ({"verify": True, "tolerance": -1}, "a relative error"),

@@ -383,6 +383,8 @@ def test_what_an_engine_cannot_do_is_refused(function, words):
         (torch.ones(2, 3), {"axes": {"x": ["a", "b"]}}, r"dims=\{'a': \(min, opt, max\), 'b'"),
         (([torch.ones(2), torch.ones(3)],), BATCH, "say with axes= which inputs have a batch"),
         (torch.ones(2), {"verify": False}, "always checked"),
+        (torch.ones(2), {"verify": {"x": None}}, r"the model takes \(2\)"),
+        (torch.arange(2), {"verify": {"x": torch.full((2,), 1.5).bfloat16()}}, "int64 cannot represent"),
         (torch.ones(2), {"weights": "w.safetensors"}, "has its own weights"),
     ],
 )

@@ -1,26 +1,24 @@
 """The inputs on which an ONNX model's engine is checked: those of `verify=`, or made-up ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensoracle.core import ArgumentError, BuildError
+from tensoracle.core import BuildError
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaration import Profile
-from tensoracle.runtime.graphs.dims import format_axes
 from tensoracle.runtime.graphs.references import (
     Arrays,
     Reference,
     Shapes,
     at_bound,
     at_other_shapes,
-    holds,
     identify_arrays,
     resized,
 )
-from tensoracle.runtime.lossless import convert
+from tensoracle.runtime.graphs.verify_inputs import parse_verify
 from tensoracle.runtime.onnx_outline import Outline, Port
 
 
@@ -52,34 +50,7 @@ class Verification:
             {name: bounds for name, bounds in profile.items() if name not in self._values}
             for profile in profiles
         ]
-        listed = [] if verify is True else [verify] if isinstance(verify, Mapping) else verify
-        if not isinstance(listed, list | tuple) or not all(isinstance(inputs, Mapping) for inputs in listed):
-            raise ArgumentError(
-                f"verify is a {type(verify).__name__}; give True, or a list of inputs by name, as in [{{'x': x}}]"
-            )
-        self._given = [self._checked(index, inputs) for index, inputs in enumerate(listed)]
-
-    def _checked(self, index: int, inputs: Mapping[str, Any]) -> Arrays:
-        names = [port.name for port in self._ports]
-        if set(inputs) != set(names):
-            raise ArgumentError(f"verify[{index}] has {list(inputs)}, but the model's inputs are {names}")
-        arrays = {}
-        for port in self._ports:
-            label, given = f"verify[{index}][{port.name!r}]", inputs[port.name]
-            array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
-            fits = len(port.axes) == array.ndim and all(
-                isinstance(axis, str) or axis == size
-                for axis, size in zip(port.axes, array.shape, strict=True)
-            )
-            if not fits:
-                raise ArgumentError(
-                    f"{label} has the shape {array.shape}; the model takes {format_axes(port.axes)}"
-                )
-            arrays[port.name] = convert(array, numpy_dtype(port.dtype), label)
-        shapes = {name: array.shape for name, array in arrays.items()}
-        if not any(holds(profile, shapes) for profile in self._profiles):
-            raise ArgumentError(f"verify[{index}] has the shapes {shapes}, which are outside dims and inputs")
-        return arrays
+        self._given = parse_verify(verify, self._ports, self._profiles)
 
     def identify(self) -> object:
         return list(map(identify_arrays, self._given)) or "made-up inputs"

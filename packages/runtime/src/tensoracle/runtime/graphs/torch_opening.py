@@ -36,6 +36,8 @@ from tensoracle.runtime.graphs.torch_graph import TorchGraph
 from tensoracle.runtime.graphs.torch_identity import describe_tensors, identify_module
 from tensoracle.runtime.graphs.torch_replica import in_fp32, plain_inference, replicate
 from tensoracle.runtime.graphs.torch_structure import Structure, first_difference
+from tensoracle.runtime.graphs.verify_inputs import parse_verify
+from tensoracle.runtime.onnx_outline import Port
 from tensoracle.runtime.torch_arrays import to_array, to_tensor
 
 _log = logging.getLogger("tensoracle")
@@ -82,29 +84,9 @@ class OpenedModule(Graph):
             raise ArgumentError(
                 "a module's engine is always checked against it; loosen the check with tolerance="
             )
-        listed = (
-            [] if verify is None or verify is True else [verify] if isinstance(verify, Mapping) else verify
-        )
         example = self._graph._example
-        parsed: list[Arrays] = []
-        for index, inputs in enumerate(listed if isinstance(listed, list | tuple) else [listed]):
-            if not isinstance(inputs, Mapping) or set(inputs) != set(example):
-                raise ArgumentError(f"verify[{index}] must map the names {list(example)} to tensors")
-            arrays = {
-                name: to_array(torch.as_tensor(inputs[name])).astype(example[name].dtype) for name in example
-            }
-            sizes = [(self._axes[name], array.shape) for name, array in arrays.items()]
-            fits = all(
-                len(axes) == len(shape)
-                and all(isinstance(a, str) or a == b for a, b in zip(axes, shape, strict=True))
-                for axes, shape in sizes
-            )
-            if not fits or not any(holds(profile, _shapes(arrays)) for profile in self.profiles):
-                raise ArgumentError(
-                    f"verify[{index}] has the shapes {_shapes(arrays)}, which the engine will not take"
-                )
-            parsed.append(arrays)
-        return parsed
+        ports = [Port(name, array.dtype.name, tuple(self._axes[name])) for name, array in example.items()]
+        return parse_verify(verify, ports, self.profiles)
 
     def identify(self) -> Mapping[str, object]:
         if not self._facts:
