@@ -169,8 +169,10 @@ def test_what_is_no_file_is_refused(tmp_path):
         from_onnx(tmp_path / "m.onnx")
     os.mkfifo(tmp_path / "pipe")
     assert [refusal(path).kind for path in (tmp_path, tmp_path / "pipe")] == ["not_a_file"] * 2
-    with pytest.raises(ArgumentError):
+    with pytest.raises(ArgumentError, match="path is a NoneType"):
         from_onnx(None)
+    with pytest.raises(ArgumentError, match=r"^path is b'.{,40}; give the name"):
+        from_onnx(scaling(tmp_path / "m.onnx").read_bytes())
 
 
 def test_a_model_cut_off_anywhere_is_truncated(tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import enum
 import functools
 import json
 import logging
@@ -145,6 +146,7 @@ def test_the_encoding_that_stored_keys_were_made_from_stays():
     ("value", "message"),
     [
         (threading.Lock(), "is a lock"),
+        (enum.Enum("Kind", "A B"), "is a Enum"),
         (argparse.Namespace(inner=object()), r"value\.inner is a object"),
         (Path("config.json"), "list it in graph_files"),
     ],

@@ -101,7 +101,7 @@ class _Encoder:
         kind = type(value)
         if kind in (int, float, complex, range, slice):
             return {"$value": repr(value)}
-        if isinstance(value, enum.Enum) or hasattr(kind, "__members__"):
+        if isinstance(value, enum.Enum) or (hasattr(kind, "__members__") and not isinstance(value, type)):
             return {"$enum": f"{kind.__qualname__}.{value.name}", "value": self.encode(value.value, where)}
         if kind in (bytes, bytearray):
             return {"$bytes": _native.digest_bytes(value)}

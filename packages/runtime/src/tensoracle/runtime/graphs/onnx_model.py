@@ -2,6 +2,7 @@
 
 import logging
 import os
+import reprlib
 import resource
 import shutil
 import tempfile
@@ -27,6 +28,7 @@ from tensoracle.runtime.onnx_outline import Outline, is_placeholder, outline_of
 
 _log = logging.getLogger("tensoracle")
 _SPARE_DESCRIPTORS = 512
+_TAKES = "the name of an ONNX file, a ModelProto or torch's ONNXProgram"
 
 
 def _ties_placeholders(outline: Outline, profiles: Iterable[Profile]) -> bool:
@@ -227,9 +229,11 @@ def from_onnx(
         raise ArgumentError(
             "from_onnx takes an ONNX model; for a PyTorch module, call from_torch(module, example)"
         )
-    (name,) = path_list([path], "path")
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise ArgumentError(f"path is a {type(path).__name__}; give {_TAKES}")
+    (name,) = path_list(os.fsdecode(path), "path")
     if not name or "\0" in name:
-        raise ArgumentError(f"path is {name!r}; name an ONNX file")
+        raise ArgumentError(f"path is {reprlib.repr(path)}; give {_TAKES}")
     # Links stay as they are: external data is beside the link, as in the Hugging Face cache.
     files = model_files(Path(name).absolute())
     _allow_open_files(len(files))
