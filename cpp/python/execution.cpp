@@ -1,5 +1,6 @@
 // Execution: everything that happens in Python's world on each call.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -20,6 +21,16 @@ std::set<held_execution*>& live_executions() {
   static auto* const all = new std::set<held_execution*>;
   return *all;
 }
+
+// What a call holds from its start until it is collected.
+struct started_call {
+  started_call(nb::handle ndarray_type, int device) : arrays(ndarray_type, device) {}
+  started_call(const started_call&) = delete;
+
+  call_arrays arrays;
+  std::vector<tensoracle_binding> bindings;
+  nb::dict results;
+};
 
 // Threads may share it: a call keeps its state on the stack, and the core makes calls take turns.
 class held_execution {
@@ -72,14 +83,7 @@ class held_execution {
     const example like = survey(call, arrays);
     void* const on = reinterpret_cast<void*>(
         call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()))));
-    std::vector<tensoracle_binding> bindings = declared_;
-    for (size_t index = 0; index < input_count_; ++index) {
-      const tensor_slot& slot = slots_[index];
-      if (!arrays[index].is_valid()) continue;
-      if (cast)
-        arrays[index] = hooks_.attr("cast")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label);
-      call.borrow(arrays[index], slot, call_arrays::access::read, bindings[index]);
-    }
+    std::vector<tensoracle_binding> bindings = bind_inputs(call, arrays, cast);
     // The outputs' shapes are needed only to allocate them: the launch checks everything.
     bool allocates = false;
     for (size_t index = input_count_; index < slots_.size(); ++index)
@@ -88,21 +92,45 @@ class held_execution {
       with_backend([&] {
         detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
       });
-    nb::dict results;
-    for (size_t index = input_count_; index < slots_.size(); ++index) {
-      const bool given = arrays[index].is_valid();
-      if (!given && slots_[index].state) continue;
-      if (!given) arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
-      call.borrow(arrays[index], slots_[index],
-                  given ? call_arrays::access::write : call_arrays::access::write_new, bindings[index]);
-      results[slots_[index].name] = arrays[index];
-    }
+    nb::dict results = bind_outputs(call, like, arrays, bindings);
     with_backend([&] {
       detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
       call.finish();
     });
     remind_to_save();
     return results;
+  }
+
+  // Null if the call would have to wait. Its outputs are made while the GPU works.
+  std::unique_ptr<started_call> start(nb::handle inputs) {
+    const inside_gate gate;
+    std::vector<nb::object> arrays(slots_.size());
+    gather(inputs, true, arrays);
+    auto started = std::make_unique<started_call>(ndarray_type_, device_);
+    const example like = survey(started->arrays, arrays);
+    std::vector<tensoracle_binding>& bindings = started->bindings =
+        bind_inputs(started->arrays, arrays, false);
+    int32_t began = 0;
+    with_backend([&] {
+      detail::call(tensoracle_execution_start, handle(), bindings.data(), bindings.size(), &began);
+    });
+    if (!began) return nullptr;
+    started->results = bind_outputs(started->arrays, like, arrays, bindings);
+    return started;
+  }
+
+  bool wait(double seconds) {
+    int32_t finished = 0;
+    with_backend([&] { detail::call(tensoracle_execution_wait, handle(), seconds, &finished); });
+    return finished != 0;
+  }
+
+  nb::dict collect(const started_call& started) {
+    with_backend([&] {
+      detail::call(tensoracle_execution_collect, handle(), started.bindings.data(), started.bindings.size());
+    });
+    remind_to_save();
+    return started.results;
   }
 
   size_t warm_up() {
@@ -236,6 +264,34 @@ class held_execution {
     return like;
   }
 
+  std::vector<tensoracle_binding> bind_inputs(call_arrays& call, std::vector<nb::object>& arrays,
+                                              bool cast) const {
+    std::vector<tensoracle_binding> bindings = declared_;
+    for (size_t index = 0; index < input_count_; ++index) {
+      const tensor_slot& slot = slots_[index];
+      if (!arrays[index].is_valid()) continue;
+      if (cast)
+        arrays[index] = hooks_.attr("cast")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label);
+      call.borrow(arrays[index], slot, call_arrays::access::read, bindings[index]);
+    }
+    return bindings;
+  }
+
+  // Makes those that were not given, in the shapes that `bindings` has.
+  nb::dict bind_outputs(call_arrays& call, const example& like, std::vector<nb::object>& arrays,
+                        std::vector<tensoracle_binding>& bindings) {
+    nb::dict results;
+    for (size_t index = input_count_; index < slots_.size(); ++index) {
+      const bool given = arrays[index].is_valid();
+      if (!given && slots_[index].state) continue;
+      if (!given) arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
+      call.borrow(arrays[index], slots_[index],
+                  given ? call_arrays::access::write : call_arrays::access::write_new, bindings[index]);
+      results[slots_[index].name] = arrays[index];
+    }
+    return results;
+  }
+
   nb::object allocator_for(const example& like, size_t index) {
     if (allocator_type_.is(like.array.type()) && allocators_on_gpu_ == like.on_gpu &&
         allocators_[index].is_valid())
@@ -281,12 +337,17 @@ void close_live_executions() {
 
 const part executions([](nb::module_& m) {
   when_gate_shuts(close_live_executions);
+  nb::class_<started_call>(m, "StartedCall");
   nb::class_<held_execution>(m, "Execution", nb::is_weak_referenceable())
       .def(nb::init<const held_engine&, const held_activations*, int, bool, int, const std::string&,
                     const std::string&, nb::object>(),
            "engine"_a, "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "pad"_a,
            "state"_a, "hooks"_a)
       .def("run", &held_execution::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none(), "cast"_a)
+      .def("start", &held_execution::start, "inputs"_a,
+           nb::sig("def start(self, inputs: object) -> StartedCall | None"))
+      .def("wait", &held_execution::wait, "seconds"_a)
+      .def("collect", &held_execution::collect, "started"_a)
       .def("warm_up", &held_execution::warm_up)
       .def("reset", &held_execution::reset)
       .def("clear_shapes", &held_execution::clear_shapes)

@@ -208,6 +208,28 @@ tensoracle_status tensoracle_execution_launch(tensoracle_execution* execution,
   return guard(error, [&] { execution_of(execution).launch(bindings, count, stream); });
 }
 
+tensoracle_status tensoracle_execution_start(tensoracle_execution* execution, tensoracle_binding* bindings,
+                                             size_t count, int32_t* started, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(started, "started");
+    *started = execution_of(execution).start(bindings, count);
+  });
+}
+
+tensoracle_status tensoracle_execution_wait(tensoracle_execution* execution, double seconds,
+                                            int32_t* finished, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(finished, "finished");
+    *finished = execution_of(execution).wait(seconds);
+  });
+}
+
+tensoracle_status tensoracle_execution_collect(tensoracle_execution* execution,
+                                               const tensoracle_binding* bindings, size_t count,
+                                               tensoracle_error** error) {
+  return guard(error, [&] { execution_of(execution).collect(bindings, count); });
+}
+
 tensoracle_status tensoracle_execution_warm_up(tensoracle_execution* execution, size_t* left,
                                                tensoracle_error** error) {
   return guard(error, [&] {

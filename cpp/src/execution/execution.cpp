@@ -1,5 +1,7 @@
 #include "execution/execution.hpp"
 
+#include <chrono>
+
 #include "abi/structs.hpp"
 #include "execution/graphs/capture_lock.hpp"
 
@@ -18,7 +20,8 @@ void Execution::check_open() const {
   cuda::initialize();
 }
 
-Execution::Turn::Turn(Execution& execution) : execution_(execution), device_(execution.cuda_context_) {
+Execution::Turn::Turn(Execution& execution, bool waits)
+    : execution_(execution), device_(execution.cuda_context_) {
   CallQueue& queue = *execution.queue_;
   execution.check_open();
   CaptureLock::refuse_if_held();
@@ -29,7 +32,8 @@ Execution::Turn::Turn(Execution& execution) : execution_(execution), device_(exe
         "memory. A signal handler or a finaliser may only close it.",
         "busy");
   }
-  lock_ = std::unique_lock(queue.mutex);
+  lock_ = waits ? std::unique_lock(queue.mutex) : std::unique_lock(queue.mutex, std::try_to_lock);
+  if (!lock_) return;
   execution.check_open();
   if (execution.parts_->contexts.engine->spoiled) {
     throw Error(TENSORACLE_BAD_STATE,
@@ -39,6 +43,7 @@ Execution::Turn::Turn(Execution& execution) : execution_(execution), device_(exe
 }
 
 Execution::Turn::~Turn() {
+  if (!lock_) return;
   std::optional<KernelStore>& kernels = execution_.parts_->contexts.engine->kernels;
   if (kernels && kernels->take_reminder()) execution_.save_reminder_ = true;
   execution_.queue_->holder.store({}, std::memory_order_relaxed);
@@ -51,23 +56,55 @@ const tensoracle_binding* Execution::read_bindings(const tensoracle_binding* bin
   return bindings_.data();
 }
 
-void Execution::prepare(tensoracle_binding* bindings, size_t count, void* stream) {
-  const Turn turn(*this);
-  const size_t inputs = signature->input_count;
+// The outputs are only written, so their struct_size need not be set.
+const tensoracle_binding* Execution::read_inputs(const tensoracle_binding* bindings, size_t count) {
   if (count != signature->tensors.size()) read_bindings(bindings, count);
-  // The outputs are only written, so their struct_size need not be set.
-  read_structs(bindings, inputs, "bindings", bindings_);
-  const Layout& layout = turn->runner.prepare(bindings_.data(), static_cast<CUstream>(stream));
-  for (size_t index = inputs; index < count; ++index) {
+  read_structs(bindings, signature->input_count, "bindings", bindings_);
+  return bindings_.data();
+}
+
+void Execution::write_outputs(tensoracle_binding* bindings, const Layout& layout) const {
+  for (size_t index = signature->input_count; index < layout.tensors.size(); ++index) {
     tensoracle_binding* output = element(bindings, index, "bindings");
     std::memcpy(output, bindings, sizeof(size_t));
     write_struct(output, "bindings", layout.tensors[index]);
   }
 }
 
+void Execution::prepare(tensoracle_binding* bindings, size_t count, void* stream) {
+  const Turn turn(*this);
+  write_outputs(bindings, turn->runner.prepare(read_inputs(bindings, count), static_cast<CUstream>(stream)));
+}
+
 void Execution::launch(const tensoracle_binding* bindings, size_t count, void* stream) {
   const Turn turn(*this);
   turn->runner.launch(read_bindings(bindings, count), static_cast<CUstream>(stream));
+}
+
+bool Execution::start(tensoracle_binding* bindings, size_t count) {
+  const Turn turn(*this, false);
+  const Layout* const layout = turn ? turn->runner.start(read_inputs(bindings, count)) : nullptr;
+  if (layout) write_outputs(bindings, *layout);
+  return layout != nullptr;
+}
+
+// It takes no turn, so that it holds up no other call.
+bool Execution::wait(double seconds) const {
+  check_open();
+  const cuda::ContextScope device(cuda_context_);
+  const auto began = std::chrono::steady_clock::now();
+  CUresult result;
+  do {
+    result = TENSORACLE_CUDA_FUNCTION(cuStreamQuery)(stream());
+  } while (result == CUDA_ERROR_NOT_READY &&
+           std::chrono::steady_clock::now() - began < std::chrono::duration<double>(seconds));
+  if (result != CUDA_ERROR_NOT_READY) cuda::check(result, "cuStreamQuery");
+  return result == CUDA_SUCCESS;
+}
+
+void Execution::collect(const tensoracle_binding* bindings, size_t count) {
+  const Turn turn(*this);
+  turn->runner.collect(read_bindings(bindings, count));
 }
 
 size_t Execution::warm_up() {

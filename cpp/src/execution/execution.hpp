@@ -21,8 +21,10 @@ class Execution : public std::enable_shared_from_this<Execution> {
   // One call. It has the execution to itself, with the device current. Throws if the execution is closed.
   class Turn {
    public:
-    explicit Turn(Execution& execution);
+    // Unless it `waits` for other threads' calls, it may be false, and must then not be used.
+    explicit Turn(Execution& execution, bool waits = true);
     ~Turn();
+    explicit operator bool() const { return lock_.owns_lock(); }
     Parts* operator->() const { return execution_.parts_.get(); }
 
    private:
@@ -40,6 +42,10 @@ class Execution : public std::enable_shared_from_this<Execution> {
   // As tensoracle_execution_prepare and tensoracle_execution_launch.
   void prepare(tensoracle_binding* bindings, size_t count, void* stream);
   void launch(const tensoracle_binding* bindings, size_t count, void* stream);
+  // As tensoracle_execution_start, tensoracle_execution_wait and tensoracle_execution_collect.
+  bool start(tensoracle_binding* bindings, size_t count);
+  bool wait(double seconds) const;
+  void collect(const tensoracle_binding* bindings, size_t count);
 
   size_t warm_up();
 
@@ -53,6 +59,8 @@ class Execution : public std::enable_shared_from_this<Execution> {
 
  private:
   const tensoracle_binding* read_bindings(const tensoracle_binding* bindings, size_t count);
+  const tensoracle_binding* read_inputs(const tensoracle_binding* bindings, size_t count);
+  void write_outputs(tensoracle_binding* bindings, const Layout& layout) const;
 
   const std::weak_ptr<LoadedEngine> engine_;
   const CUcontext cuda_context_;

@@ -55,6 +55,7 @@ void Runner::pad_with(const Json& values) {
 }
 
 void Runner::forget_shapes() {
+  end_started_call();
   order_.wait_on_host();
   known_.clear();
 }
@@ -86,8 +87,7 @@ Runner::KnownShapes& Runner::find_shapes() {
   return known_.emplace(extents_, std::move(shapes)).first->second;
 }
 
-Runner::Call Runner::read_call(const tensoracle_binding* bindings, CUstream stream) {
-  refuse_capture(stream);
+bool Runner::read_extents(const tensoracle_binding* bindings, CUstream stream) {
   for (size_t index = 0; index < signature_.input_count; ++index) {
     const TensorSpec& tensor = signature_.tensors[index];
     const tensoracle_binding& input = bindings[index];
@@ -100,7 +100,13 @@ Runner::Call Runner::read_call(const tensoracle_binding* bindings, CUstream stre
       extents_[index].assign(input.shape, input.shape + input.rank);
     }
   }
-  const bool padded = padding_ && padding_->raise(extents_);
+  return padding_ && padding_->raise(extents_);
+}
+
+Runner::Call Runner::read_call(const tensoracle_binding* bindings, CUstream stream) {
+  refuse_capture(stream);
+  end_started_call();
+  const bool padded = read_extents(bindings, stream);
   state_.complete(extents_, bindings);
   KnownShapes& shapes = find_shapes();
   return {shapes, padded ? padding_->cut(shapes.layout) : shapes.layout};

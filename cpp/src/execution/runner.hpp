@@ -24,6 +24,9 @@ class Runner {
   const Layout& prepare(const tensoracle_binding* bindings, CUstream stream);
   // Says whether the call was a replay.
   bool launch(const tensoracle_binding* bindings, CUstream stream);
+  // As tensoracle_execution_start and tensoracle_execution_collect. It gives every tensor's shape, or null.
+  const Layout* start(const tensoracle_binding* inputs);
+  void collect(const tensoracle_binding* bindings);
   // As tensoracle_execution_warm_up and tensoracle_execution_reset.
   size_t warm_up_next();
   void reset_state() { state_.reset(); }
@@ -55,6 +58,8 @@ class Runner {
     bool padded() const { return &given != &shapes.layout; }
   };
 
+  // Sets extents_, and says whether it padded them.
+  bool read_extents(const tensoracle_binding* bindings, CUstream stream);
   Call read_call(const tensoracle_binding* bindings, CUstream stream);
   KnownShapes& find_shapes();
   Context& general_context(int profile);
@@ -66,6 +71,7 @@ class Runner {
   void place(const Layout& layout, const tensoracle_binding* bindings, bool all_staged);
   CUgraphExec choose_graph(const Call& call, const tensoracle_binding* bindings);
   void run_on_zeros(const Layout& layout, Context& context, Lane* lane);
+  void end_started_call();
 
   ContextPool& contexts_;
   const tensoracle_signature& signature_;
@@ -79,6 +85,10 @@ class Runner {
   std::vector<int> cold_;  // the profiles that are yet to be warmed up, largest last
   std::map<int, std::unique_ptr<Context>> general_;
   std::map<std::vector<Shape>, KnownShapes> known_;
+
+  const Layout* started_ = nullptr;  // that of the call to collect
+  std::vector<tensoracle_binding> started_bindings_;
+  bool unfinished_ = false;  // a started call may still be running, even if it failed
 
   std::vector<Shape> extents_;  // kept between calls so that a call allocates nothing
   uint64_t calls_ = 0, shapes_seen_ = 0, enqueues_ = 0, captures_ = 0;

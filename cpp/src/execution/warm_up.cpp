@@ -41,6 +41,7 @@ void Runner::run_on_zeros(const Layout& layout, Context& context, Lane* lane) {
 
 // The largest comes first, so that the buffers need not grow, and move, under the graphs of the others.
 size_t Runner::warm_up_next() {
+  end_started_call();
   state_.reset();
   if (cold_.empty()) return 0;
   const int profile = cold_.back();

@@ -290,6 +290,12 @@ CUresult cuStreamSynchronize(CUstream stream) CALL(needs_context,
   if (own.capture) return spoil(own);
   own.queue->run_until(own.queue->end());
   return CUDA_SUCCESS)
+// Each question lets one piece of work run.
+CUresult cuStreamQuery(CUstream stream) CALL(needs_context,
+  Queue& queue = *stream_of(stream).queue;
+  if (queue.waiting.empty()) return CUDA_SUCCESS;
+  queue.run_until(queue.done + 1);
+  return CUDA_ERROR_NOT_READY)
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) CALL(needs_context, return issue(stream, event->wait))
 
 CUresult cuEventCreate(CUevent* event, unsigned) CALL(needs_context, make(event))

@@ -46,6 +46,18 @@ def profiles(batches=(), lengths=(), most=(8, 64)):
 class Execution:
     def __init__(self, engine):
         self.engine, self.closed, self.busy = engine, False, threading.Lock()
+        self._native = self
+
+    def start(self, inputs):
+        self.engine.starters.append(threading.current_thread())
+        return inputs if self.engine.starts else None
+
+    def wait(self, seconds):
+        return self.engine.gate.wait(seconds)
+
+    def collect(self, started):
+        self.engine.collectors.append(threading.current_thread())
+        return self.run(started)
 
     def _check(self, shapes):
         def holds(bounds):
@@ -99,6 +111,7 @@ class Engine:
         self.batches, self.executions, self.buckets = [], [], self.profiles[1:]
         self.gate, self.entered = threading.Event(), threading.Semaphore(0)
         self.gate.set()
+        self.starts, self.starters, self.collectors = True, [], []
 
     @property
     def shapes(self):

@@ -14,6 +14,7 @@ from stand_in_engine import POISON, Engine, is_right, tokens
 
 from tensoracle.core import ArgumentError, ExecutionError, SignatureError, StateError
 from tensoracle.runtime import Batcher, QueueFullError, Range, RequestTimeoutError, TensorSpec
+from tensoracle.runtime.serving import scheduler
 
 PAD = {"ids": 0, "mask": 0}
 pytestmark = pytest.mark.timeout(60)
@@ -235,6 +236,62 @@ def test_tasks_are_answered_and_their_cancellation_frees_a_place(engine):
         asyncio.run(main(batcher))
 
 
+@pytest.mark.parametrize("starts", [True, False])
+def test_a_lone_caller_launches_its_own_request_unless_that_would_wait(engine, starts, monkeypatch):
+    monkeypatch.setattr(scheduler, "_WATCH_SECONDS", 30)
+    engine.starts, request, this = starts, tokens(3, 9), threading.current_thread()
+    with Batcher(engine, pad=PAD) as batcher:
+        # A thread of the batcher's may be the quicker now and then.
+        for _ in range(20):
+            assert is_right(asyncio.run(batcher.run(request)), request)
+            assert is_right(batcher.submit(request).result(10), request)
+    assert (set(engine.starters), len(engine.starters) > 20) == ({this}, True)
+    assert engine.collectors == (engine.starters if starts else [])
+
+
+def test_a_slow_lone_request_holds_up_neither_its_loop_nor_its_timeout(engine):
+    async def main():
+        task = asyncio.create_task(batcher.run(tokens(1, 4)))
+        await asyncio.sleep(0.05)
+        assert not task.done()
+        engine.gate.set()
+        assert is_right(await task, tokens(1, 4))
+
+    with Batcher(engine, pad=PAD) as batcher:
+        engine.gate.clear()
+        asyncio.run(main())
+        engine.gate.clear()
+        future = batcher.submit(tokens(1, 4))
+        with pytest.raises(TimeoutError):
+            future.result(0.001)
+        engine.gate.set()
+        assert is_right(future.result(10), tokens(1, 4))
+    assert threading.current_thread() not in engine.collectors
+
+
+@pytest.mark.parametrize("end", ["close", "swap", "cancel"])
+def test_a_started_request_is_finished_while_its_loop_is_kept_from_it(engine, end):
+    async def main():
+        task = asyncio.create_task(batcher.run(tokens(1, 4)))
+        await asyncio.sleep(0)
+        {"close": batcher.close, "swap": lambda: batcher.swap(Engine()), "cancel": task.cancel}[end]()
+        (outcome,) = await asyncio.gather(task, return_exceptions=True)
+        assert task.cancelled() if end == "cancel" else is_right(outcome, tokens(1, 4))
+
+    with Batcher(engine, pad=PAD) as batcher:
+        asyncio.run(main())
+    assert (batcher.statistics.completed, all(one.closed for one in engine.executions)) == (1, True)
+
+
+def test_tasks_that_call_a_quick_engine_take_turns_and_are_batched(engine):
+    async def main():
+        await asyncio.gather(*[batcher.run(tokens(1, 4)) for _ in range(64)])
+
+    with Batcher(engine, pad=PAD) as batcher:
+        asyncio.run(main())
+    assert len(engine.batches) < 32
+
+
 def test_close_finishes_what_was_accepted_and_refuses_more(engine):
     batcher = Batcher(engine, pad=PAD)
     occupy(batcher, engine)
@@ -331,6 +388,10 @@ def test_it_drives_real_executions(run_affine):
         requests = [random_rows(1 + seed % 3, seed) for seed in range(200)]
         futures = [batcher.submit({"x": x}) for x in requests]
         assert all(np.allclose(future.result()["y"], 2 * x + 1, atol=1e-6) for future, x in zip(futures, requests))
+        import asyncio
+        for x in requests[:40]:
+            assert np.allclose(asyncio.run(batcher.run({"x": x}))["y"], 2 * x + 1, atol=1e-6)
+            assert np.allclose(batcher.submit({"x": x}).result(20)["y"], 2 * x + 1, atol=1e-6)
         # The process ends with it open, and at work.
         batcher.submit({"x": requests[0]})
         """

@@ -61,7 +61,8 @@ def test_threads_and_tasks_get_their_own_rows_at_their_own_lengths(ranges):
             map(is_right, pool.map(lambda request: batcher.submit(request).result(), requests), requests)
         )
         assert all(map(is_right, asyncio.run(gather()), requests))
-    assert sum(batcher.statistics.batch_sizes.values()) < 1000
+        assert all(is_right(asyncio.run(batcher.run(request)), request) for request in requests[:100])
+    assert sum(batcher.statistics.batch_sizes.values()) < 1100
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy", "jax.numpy"])

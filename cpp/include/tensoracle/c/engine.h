@@ -110,6 +110,24 @@ TENSORACLE_API tensoracle_status tensoracle_execution_launch(tensoracle_executio
                                                              const tensoracle_binding* bindings, size_t count,
                                                              void* stream, tensoracle_error** error);
 
+/* A call on host memory in two halves, for an event loop. This copies the inputs, replays their shapes' graph
+ * on the execution's stream, and fills in the outputs as prepare does. It never compiles, captures or waits:
+ * it sets `started` to 0 and does nothing if the call would, if an input is on the GPU, if the execution
+ * keeps state, or if an earlier one is yet to be collected. Launch it then. A prepare, launch or warm-up
+ * drops a started call. */
+TENSORACLE_API tensoracle_status tensoracle_execution_start(tensoracle_execution* execution,
+                                                            tensoracle_binding* bindings, size_t count,
+                                                            int32_t* started, tensoracle_error** error);
+/* Says whether the execution's stream has finished. It keeps this thread busy for up to `seconds` until it
+ * has. */
+TENSORACLE_API tensoracle_status tensoracle_execution_wait(tensoracle_execution* execution, double seconds,
+                                                           int32_t* finished, tensoracle_error** error);
+/* Waits for the started call, and writes its outputs. `bindings` are start's, with host memory for each
+ * output. */
+TENSORACLE_API tensoracle_status tensoracle_execution_collect(tensoracle_execution* execution,
+                                                              const tensoracle_binding* bindings,
+                                                              size_t count, tensoracle_error** error);
+
 /* Compiles, runs on zeros and captures one more profile, at its optimum, and gives the number that are left.
  * Call it until none is; it then saves the kernels. It resets the state. */
 TENSORACLE_API tensoracle_status tensoracle_execution_warm_up(tensoracle_execution* execution, size_t* left,

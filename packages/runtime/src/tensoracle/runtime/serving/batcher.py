@@ -1,6 +1,8 @@
 """Joins the requests of many callers into batches."""
 
+import contextlib
 import numbers
+import time
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -29,8 +31,16 @@ class _Ticket(Future[Results]):
         return True
 
     def result(self, timeout: float | None = None) -> Results:
-        if timeout is None and (request := self.request()) is not None:
-            self.scheduler.run_if_alone(request)
+        if (request := self.request()) is not None:
+            if timeout is None:
+                self.scheduler.run_if_alone(request)
+            elif timeout > 0:
+                deadline = time.monotonic() + timeout
+                with contextlib.closing(self.scheduler.watch_if_alone(request)) as turns:
+                    for _ in turns:
+                        if time.monotonic() >= deadline:
+                            break
+                timeout = deadline - time.monotonic()
         return super().result(timeout)
 
 
@@ -97,6 +107,9 @@ class Batcher:
         future: asyncio.Future[Results] = asyncio.get_running_loop().create_future()
         request = self._add(inputs, timeout, future)
         try:
+            with contextlib.closing(self._scheduler.watch_if_alone(request)) as turns:
+                for _ in turns:
+                    await asyncio.sleep(0)
             return await future
         except asyncio.CancelledError:
             self._scheduler.withdraw(request)

@@ -22,13 +22,13 @@ def _settle(pairs: Iterable[tuple[Any, Answer]]) -> None:
             (future.set_exception if isinstance(answer, BaseException) else future.set_result)(answer)
 
 
-def deliver(requests: Iterable[Request], answers: Iterable[Answer]) -> None:
-    """Each event loop is woken once, however many of the requests are its own."""
+def deliver(requests: Iterable[Request], answers: Iterable[Answer], *, by_caller: bool = False) -> None:
+    """Each event loop is woken once, however many of the requests are its own, or not at all `by_caller`."""
     by_loop: dict[Any, list[tuple[Any, Answer]]] = {}
     for request, answer in zip(requests, answers, strict=True):
         future, request.future = request.future, None
         if future is not None:
-            loop = None if isinstance(future, Future) else future.get_loop()
+            loop = None if by_caller or isinstance(future, Future) else future.get_loop()
             by_loop.setdefault(loop, []).append((future, answer))
     for loop, pairs in by_loop.items():
         if loop is None:

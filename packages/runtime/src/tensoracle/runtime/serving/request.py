@@ -1,6 +1,6 @@
 """One caller's request, from its acceptance to its answer."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -38,3 +38,7 @@ class Request:
     """Its place in the order of arrival."""
     future: "Future[Results] | asyncio.Future[Results] | None" = None
     """None once it is answered, so that the two do not keep each other alive."""
+
+
+def rows_of(batch: Iterable[Request]) -> int:
+    return sum([request.route.rows for request in batch])

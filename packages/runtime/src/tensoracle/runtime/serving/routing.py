@@ -41,6 +41,10 @@ class Route:
     def size_for(self, rows: int) -> int:
         return next(size for size in self.sizes if size >= rows)
 
+    def fills(self, size: int) -> bool:
+        """Whether the request is a batch of that size as it stands."""
+        return self.rows == size and not self.is_padded
+
 
 def _step(size: int, low: int, high: int) -> int:
     """The next power of two, within a range. TensorRT-RTX compiles for each shape, so there must be few."""

@@ -1,20 +1,24 @@
 """The threads of a Batcher, and when they start a batch."""
 
+import contextlib
+import math
 import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensoracle.core import StateError
+from tensoracle.core import StateError, TensoracleError, _native
 from tensoracle.runtime.execution import Execution
 from tensoracle.runtime.serving.delivery import Answer, deliver, still_wanted
-from tensoracle.runtime.serving.request import QueueFullError, Request, RequestTimeoutError
+from tensoracle.runtime.serving.request import QueueFullError, Request, RequestTimeoutError, rows_of
 from tensoracle.runtime.serving.served_engine import EXECUTIONS, ServedEngine
 from tensoracle.runtime.serving.waiting import Waiting
 
 _ENDS = ("completed", "failed", "cancelled", "timed_out", "refused")
+# How long a caller looks after its lone request, and how long it waits for the GPU before it lets others work.
+_WATCH_SECONDS, _GLANCE_SECONDS = 5e-3, 50e-6
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,15 @@ class BatcherStatistics:
     """The share of the batches' input elements that no caller sent."""
 
 
+@dataclass(eq=False)
+class _Batch:
+    """Requests that have left the queue, and the execution that they hold."""
+
+    requests: list[Request]
+    execution: Execution
+    started: _native.StartedCall | None = None
+
+
 def _restored(request: Request, answer: Answer) -> Answer:
     if request.restore is None or isinstance(answer, BaseException):
         return answer
@@ -43,9 +56,11 @@ def _restored(request: Request, answer: Answer) -> Answer:
         return error
 
 
-def _answers(batch: Sequence[Request], execution: Execution) -> list[Answer]:
+def _answers(
+    batch: Sequence[Request], execution: Execution, started: _native.StartedCall | None = None
+) -> list[Answer]:
     try:
-        return list(batch[0].served.run(batch, execution))
+        return list(batch[0].served.run(batch, execution, started))
     except Exception as error:
         if len(batch) == 1:
             return [error]
@@ -63,6 +78,9 @@ class Scheduler:
         self._work, self._drained = threading.Condition(self._lock), threading.Condition(self._lock)
         self._waiting = Waiting()
         self._running = 0
+        # The batch that a caller has started, and when a thread of these takes it over.
+        self._watched: _Batch | None = None
+        self._watched_until = math.inf
         self._closed = False
         self._counts: Counter[str] = Counter()
         self._batch_sizes: Counter[int] = Counter()
@@ -127,16 +145,16 @@ class Scheduler:
         elif self._may_start():
             self._work.notify()
 
-    def _start(self) -> tuple[list[Request], Execution]:
+    def _start(self) -> _Batch:
         batch = self._waiting.take_batch()
         self._running += 1
         if self._may_start() or self._waiting.next_deadline() is not None:
             self._work.notify()
-        return batch, batch[0].served.idle.pop()
+        return _Batch(batch, batch[0].served.idle.pop())
 
     def _count(self, batch: Sequence[Request], answers: Sequence[Answer]) -> None:
         counts, route = self._counts, batch[0].route
-        rows = sum([request.route.rows for request in batch])
+        rows = rows_of(batch)
         failed = sum([isinstance(answer, BaseException) for answer in answers])
         self._batch_sizes[rows] += 1
         counts["completed"] += len(batch) - failed
@@ -144,11 +162,12 @@ class Scheduler:
         counts["sent"] += sum([request.route.elements for request in batch])
         counts["run"] += route.size_for(rows) * route.padded_row_elements
 
-    def _run(self, taken: list[Request], execution: Execution) -> None:
+    def _run(self, work: _Batch, *, by_caller: bool = False) -> None:
+        taken, execution = work.requests, work.execution
         served, batch = taken[0].served, [request for request in taken if still_wanted(request)]
         answers: list[Answer] = []
         try:
-            answers = list(map(_restored, batch, _answers(batch, execution))) if batch else []
+            answers = list(map(_restored, batch, _answers(batch, execution, work.started))) if batch else []
         except BaseException as error:
             # Ctrl-C, on a caller's thread.
             answers = [error] * len(batch)
@@ -161,19 +180,60 @@ class Scheduler:
                 if batch:
                     self._count(batch, answers)
                 self._release(served, len(taken))
-            deliver(batch, answers)
+            deliver(batch, answers, by_caller=by_caller)
+
+    def _start_if_alone(self, request: Request, *, watched: bool) -> _Batch | None:
+        if self._running or os.getpid() != self._process:
+            return None
+        with self._lock:
+            if self._running or len(self._waiting) != 1 or self._waiting.oldest() is not request:
+                return None
+            if (deadline := self._waiting.next_deadline()) is not None and deadline <= time.monotonic():
+                return None
+            work = self._start()
+            self._watched = work if watched else None
+            return work
 
     def run_if_alone(self, request: Request) -> None:
         """On the thread that is about to wait for it, which saves waking two threads in turn."""
-        if self._running or os.getpid() != self._process:
+        if work := self._start_if_alone(request, watched=False):
+            self._run(work, by_caller=True)
+
+    def watch_if_alone(self, request: Request) -> Generator[None, None, None]:
+        """`run_if_alone`, for a caller that must not be held up: it yields while the GPU works.
+
+        If that takes long, or the caller closes it or does not come back, one of the threads finishes the request.
+        """
+        if (work := self._start_if_alone(request, watched=True)) is None:
             return
+        try:
+            # The thread that takes it over meets the error again, and reports it.
+            with contextlib.suppress(TensoracleError):
+                work.started = request.served.start(work.requests, work.execution)
+                if not work.started:
+                    return
+                self._hand_over(work, _WATCH_SECONDS)
+                # Always once, or a task that calls a quick engine again and again would keep its loop to itself.
+                yield
+                while self._watched is work and not work.execution._native.wait(_GLANCE_SECONDS):
+                    yield
+                if self._take_watched(work):
+                    self._run(work, by_caller=True)
+        finally:
+            self._hand_over(work, 0)
+
+    def _hand_over(self, work: _Batch, seconds: float) -> None:
         with self._lock:
-            if self._running or len(self._waiting) != 1 or self._waiting.oldest() is not request:
-                return
-            if (deadline := self._waiting.next_deadline()) is not None and deadline <= time.monotonic():
-                return
-            started = self._start()
-        self._run(*started)
+            if self._watched is work:
+                self._watched_until = time.monotonic() + seconds
+                self._work.notify()
+
+    def _take_watched(self, work: _Batch | None) -> _Batch | None:
+        with self._lock:
+            if self._watched is not work:
+                return None
+            self._watched, self._watched_until = None, math.inf
+            return work
 
     def _serve(self) -> None:
         while self._serve_once():
@@ -182,17 +242,21 @@ class Scheduler:
     def _serve_once(self) -> bool:
         """A function of its own, so that an idle thread holds no request."""
         with self._lock:
-            while not (expired := self._waiting.take_expired(time.monotonic())) and not self._may_start():
-                if self._closed and not self._waiting:
+            while True:
+                now = time.monotonic()
+                expired, is_due = self._waiting.take_expired(now), self._watched_until <= now
+                if expired or is_due or self._may_start():
+                    break
+                if self._closed and not self._waiting and not self._watched:
                     return False
-                deadline = self._waiting.next_deadline()
-                self._work.wait(None if deadline is None else min(deadline - time.monotonic(), 3600))
+                deadline = min(self._waiting.next_deadline() or math.inf, self._watched_until)
+                self._work.wait(None if deadline == math.inf else min(deadline - now, 3600))
             for request in expired:
                 self._counts["timed_out"] += 1
                 self._release(request.served, 1)
-            started = None if expired else self._start()
-        if started is not None:
-            self._run(*started)
+            work = None if expired else self._take_watched(self._watched) if is_due else self._start()
+        if work:
+            self._run(work)
         else:
             expired = [request for request in expired if still_wanted(request)]
             deliver(

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensoracle.core import ArgumentError, SignatureError
+from tensoracle.core import ArgumentError, SignatureError, _native
 from tensoracle.runtime.declaration import Shape
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.execution import Execution
 from tensoracle.runtime.serving.array_kinds import to_numpy
-from tensoracle.runtime.serving.request import Request, Results
+from tensoracle.runtime.serving.request import Request, Results, rows_of
 from tensoracle.runtime.serving.routing import Route, Router
 
 # One batch is copied in or out while the other has the GPU.
@@ -25,6 +25,10 @@ def _copy(array: NDArray[Any]) -> NDArray[Any]:
     if array.size <= 500 or array.nbytes > 1 << 17:
         return array.copy()
     return np.ndarray(array.shape, array.dtype, bytearray(array.tobytes()))
+
+
+def _size(batch: Sequence[Request]) -> int:
+    return batch[0].route.size_for(rows_of(batch))
 
 
 class ServedEngine:
@@ -87,8 +91,10 @@ class ServedEngine:
         shared = [arrays[name].tobytes() for name in self._router.shared]
         return Request(self, arrays, route, (self, route.group, *shared), restore)
 
-    def _join(self, batch: Sequence[Request], rows: int, size: int) -> dict[str, NDArray[Any]]:
-        joined = dict(batch[0].arrays)
+    def _join(self, batch: Sequence[Request], size: int) -> dict[str, NDArray[Any]]:
+        if batch[0].route.fills(size):
+            return batch[0].arrays
+        joined, rows = dict(batch[0].arrays), rows_of(batch)
         is_padded = any(request.route.is_padded for request in batch)
         for name, row in batch[0].route.padded.items():
             array = joined[name] = np.empty((size, *row), self._dtypes[name])
@@ -118,18 +124,21 @@ class ServedEngine:
             self._cuts[key] = cut
         return cut
 
-    def run(self, batch: Sequence[Request], execution: Execution) -> list[Results]:
-        first = batch[0].route
-        rows = sum([request.route.rows for request in batch])
-        size = first.size_for(rows)
-        whole = first.rows == size and not first.is_padded
-        outputs = execution.run(batch[0].arrays if whole else self._join(batch, rows, size))
+    def start(self, batch: Sequence[Request], execution: Execution) -> _native.StartedCall | None:
+        """Never waits. None if the execution has yet to compile or capture for this batch."""
+        return execution._native.start(self._join(batch, _size(batch)))
+
+    def run(
+        self, batch: Sequence[Request], execution: Execution, started: _native.StartedCall | None = None
+    ) -> list[Results]:
+        size = _size(batch)
+        outputs = execution._native.collect(started) if started else execution.run(self._join(batch, size))
         for name, output in outputs.items():
             if len(output) != size:
                 raise SignatureError(
                     f"a batch of {size} rows gave {len(output)} in output {name!r}, so they cannot be shared out"
                 )
-        if whole:
+        if batch[0].route.fills(size):
             return [outputs]
         results, start = [], 0
         for request in batch:
