@@ -96,6 +96,14 @@ def layered(overflow_at=None, slow_at=None, rows=4):
     return graph
 
 
+def fused_pair_loses_its_sign(model):
+    outputs = {output.name for output in model.graph.output}
+    sines = {node.output[0] for node in model.graph.node if node.op_type == "Sin"} - outputs
+    for node in model.graph.node:
+        if node.op_type == "Neg" and node.input[0] in sines:
+            node.op_type = "Identity"
+
+
 class NumpyEngine:
     """The onnx package's evaluator, which computes in fp16 where the model says so. `spoil(model)` adds a fault."""
 

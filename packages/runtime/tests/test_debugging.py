@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import tensoracle, weights, written
-from planted_models import TRIU, NumpyEngine, X, layered, numpy_runner, residual
+from planted_models import TRIU, NumpyEngine, X, fused_pair_loses_its_sign, layered, numpy_runner, residual
 from safetensors.numpy import load_file
 
 from tensoracle.core import ArgumentError, NoGpuError, SampleCheckError, describe_gpu
@@ -42,14 +42,6 @@ def lower_for_upper(model):
     for node in model.graph.node:
         if node.op_type == "Trilu":
             node.attribute.append(onnx.helper.make_attribute("upper", 0))
-
-
-def fused_pair_loses_its_sign(model):
-    outputs = {output.name for output in model.graph.output}
-    sines = {node.output[0] for node in model.graph.node if node.op_type == "Sin"} - outputs
-    for node in model.graph.node:
-        if node.op_type == "Neg" and node.input[0] in sines:
-            node.op_type = "Identity"
 
 
 def test_a_sound_model_is_sound_although_its_mask_is_beyond_fp16(engines, tmp_path):

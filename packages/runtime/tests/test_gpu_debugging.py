@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import tensoracle
-from planted_models import TRIU, WIDTH, X, layered, plant_overflow, residual
+from planted_models import TRIU, WIDTH, X, fused_pair_loses_its_sign, layered, plant_overflow, residual
 
 from tensoracle.core import SampleCheckError
 from tensoracle.runtime import Buckets, compile_module, debug, from_onnx, from_torch, open_engine
+from tensoracle.runtime.debugging import subjects
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +55,33 @@ def test_triu_pos_in_a_larger_model_is_tensorrts_fault(tmp_path, dtype):
     assert (fault.kind, fault.node, found.cure) == ("operator", "/block6/upper", None)
     result = tensoracle("build", fault.files[0], "--verify", fault.files[1])
     assert (result.status, "gives wrong answers" in result.err) == (1, True), result.err
+
+
+def test_drift_is_told_from_overflow_and_cured(tmp_path):
+    found = debug(from_onnx(residual(tmp_path / "m.onnx", {5: "drift"}), dtype="float16"), X)
+    print(found)
+    assert [(fault.kind, fault.module) for fault in found.faults] == [("drift", "block5")]
+    assert (found.cure.nodes < found.nodes / 10, found.cure.error < 0.01) == (True, True)
+
+
+def test_a_fault_that_marking_hides_is_found_by_cutting(tmp_path, monkeypatch):
+    """The fault is put into each model on its way to TensorRT, which builds and runs every cut."""
+    parse, outputs = subjects.parse_model, []
+
+    def parse_spoilt(network, path, source):
+        model, spoilt = onnx.load(path), tmp_path / "spoilt.onnx"
+        fused_pair_loses_its_sign(model)
+        onnx.save(model, spoilt)
+        outputs.append(len(model.graph.output))
+        return parse(network, spoilt, source)
+
+    monkeypatch.setattr(subjects, "parse_model", parse_spoilt)
+    found = debug(from_onnx(residual(tmp_path / "m.onnx", {7: "pair"})), X, fault_dir=tmp_path)
+    print(found)
+    (fault,) = found.faults
+    assert (fault.kind, fault.node, fault.hidden) == ("operator", "/block7/r", True)
+    assert [node.op_type for node in onnx.load(fault.files[0]).graph.node] == ["Sin", "Neg"]
+    assert sum(count > 1 for count in outputs) == 1
 
 
 def test_an_overflow_in_a_graph_function_is_found_by_its_layers_name():
