@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import resource
 import statistics
 import tempfile
@@ -55,6 +56,18 @@ def _threads(
     for thread in threads:
         thread.join()
     return rate, answers
+
+
+def _threads_on_one_core(
+    batcher: Batcher, requests: Sequence[Arrays], callers: int, seconds: float
+) -> tuple[float, Answers]:
+    """New threads inherit this one's cores. The batcher's own keep them all."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        return _threads(batcher, requests, callers, seconds)
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def _tasks(
@@ -114,10 +127,10 @@ def measure(folder: Path, seconds: float) -> dict[str, Any]:
             "rows_a_second_by_hand": round(by_hand := _by_hand(execution, batch, seconds)),
             "least_distance_between_rows": float(distances[distances > 0].min()),
         }
-        for load in (_tasks, _threads):
+        for load in (_tasks, _threads, _threads_on_one_core):
             for callers in (256, 2560):
                 rate, answers = load(batcher, requests, callers, seconds)
-                result[f"{callers} {load.__name__[1:]}"] = {
+                result[f"{callers} {load.__name__[1:].replace('_', ' ')}"] = {
                     "rows_a_second": round(rate),
                     "share_of_by_hand": round(rate / by_hand, 3),
                     "largest_error": max(

@@ -116,9 +116,10 @@ def test_auto_cures_a_module(architecture, torch):
 
 
 def test_a_planted_slow_layer_tops_the_profile(tmp_path):
-    inputs = {"x": np.tile(X["x"], (512, 1))}
-    open_engine(layered(rows=2048), name="plain").close()
-    with open_engine(layered(slow_at=5, rows=-1), name="slow", dims={"batch": (1, 2048, 2048)}) as engine:
+    # So large that the turns of other processes on the GPU do not outweigh it.
+    inputs = {"x": np.tile(X["x"], (4096, 1))}
+    open_engine(layered(rows=16384), name="plain").close()
+    with open_engine(layered(slow_at=5, rows=-1), name="slow", dims={"batch": (1, 16384, 16384)}) as engine:
         with engine.create_execution() as execution:
             before = execution.run(inputs)["y"]
             profile = execution.profile(inputs)
@@ -131,7 +132,7 @@ def test_a_planted_slow_layer_tops_the_profile(tmp_path):
     assert ("slow" in top.nodes, top.kind, profile.replayed) == (True, "matrix product", True)
     assert (top.outputs[0].dtype, top.outputs[0].shape[-1]) == ("float16", 4096)
     result = tensoracle(
-        "bench", "slow", "--against", "plain", "--shapes", f"x:2048x{WIDTH}", "--trace", tmp_path / "t.json"
+        "bench", "slow", "--against", "plain", "--shapes", f"x:16384x{WIDTH}", "--trace", tmp_path / "t.json"
     )
     print(result.out)
     assert "slow" in result.out.split("made of\n")[1].splitlines()[0]
