@@ -123,7 +123,7 @@ def test_a_kernel_that_is_wrong_only_in_fp16_is_tensorrts_fault_and_is_cured(eng
 def test_the_engine_under_test_is_in_the_form_that_the_user_gets(engines, tmp_path):
     def spoil(model):
         for node in model.graph.node:
-            if node.op_type == "Gelu" and "Reshape" in node.input[0]:
+            if node.op_type == "Sigmoid":
                 node.op_type = "Cos"
                 del node.attribute[:]
 

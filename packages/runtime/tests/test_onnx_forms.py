@@ -1,11 +1,15 @@
 """The forms of a 16-bit graph. onnxruntime tells whether each computes what the fp32 model does."""
 
+import math
+
 import numpy as np
+import onnx.reference
+import onnx_ir as ir
 import pytest
 from onnx_models import relative_error, weights, written
 
 from tensoracle.convert.onnx import cut_at, load_model, reference_session, reform, rewrite
-from tensoracle.runtime import build_engine, from_onnx
+from tensoracle.runtime import Buckets, build_engine, from_onnx, open_engine
 from tensoracle.runtime.graphs.formed import FORMS
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -188,6 +192,101 @@ def test_each_form_of_a_feed_forward_layer_gives_its_answer(tmp_path, form):
     }"""
     model = formed(written(tmp_path / "m.onnx", text, **CONSTANTS), form, inputs={"x": X})
     assert any(node.op_type == "Reshape" for node in model.graph) == (form in ("default", "fp32_sums"))
+
+
+def count(model, operator):
+    return sum(node.op_type == operator for node in model.graph)
+
+
+@pytest.mark.parametrize("shape", ["1,?,8", "1,1,?,8"])
+def test_a_gelu_without_erf_is_nearer_the_exact_one_than_fp16s_own_at_every_number(tmp_path, shape):
+    text = f"""<ir_version: 10, opset_import: ["" : 20]>
+    g (float16[{shape}] x) => (float16[{shape}] y) {{ p = MatMul(x, w)  y = Gelu(p) }}"""
+    model = load_model(written(tmp_path / "m.onnx", text, w=np.eye(8, dtype=np.float16)))
+    rewrite(model)
+    reform(model, "default")
+    assert count(model, "Gelu") == 0
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    x = x[np.isfinite(x)]
+    erf = np.vectorize(math.erf)(x.astype(float) / math.sqrt(2))
+    exact = x.astype(float) / 2 * (1 + erf)
+    with np.errstate(all="ignore"):
+        # This evaluator rounds to fp16 after each operator.
+        evaluator = onnx.reference.ReferenceEvaluator(ir.to_proto(model))
+        found = evaluator.run(None, {"x": x.reshape([1] * shape.count("1") + [-1, 8])})[0].ravel()
+    np.testing.assert_allclose(found, exact, rtol=2e-3, atol=2e-4)
+    own, usual = x / 2 * (1 + erf.astype(np.float16)), (x < -0.5) & (x > -6)
+    assert np.linalg.norm((found - exact)[usual]) < np.linalg.norm((own - exact)[usual])
+
+
+def test_a_gelu_with_tanh_stays_as_it_is(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 20]>
+    g (float[3,5,64] x) => (float[3,5,64] y) { p = MatMul(x, wq)  y = Gelu<approximate="tanh">(p) }"""
+    assert count(formed(written(tmp_path / "m.onnx", text, wq=CONSTANTS["wq"]), inputs={"x": X}), "Gelu") == 1
+
+
+def long_layer(folder, rows, terms, results=64, opset=14):
+    text = f"""<ir_version: 10, opset_import: ["" : {opset}]>
+    g (float[{rows},{terms}] x) => (float[{rows},{results}] y) {{ p = MatMul(x, w)  y = Add(p, b) }}"""
+    return written(folder / "m.onnx", text, w=weights(terms, results), b=weights(results))
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "settings", "parts"),
+    [
+        ("2,5", 3072, {}, 6),
+        ("2,5", 2816, {}, 4),
+        ("2,200", 3072, {}, 2),
+        ("batch,length", 1536, {}, 2),
+        ("2,5", 1540, {}, 1),
+        ("2,5", 1024, {}, 1),
+        ("2,5", 1536, {"results": 768}, 1),
+        ("2,5", 1536, {"opset": 13}, 1),
+        ("10", 1536, {}, 1),
+    ],
+)
+def test_long_sums_are_split_into_more_parts_for_few_rows(tmp_path, rows, terms, settings, parts):
+    shape = [int(size) if size.isdigit() else 3 for size in rows.split(",")]
+    model = formed(
+        long_layer(tmp_path, rows, terms, **settings), inputs={"x": weights(*shape, terms, scale=1)}
+    )
+    (product,) = (node for node in model.graph if node.op_type == "MatMul")
+    assert product.inputs[1].shape[-2] == terms // parts
+
+
+@pytest.mark.parametrize(
+    ("dtype", "form", "accumulate"),
+    [("bfloat16", "default", None), ("float16", "default", "float32"), ("float16", "fp32_sums", None)],
+)
+def test_sums_in_fp32_are_not_split(tmp_path, dtype, form, accumulate):
+    model = load_model(long_layer(tmp_path, "2,5", 3072))
+    rewrite(model, dtype=dtype)
+    reform(model, form, accumulate=accumulate)
+    assert count(model, "Slice") == 0
+
+
+@pytest.mark.gpu
+def test_split_sums_run_in_buckets_between_them_and_with_no_rows(tmp_path):
+    path, dims = long_layer(tmp_path, "batch,length", 1536), {"batch": Buckets(1, 4), "length": (0, 8, 16)}
+    with (
+        open_engine(from_onnx(path, dtype="float16"), name="m", dims=dims) as engine,
+        reference_session(load_model(path)) as source,
+    ):
+        for shape in [(1, 8), (4, 16), (3, 5)]:
+            inputs = {"x": weights(*shape, 1536, scale=1)}
+            assert relative_error(engine(inputs)["y"], source(inputs)["y"]) < 3e-3
+        assert engine(x=np.zeros((4, 0, 1536), np.float32))["y"].shape == (4, 0, 64)
+
+
+@pytest.mark.parametrize(("side", "axis", "rows"), [("6", -1, True), ("6", 3, True), ("side", -1, False)])
+def test_an_images_channels_are_normalised_as_rows(tmp_path, side, axis, rows):
+    text = f"""<ir_version: 10, opset_import: ["" : 20]>
+    g (float[batch,5,{side},64] x) => (float[batch,64,5,{side}] y) {{
+        p = MatMul(x, wq)  n = LayerNormalization<axis={axis}, epsilon=0.5>(p, gain, shift)
+        t = Transpose<perm=[0,3,1,2]>(n)  y = Conv(t, kernel)
+    }}"""
+    path = written(tmp_path / "m.onnx", text, **CONSTANTS, kernel=weights(WIDTH, WIDTH, 1, 1))
+    assert count(formed(path, inputs={"x": weights(2, 5, 6, WIDTH, scale=1)}), "Reshape") == 2 * rows
 
 
 @pytest.mark.parametrize(

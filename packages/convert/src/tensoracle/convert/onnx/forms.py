@@ -12,15 +12,24 @@ from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
 from tensoracle.convert.onnx.activations import part_activations
 from tensoracle.convert.onnx.attention import write_out_attention
 from tensoracle.convert.onnx.linear import drop_empty_pads, unflatten_products
+from tensoracle.convert.onnx.long_sums import split_long_sums
+from tensoracle.convert.onnx.pixel_rows import normalise_pixel_rows
 from tensoracle.convert.onnx.projections import project_in_place
 from tensoracle.convert.onnx.stems import widen_stems
 
 # Before it, several of the operators that these steps read and write had other operands.
 _MIN_OPSET = 13
-_JOINED = (drop_empty_pads, widen_stems, unflatten_products, write_out_attention, project_in_place)
+_JOINED = (
+    drop_empty_pads,
+    widen_stems,
+    normalise_pixel_rows,
+    unflatten_products,
+    write_out_attention,
+    project_in_place,
+)
 _STEPS: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
     "as_written": (),
-    "default": (*_JOINED, part_activations),
+    "default": (*_JOINED, part_activations, split_long_sums),
     "joined": _JOINED,
     "fp32_sums": (*_JOINED, part_activations),
 }
@@ -28,8 +37,11 @@ _STEPS: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
 
 def reform(model: ir.Model, form: str, *, accumulate: str | None = None) -> None:
     """Changes a model that `rewrite` has given its types. The names of its inner tensors do not last."""
-    for step in _STEPS[form] if model.opset_imports.get("", 0) >= _MIN_OPSET else ():
+    in_fp32 = bool(accumulate) or form == "fp32_sums"
+    # Its parts would be rounded to fp16.
+    steps = [step for step in _STEPS[form] if not (in_fp32 and step is split_long_sums)]
+    for step in steps if model.opset_imports.get("", 0) >= _MIN_OPSET else ():
         step(model)
         common.RemoveUnusedNodesPass()(model)
-    if accumulate or form == "fp32_sums":
+    if in_fp32:
         accumulate_in_fp32(model)
