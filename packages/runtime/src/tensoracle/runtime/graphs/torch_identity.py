@@ -14,6 +14,8 @@ from tensoracle.runtime.graphs.torch_structure import Branch, Leaf, Structure
 from tensoracle.runtime.torch_arrays import dtype_of
 
 _MAX_THREADS = 8
+# Elements. For fewer, passing the GIL among threads takes longer than the copy and the digest.
+_WORTH_A_THREAD = 1 << 16
 _TOP = "(top)"
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # nn.Module's own: the tensors, children and forward hooks are listed apart, and the rest is for training and saving.
@@ -47,8 +49,10 @@ def describe_tensors(module: torch.nn.Module) -> dict[str, dict[str, str]]:
     # The other threads copy on their own stream, which does not wait for this one's.
     for device in {tensor.device for tensor in distinct.values() if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
+    large = {key: tensor for key, tensor in distinct.items() if tensor.numel() >= _WORTH_A_THREAD}
+    texts = {key: describe_tensor(tensor) for key, tensor in distinct.items() if key not in large}
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        texts = dict(zip(distinct, pool.map(describe_tensor, distinct.values()), strict=True))
+        texts.update(zip(large, pool.map(describe_tensor, large.values()), strict=True))
     return {
         kind: {name: texts[id(tensor)] for name, tensor in group.items()} for kind, group in groups.items()
     }
