@@ -34,7 +34,7 @@ from tensoracle.runtime.graphs.torch_axes import complete_axes, with_formulas
 from tensoracle.runtime.graphs.torch_call import flatten_result
 from tensoracle.runtime.graphs.torch_graph import TorchGraph
 from tensoracle.runtime.graphs.torch_identity import describe_tensors, identify_module
-from tensoracle.runtime.graphs.torch_replica import in_fp32, plain_inference, replicate
+from tensoracle.runtime.graphs.torch_replica import in_fp32, plain_inference, replicate, start_libraries
 from tensoracle.runtime.graphs.torch_structure import Structure, first_difference
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
 from tensoracle.runtime.onnx_outline import Port
@@ -91,6 +91,8 @@ class OpenedModule(Graph):
     def identify(self) -> Mapping[str, object]:
         if not self._facts:
             graph = self._graph
+            # Hit or miss, the module is about to answer its example.
+            start_libraries(graph.module)
             self._facts |= identify_module(graph.module, graph._call.structures())
             for name, array in graph._example.items():
                 self._facts["example"][name] = f"{array.dtype}{self._axes[name]}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,6 +57,28 @@ def replicate(module: torch.nn.Module) -> torch.nn.Module:
         state.pop("_compiled_call_impl", None)
     replica: torch.nn.Module = copies[id(module)]
     return replica
+
+
+def start_libraries(module: torch.nn.Module) -> None:
+    """Has another thread load what the module's first call on a GPU would wait for: cuBLAS, and cuDNN."""
+    ranks = {
+        (2 if isinstance(child, torch.nn.Linear) else 4, weight.device)
+        for child in module.modules()
+        if isinstance(child, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d)
+        for weight in child.parameters(recurse=False)
+        if weight.is_cuda
+    }
+
+    def start() -> None:
+        functional = torch.nn.functional
+        # A failure shows again in the module's own call.
+        with contextlib.suppress(RuntimeError):
+            for rank, device in ranks:
+                ones, bias = torch.ones((8,) * rank, device=device), torch.ones(8, device=device)
+                (functional.linear if rank == 2 else functional.conv2d)(ones, ones, bias)
+
+    if ranks:
+        threading.Thread(target=start, name="tensoracle-torch-start").start()
 
 
 def _widened(value: Any) -> Any:

@@ -112,6 +112,7 @@ class Batcher:
                     await asyncio.sleep(0)
             return await future
         except asyncio.CancelledError:
+            future.cancel()
             self._scheduler.withdraw(request)
             raise
 
