@@ -272,3 +272,15 @@ def test_inspect_shows_the_signature_and_what_the_backend_lacks(tmp_path):
     audio = written(tmp_path / "a.onnx", "g (int16[8] pcm) => (float[8] y) { y = Cast<to=1>(pcm) }")
     assert tensoracle("inspect", audio, "--json").json["build"] is None
     assert "'pcm' is int16" in tensoracle("inspect", audio).out
+
+
+def test_inspect_tells_a_scalar_from_a_tensor_with_no_declared_shape(tmp_path):
+    text = "g (float[2] x) => (float[] y, float z) { y = Relu(x)  z = ReduceSum<keepdims=0>(x) }"
+    path = written(tmp_path / "m.onnx", text)
+    assert (
+        "output   y  float32  no declared shape\noutput   z  float32  ()" in tensoracle("inspect", path).out
+    )
+    assert [port["has_shape"] for port in tensoracle("inspect", path, "--json").json["outputs"]] == [
+        False,
+        True,
+    ]

@@ -51,6 +51,8 @@ class Port:
     dtype: str
     axes: tuple[int | str, ...]
     """A size, or for an axis that varies its name, which may be empty."""
+    has_shape: bool = True
+    """False if the model does not say how many axes it has."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ def _port(info: _Message) -> Port:
     code = tensor.integer(1)
     dtype = "not a tensor" if code is None else _TYPES[code] if code < len(_TYPES) else f"type {code}"
     sizes = ((axis.integer(1), axis.text(2)) for axis in tensor.message(2).messages(1))
-    return Port(info.text(1), dtype, tuple(name if size is None else size for size, name in sizes))
+    axes = tuple(name if size is None else size for size, name in sizes)
+    return Port(info.text(1), dtype, axes, bool(tensor.messages(2)))
 
 
 def outline_of(data: mmap.mmap) -> Outline:

@@ -128,9 +128,9 @@ def execute(options: argparse.Namespace) -> Outcome:
     width = max((len(port.name) for port in (*outline.inputs, *outline.outputs)), default=0)
     lines = [f"model    {options.model}: {format_size(size)}, opset {outline.opset}, {len(nodes)} nodes"]
     for role, ports in (("input", outline.inputs), ("output", outline.outputs)):
-        lines += [
-            f"{role:<8} {port.name:<{width}}  {port.dtype:<8} {format_axes(port.axes)}" for port in ports
-        ]
+        for port in ports:
+            shape = format_axes(port.axes) if port.has_shape else "no declared shape"
+            lines.append(f"{role:<8} {port.name:<{width}}  {port.dtype:<8} {shape}")
     verdict = f"lacks {', '.join(lacking)}" if lacking else f"has all of its {len(operators)} operators"
     lines += [f"backend  {backend.name} {backend.version} {verdict}", "", *notes]
     lines.append(command or "No build line would work for this model as it is.")
