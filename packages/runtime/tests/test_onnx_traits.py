@@ -280,7 +280,4 @@ def test_inspect_tells_a_scalar_from_a_tensor_with_no_declared_shape(tmp_path):
     assert (
         "output   y  float32  no declared shape\noutput   z  float32  ()" in tensoracle("inspect", path).out
     )
-    assert [port["has_shape"] for port in tensoracle("inspect", path, "--json").json["outputs"]] == [
-        False,
-        True,
-    ]
+    assert [port["axes"] for port in tensoracle("inspect", path, "--json").json["outputs"]] == [None, []]

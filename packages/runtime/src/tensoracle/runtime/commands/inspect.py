@@ -21,7 +21,7 @@ from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
 from tensoracle.runtime.graphs.dims import Axes, Bounds, axis_name, format_axes, terms_of
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph, from_onnx
 from tensoracle.runtime.onnx_files import read_model
-from tensoracle.runtime.onnx_outline import Node, Outline, needed_nodes, nodes_of, outline_of
+from tensoracle.runtime.onnx_outline import Node, Outline, Port, needed_nodes, nodes_of, outline_of
 
 # Nothing in a model says what a shape tensor's values may be.
 _GUESSED_VALUES = (1, 64, 512)
@@ -100,6 +100,10 @@ def _suggest(path: str, outline: Outline, cut: list[str], notes: list[str]) -> l
     return ["tensoracle", "build", path, *outputs, *_size_flags(axes, bounds, probe.shape_inputs)]
 
 
+def _described(port: Port) -> dict[str, Any]:
+    return {"name": port.name, "dtype": port.dtype, "axes": port.axes if port.has_shape else None}
+
+
 def execute(options: argparse.Namespace) -> Outcome:
     graph, backend = from_onnx(options.model), active_backend()
     outline, nodes = read_model(graph.path, outline_of), read_model(graph.path, nodes_of)
@@ -119,8 +123,8 @@ def execute(options: argparse.Namespace) -> Outcome:
     command = words and shlex.join(words)
     document: dict[str, Any] = {"path": graph.path, "size": size, "opset": outline.opset}
     document |= {
-        "inputs": outline.inputs,
-        "outputs": outline.outputs,
+        "inputs": list(map(_described, outline.inputs)),
+        "outputs": list(map(_described, outline.outputs)),
         "operators": dict(operators.most_common()),
     }
     document |= {"backend": backend.describe(), "lacking": list(lacking), "notes": notes, "build": command}
