@@ -4,16 +4,18 @@ import asyncio
 import concurrent.futures
 import gc
 import os
+import textwrap
 import threading
 import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
+from small_graphs import affine
 from stand_in_engine import POISON, Engine, is_right, tokens
 
 from tensoracle.core import ArgumentError, ExecutionError, SignatureError, StateError
-from tensoracle.runtime import Batcher, QueueFullError, Range, RequestTimeoutError, TensorSpec
+from tensoracle.runtime import Batcher, QueueFullError, Range, RequestTimeoutError, TensorSpec, build_engine
 from tensoracle.runtime.serving import scheduler
 
 PAD = {"ids": 0, "mask": 0}
@@ -252,7 +254,8 @@ def test_a_lone_caller_launches_its_own_request_unless_that_would_wait(engine, s
 def test_a_slow_lone_request_holds_up_neither_its_loop_nor_its_timeout(engine):
     async def main():
         task = asyncio.create_task(batcher.run(tokens(1, 4)))
-        await asyncio.sleep(0.05)
+        while not engine.entered.acquire(blocking=False):
+            await asyncio.sleep(0.001)
         assert not task.done()
         engine.gate.set()
         assert is_right(await task, tokens(1, 4))
@@ -364,6 +367,43 @@ def test_threads_that_submit_and_cancel_through_swaps_lose_nothing(engine):
     counts = batcher.statistics
     assert (counts.completed, counts.cancelled) == (outcomes.count(True), outcomes.count(None))
     assert counts.completed + counts.cancelled == 2000
+
+
+def test_lone_callers_that_give_up_at_any_moment_spoil_no_other_answer(stand_in, options, run_python):
+    build_engine(affine, **options)
+    code = """
+        import asyncio, concurrent.futures, contextlib, random
+        engine = open_engine(affine, **options)
+        batcher = Batcher(engine, max_batch=4)
+
+        async def call(x):
+            task = asyncio.create_task(batcher.run({"x": x}))
+            for _ in range(random.randrange(8)):
+                await asyncio.sleep(0)
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                return await task
+
+        def one(seed):
+            x = random_rows(1 + seed % 2, seed)
+            if seed % 97 == 0:
+                batcher.swap(engine)
+            if seed % 3:
+                found = asyncio.run(call(x))
+            else:
+                future = batcher.submit({"x": x})
+                with contextlib.suppress(TimeoutError):
+                    future.result(1e-6)
+                found = None if seed % 5 == 0 and future.cancel() else future.result(20)
+            assert found is None or np.allclose(found["y"], 2 * x + 1, atol=1e-6)
+            return found is not None
+
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            answered = sum(map(one, range(600))) + sum(pool.map(one, range(600)))
+        batcher.close()
+        print(answered > 300, batcher.statistics.failed, batcher.statistics.queue_depth)
+    """
+    assert run_python(stand_in + textwrap.dedent(code), options=options)[0] == "True 0 0"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
