@@ -31,17 +31,17 @@ _STEPS: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
     "as_written": (),
     "default": (*_JOINED, part_activations, split_long_sums),
     "joined": _JOINED,
+    # The parts of a split sum would be rounded to fp16.
     "fp32_sums": (*_JOINED, part_activations),
 }
 
 
 def reform(model: ir.Model, form: str, *, accumulate: str | None = None) -> None:
     """Changes a model that `rewrite` has given its types. The names of its inner tensors do not last."""
-    in_fp32 = bool(accumulate) or form == "fp32_sums"
-    # Its parts would be rounded to fp16.
-    steps = [step for step in _STEPS[form] if not (in_fp32 and step is split_long_sums)]
-    for step in steps if model.opset_imports.get("", 0) >= _MIN_OPSET else ():
+    if accumulate and form == "default":
+        form = "fp32_sums"
+    for step in _STEPS[form] if model.opset_imports.get("", 0) >= _MIN_OPSET else ():
         step(model)
         common.RemoveUnusedNodesPass()(model)
-    if in_fp32:
+    if accumulate or form == "fp32_sums":
         accumulate_in_fp32(model)
