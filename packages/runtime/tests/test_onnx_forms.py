@@ -6,6 +6,7 @@ import numpy as np
 import onnx.reference
 import onnx_ir as ir
 import pytest
+from formed_models import checked_form, count
 from onnx_models import relative_error, weights, written
 
 from tensoracle.convert.onnx import cut_at, load_model, reference_session, reform, rewrite
@@ -61,15 +62,7 @@ def block(folder, *, before=NORMALISED, projections=SEPARATE, attention=MASKED, 
 
 
 def formed(path, form="default", inputs=None, **rewrites):
-    """The model in that form, once its answer has been compared with the fp32 model's."""
-    model = load_model(path)
-    rewrite(model, dtype="float16", **rewrites)
-    reform(model, form)
-    inputs = inputs or {"x": X, "sees": SEES}
-    with reference_session(load_model(path)) as source, reference_session(model.clone()) as changed:
-        expected, found = source(inputs), changed(inputs)
-    assert all(relative_error(found[name], expected[name]) < 2e-3 for name in expected)
-    return model
+    return checked_form(path, inputs or {"x": X, "sees": SEES}, form, **rewrites)
 
 
 def biases_of(model):
@@ -194,10 +187,6 @@ def test_each_form_of_a_feed_forward_layer_gives_its_answer(tmp_path, form):
     assert any(node.op_type == "Reshape" for node in model.graph) == (form in ("default", "fp32_sums"))
 
 
-def count(model, operator):
-    return sum(node.op_type == operator for node in model.graph)
-
-
 @pytest.mark.parametrize("shape", ["1,?,8", "1,1,?,8"])
 def test_a_gelu_without_erf_is_nearer_the_exact_one_than_fp16s_own_at_every_number(tmp_path, shape):
     text = f"""<ir_version: 10, opset_import: ["" : 20]>
@@ -276,39 +265,6 @@ def test_split_sums_run_in_buckets_between_them_and_with_no_rows(tmp_path):
             inputs = {"x": weights(*shape, 1536, scale=1)}
             assert relative_error(engine(inputs)["y"], source(inputs)["y"]) < 3e-3
         assert engine(x=np.zeros((4, 0, 1536), np.float32))["y"].shape == (4, 0, 64)
-
-
-@pytest.mark.parametrize(("side", "axis", "rows"), [("6", -1, True), ("6", 3, True), ("side", -1, False)])
-def test_an_images_channels_are_normalised_as_rows(tmp_path, side, axis, rows):
-    text = f"""<ir_version: 10, opset_import: ["" : 20]>
-    g (float[batch,5,{side},64] x) => (float[batch,64,5,{side}] y) {{
-        p = MatMul(x, wq)  n = LayerNormalization<axis={axis}, epsilon=0.5>(p, gain, shift)
-        t = Transpose<perm=[0,3,1,2]>(n)  y = Conv(t, kernel)
-    }}"""
-    path = written(tmp_path / "m.onnx", text, **CONSTANTS, kernel=weights(WIDTH, WIDTH, 1, 1))
-    assert count(formed(path, inputs={"x": weights(2, 5, 6, WIDTH, scale=1)}), "Reshape") == 2 * rows
-
-
-@pytest.mark.parametrize(
-    ("kernel", "settings", "channels"),
-    [
-        ((7, 7), "strides=[2,2], pads=[3,3,3,3]", 16),
-        ((3, 3), "strides=[2,2], pads=[0,0,1,1]", 16),
-        ((6, 3), "strides=[2,2], pads=[2,1,2,1]", 16),
-        ((3, 3), "strides=[2,2]", 16),
-        ((4, 6), "strides=[4,6]", None),
-        ((3, 3), "strides=[2,2], dilations=[2,2]", 3),
-        ((3, 3), 'strides=[2,2], auto_pad="SAME_UPPER"', 3),
-        ((5, 5), "strides=[5,5]", 3),
-    ],
-)
-def test_a_stem_takes_blocks_of_pixels_where_it_can(tmp_path, kernel, settings, channels):
-    text = f"g (float[batch,3,16,12] x) => (float[batch,8,?,?] y) {{ y = Conv<{settings}>(x, w, b) }}"
-    path = written(tmp_path / "m.onnx", text, w=weights(8, 3, *kernel), b=weights(8))
-    convolutions = [
-        node for node in formed(path, inputs={"x": weights(2, 3, 16, 12)}).graph if node.op_type == "Conv"
-    ]
-    assert [node.inputs[1].shape[1] for node in convolutions] == [channels] * (channels is not None)
 
 
 def test_each_form_builds_and_the_default_needs_no_copy_around_the_attention(tmp_path):

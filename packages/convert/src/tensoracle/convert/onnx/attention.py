@@ -20,6 +20,7 @@ from tensoracle.convert.onnx.matching import (
     scalar,
     size,
 )
+from tensoracle.convert.onnx.padding_masks import unrepeated
 
 # From (batch, token, head, width) to (batch, head, token, width), and back.
 HEADS = [0, 2, 1, 3]
@@ -161,7 +162,7 @@ def write_out_attention(model: ir.Model) -> None:
             triangle = causal[lengths]
         for mask in filter(None, [*given, triangle]):
             if mask not in masks:
-                masks[mask] = _additive(editor, node, mask, dtype)
+                masks[mask] = _additive(editor, node, unrepeated(mask), dtype)
             scores = editor.apply(node, "Add", scores, masks[mask])
         result = editor.apply(node, "MatMul", editor.apply(node, "Softmax", scores, axis=-1), value)
         last = result

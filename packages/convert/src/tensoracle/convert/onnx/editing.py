@@ -72,6 +72,13 @@ class Editor:
 
         return self.add(where, op, [first, *map(operand, others)], dtype, **attributes)
 
+    def repeat(self, where: ir.Node, node: ir.Node, given: Sequence[Any], **changed: Any) -> ir.Value:
+        """As `apply`, with the operator and attributes of `node`, and the type and shape of its result."""
+        attributes = {name: own.value for name, own in node.attributes.items()} | changed
+        result = self.apply(where, node.op_type, *given, **attributes)
+        result.shape, result.type = node.outputs[0].shape, node.outputs[0].type
+        return result
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """`new`, which a new node computes, takes over the name, the shape and the uses of `old`."""
         old.replace_all_uses_with(new, replace_graph_outputs=True)

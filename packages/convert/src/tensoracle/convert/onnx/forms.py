@@ -12,27 +12,38 @@ from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
 from tensoracle.convert.onnx.activations import part_activations
 from tensoracle.convert.onnx.attention import write_out_attention
 from tensoracle.convert.onnx.linear import drop_empty_pads, unflatten_products
+from tensoracle.convert.onnx.long_convolutions import split_long_convolutions
 from tensoracle.convert.onnx.long_sums import split_long_sums
+from tensoracle.convert.onnx.padding_masks import skip_lookups
+from tensoracle.convert.onnx.picks import pick_tokens_early
 from tensoracle.convert.onnx.pixel_rows import normalise_pixel_rows
+from tensoracle.convert.onnx.pointwise import join_shortcuts, keep_convolutions
 from tensoracle.convert.onnx.projections import project_in_place
+from tensoracle.convert.onnx.rotary import rotate_together
 from tensoracle.convert.onnx.stems import widen_stems
+from tensoracle.convert.onnx.windows import normalise_in_windows
 
 # Before it, several of the operators that these steps read and write had other operands.
 _MIN_OPSET = 13
 _JOINED = (
     drop_empty_pads,
     widen_stems,
+    join_shortcuts,
     normalise_pixel_rows,
     unflatten_products,
+    normalise_in_windows,
+    skip_lookups,
     write_out_attention,
+    rotate_together,
     project_in_place,
+    pick_tokens_early,
 )
 _STEPS: dict[str, tuple[Callable[[ir.Model], None], ...]] = {
     "as_written": (),
-    "default": (*_JOINED, part_activations, split_long_sums),
+    "default": (*_JOINED, part_activations, split_long_sums, split_long_convolutions, keep_convolutions),
     "joined": _JOINED,
     # The parts of a split sum would be rounded to fp16.
-    "fp32_sums": (*_JOINED, part_activations),
+    "fp32_sums": (*_JOINED, part_activations, keep_convolutions),
 }
 
 

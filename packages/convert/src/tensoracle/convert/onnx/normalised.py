@@ -20,7 +20,7 @@ _SHIFT = 0.25
 _MOST_OFFSET = 0.5
 
 
-def _moved_rows(node: ir.Node) -> list[ir.Value]:
+def moved_rows(node: ir.Node) -> list[ir.Value]:
     """The operands whose rows `node` only moves, whole. Empty if it does anything else."""
     first, result = operands(node)[0], node.outputs[0]
     count, width = rank(first), size(first, -1)
@@ -63,7 +63,7 @@ def normalisation_before(value: ir.Value) -> Normalisation | None:
             found.add(node)
             continue
         node = made_by(current, "Reshape", "Transpose", "Slice", "Concat", "Gather", "Cast")
-        if not (sources := _moved_rows(node) if node else []):
+        if not (sources := moved_rows(node) if node else []):
             return None
         waiting += set(sources) - seen
         seen.update(sources)
@@ -91,9 +91,7 @@ class Shifter:
             if node.op_type == "LayerNormalization":
                 given[1:] = [np.full(size(value, -1) or 0, number) for number in (1, _SHIFT)]
             else:
-                moved = _moved_rows(node)
+                moved = moved_rows(node)
                 given[: len(moved)] = map(self.shifted, moved)
-            attributes = {name: own.value for name, own in node.attributes.items()}
-            self._made[value] = self._editor.apply(node, node.op_type, *given, **attributes)
-            self._made[value].shape, self._made[value].type = value.shape, value.type
+            self._made[value] = self._editor.repeat(node, node, given)
         return self._made[value]

@@ -21,7 +21,7 @@ def _unturned(value: ir.Value) -> ir.Value | None:
     return operands(node)[0] if node and permutation(node) == TOKENS_FIRST else None
 
 
-def _works_on_rows(node: ir.Node) -> bool:
+def works_on_rows(node: ir.Node) -> bool:
     if len(node.outputs) != 1 or rank(node.outputs[0]) != 3 or len(operands(node)) != len(node.inputs):
         return False
     if is_op(node, "MatMul"):
@@ -51,7 +51,7 @@ def _region(model: ir.Model, turns: set[ir.Node]) -> set[ir.Node]:
 
     def neighbours(node: ir.Node) -> Iterable[ir.Node]:
         near = (*node.predecessors(), *node.successors())
-        return (one for one in near if one in allowed and one.graph is node.graph and _works_on_rows(one))
+        return (one for one in near if one in allowed and one.graph is node.graph and works_on_rows(one))
 
     return _reach(turns, neighbours) - turns
 

@@ -29,11 +29,11 @@ class Heads:
     path: list[ir.Value]
 
 
-class _NoViewError(Exception):
+class NoViewError(Exception):
     pass
 
 
-class _Tracer:
+class Tracer:
     def __init__(self) -> None:
         # No product of two of them is a likely fixed size.
         unlike = itertools.cycle((11, 13, 17, 19, 23, 29))
@@ -41,7 +41,7 @@ class _Tracer:
 
     def shape(self, value: ir.Value) -> tuple[int, ...]:
         if value.shape is None or value.shape.has_unknown_dim():
-            raise _NoViewError
+            raise NoViewError
         try:
             bound = value.shape.evaluate(
                 {name: self._sizes[name] for name in sorted(value.shape.free_symbols())}
@@ -49,7 +49,7 @@ class _Tracer:
             return tuple(bound.numpy())
         # An axis may have any name, and not all are formulas.
         except (ValueError, SyntaxError, TypeError):
-            raise _NoViewError from None
+            raise NoViewError from None
 
     def step(self, view: NDArray[Any], value: ir.Value) -> NDArray[Any]:
         """The view of `value`, from that of its node's first operand."""
@@ -59,7 +59,7 @@ class _Tracer:
             return view.transpose(permutation(node) or None)
         if node.op_type in _RESHAPES or scaling(node):
             if np.prod(shape) != view.size or not np.may_share_memory(result := view.reshape(shape), view):
-                raise _NoViewError
+                raise NoViewError
             return result
         axis = node.attributes.get_int("axis", 0)
         index: list[Any] = [slice(None)] * view.ndim
@@ -69,17 +69,17 @@ class _Tracer:
             return np.asarray(view[tuple(index)])
         numbers = [own.tolist() for own in map(constant, operands(node)[1:]) if own is not None]
         if len(numbers) != len([one for one in node.inputs[1:] if one is not None]) or not numbers:
-            raise _NoViewError
+            raise NoViewError
         if node.op_type == "Gather" and isinstance(numbers[0], int):
             index[axis] = numbers[0]
         elif node.op_type == "Slice" and len(numbers) > 2:
             for start, end, axis, *step in zip(*numbers, strict=True):
                 # Of an axis that varies, the part that is cut could vary too.
                 if not isinstance((operands(node)[0].shape or ())[axis], int):
-                    raise _NoViewError
+                    raise NoViewError
                 index[axis] = slice(start, end, *step)
         else:
-            raise _NoViewError
+            raise NoViewError
         return np.asarray(view[tuple(index)])
 
 
@@ -95,13 +95,13 @@ def heads_of(value: ir.Value, *, turned: bool = False) -> Heads | None:
         path, factor = [*path, source], factor * own
     if rank(layer.result) != 3 or rank(value) != 4:
         return None
-    tracer = _Tracer()
+    tracer = Tracer()
     try:
         view = whole = np.empty(tracer.shape(layer.result), np.uint8)
         for later in path[-2::-1]:
             view = tracer.step(view, later)
     # An index may lie beyond the size that stands for a varying axis.
-    except (_NoViewError, IndexError):
+    except (NoViewError, IndexError):
         return None
     view = view.transpose(0, 3, 1, 2) if turned else view.transpose(0, 2, 1, 3)
     if not view.size or view.shape[:2] != whole.shape[:2]:

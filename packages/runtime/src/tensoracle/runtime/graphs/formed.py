@@ -13,7 +13,7 @@ from tensoracle.runtime.graphs.rewrites import converter
 DEFAULT_FORM = "default"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
 FORMS = (DEFAULT_FORM, "as_written", "joined", "fp32_sums")
-_VERSION = 4
+_VERSION = 5
 
 
 def parse_tune(tune: object) -> bool | str:
