@@ -127,12 +127,25 @@ def test_a_shortcut_joins_the_convolution_that_it_is_added_to(tmp_path, changes,
     assert count(checked_form(*shortcut(tmp_path, **changes)), "Conv") == left
 
 
-def deep(folder, batch="batch", channels=256, kernel=3, side=7, results=32, settings="pads=[1,1,1,1]"):
+def deep(
+    folder,
+    batch="batch",
+    channels=256,
+    kernel=3,
+    side=7,
+    results=32,
+    settings="pads=[1,1,1,1]",
+    last="Conv(r, w2)",
+):
     text = f"""{HEADER} g (float[{batch},{channels},{side},{side}] x) => (float[{batch},{results},?,?] y) {{
-        c = Conv<{settings}>(x, w, b)  y = Relu(c)
+        c = Conv<{settings}>(x, w, b)  r = Relu(c)  y = {last}
     }}"""
     path = written(
-        folder / "m.onnx", text, w=weights(results, channels, kernel, kernel, scale=0.02), b=weights(results)
+        folder / "m.onnx",
+        text,
+        w=weights(results, channels, kernel, kernel, scale=0.02),
+        w2=weights(results, results, 1, 1),
+        b=weights(results),
     )
     return path, {"x": weights(2 if batch == "batch" else batch, channels, side, side, scale=1)}
 
@@ -144,6 +157,7 @@ def deep(folder, batch="batch", channels=256, kernel=3, side=7, results=32, sett
         ({"batch": 8, "side": 14, "settings": "strides=[2,2], pads=[0,1,1,0]"}, 4, 1),
         ({"channels": 2048, "kernel": 1, "settings": "group=1"}, 4, 2),
         ({"batch": 9}, 1, 1),
+        ({"last": "GlobalAveragePool(r)"}, 1, 1),
         ({"side": 9}, 1, 1),
         ({"channels": 128}, 1, 1),
         ({"channels": 264}, 1, 1),
@@ -156,7 +170,7 @@ def deep(folder, batch="batch", channels=256, kernel=3, side=7, results=32, sett
     ids=str,
 )
 def test_long_sums_on_small_images_are_split_and_wide_pixels_dilated(tmp_path, changes, groups, dilation):
-    (settings,) = (node.attributes for node in convolutions(checked_form(*deep(tmp_path, **changes))))
+    settings = convolutions(checked_form(*deep(tmp_path, **changes)))[0].attributes
     assert (settings.get_int("group", 1), settings.get_ints("dilations", [1])[0]) == (groups, dilation)
 
 

@@ -12,7 +12,16 @@ NUMBERS = {f"n{number}": [number] for number in (0, 1, 2, 3, 4, 8, 16)} | {"last
 
 
 def rotary(
-    folder, *, shared=2, cut=8, halves="m{p}, l{p}", tables="cos, sin", biased="", outputs="", table_heads=1
+    folder,
+    *,
+    shared=2,
+    cut=8,
+    halves="m{p}, l{p}",
+    tables="cos, sin",
+    biased="",
+    outputs="",
+    table_heads=1,
+    computed=None,
 ):
     """Four heads of queries, and `shared` of keys and of values. `tables` are the keys'."""
     layers = "".join(
@@ -21,18 +30,22 @@ def rotary(
         + "\n"
         for p in "vqk"
     )
+    if computed:
+        layers += f"""length = Shape<start={computed[0]}, end={computed[0] + 1}>({computed[1]})
+            angles = Slice(turns, n0, length, n2)  cos = Cos(angles)  sin = Sin(angles)\n"""
     for p, (cosines, sines) in {"q": ("cos", "sin"), "k": tables.split(",")}.items():
         layers += f"""l{p} = Slice({p}, n0, n{cut}, n3)  h{p} = Slice({p}, n{cut}, n16, last, n1)  m{p} = Neg(h{p})
             t{p} = Concat<axis=-1>({halves.format(p=p)})
             c{p} = Mul({p}, {cosines})  s{p} = Mul(t{p}, {sines})  o{p} = Add(c{p}, s{p})\n"""
-    text = f"""{HEADER} g (float[batch,5,64] x) => (float[batch,4,5,16] y {outputs}) {{
+    text = f"""{HEADER} g (float[batch,5,64] x) => (float[batch,4,5,16] y {outputs})
+        <float[1,{table_heads},5,16] cos, float[1,{table_heads},5,16] sin> {{
         {layers}  y = Attention<is_causal=1>(oq, ok, v)
     }}"""
     widths, angles = {"q": 64, "k": 16 * shared, "v": 16 * shared}, weights(1, table_heads, 5, 16, scale=2)
     constants = {f"w{p}": weights(64, width, seed=ord(p)) for p, width in widths.items()}
     constants |= {f"b{p}": weights(width, scale=0.5, seed=ord(p)) for p, width in widths.items()}
-    constants |= {"cos": np.cos(angles), "sin": np.sin(angles), "heads": [0, 0, -1, 16]}
-    return written(folder / "m.onnx", text, **constants, **NUMBERS), {"x": X}
+    constants |= {"turns": angles} if computed else {"cos": np.cos(angles), "sin": np.sin(angles)}
+    return written(folder / "m.onnx", text, **constants, **NUMBERS, heads=[0, 0, -1, 16]), {"x": X}
 
 
 def layers_of(model):
@@ -47,6 +60,8 @@ def layers_of(model):
         ({"shared": 1, "biased": "qkv"}, 1),
         ({"biased": "qv"}, 1),
         ({"outputs": ", float[batch,2,5,16] ok, float[batch,2,5,16] v"}, 1),
+        ({"computed": (1, "x")}, 2),
+        ({"computed": (2, "v")}, 3),
         ({"cut": 4}, 3),
         ({"halves": "l{p}, m{p}"}, 3),
         ({"halves": "m{p}, h{p}"}, 3),
@@ -155,7 +170,7 @@ def test_a_padding_mask_is_read_as_it_is_given(tmp_path, changes, lookups, repea
 @pytest.mark.parametrize(
     ("make", "changes", "dims"),
     [
-        (rotary, {"biased": "qv"}, {}),
+        (rotary, {"biased": "qv", "computed": (1, "x")}, {}),
         (classifier, {"index": -1}, {"length": (1, 4, 8)}),
         (masked, {"counted": IN_ORDER, "columns": 8}, {"length": (1, 4, 8), "all": (1, 4, 8)}),
     ],

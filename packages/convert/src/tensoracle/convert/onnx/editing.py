@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+# As a Slice's end.
+TO_THE_END = np.iinfo(np.int64).max
 _MAX_STEM = 120
 
 

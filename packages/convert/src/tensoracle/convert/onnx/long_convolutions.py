@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tensoracle.convert.onnx.convolution import Convolution, convolutions_of, sides_of
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOAT16
-from tensoracle.convert.onnx.matching import size
+from tensoracle.convert.onnx.matching import is_op, only_reader, readers, size
 
 _PARTS, _LEAST_TERMS, _MOST_RESULTS = 4, 2048, 512
 # With more, a large batch would lose, and a batch that varies has one form for all its buckets.
@@ -19,6 +19,14 @@ _MOST_PIXELS = 64
 _FEW_IMAGES = 8
 # The fast kernels read this many channels of a group at a time.
 _ALIGNMENT = 32
+
+
+def _feeds_convolutions(result: ir.Value) -> bool:
+    """Before anything else, such as a mean, the parts might be added in a slow kernel."""
+    activation = only_reader(result, "Relu", "LeakyRelu", "Clip", "HardSwish")
+    return all(
+        is_op(node, "Conv", "Concat") for node in readers(activation.outputs[0] if activation else result)
+    )
 
 
 def _gains(layer: Convolution) -> bool:
@@ -48,5 +56,5 @@ def split_long_convolutions(model: ir.Model) -> None:
     """Those of bfloat16 are left alone: they are summed in fp32, which the parts would round."""
     editor = Editor(model)
     for layer in convolutions_of(model):
-        if layer.result.dtype == FLOAT16 and _gains(layer):
+        if layer.result.dtype == FLOAT16 and _gains(layer) and _feeds_convolutions(layer.result):
             _split(editor, layer)

@@ -1,5 +1,6 @@
 """Questions that a rewrite asks about the neighbours of a value."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,21 @@ def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
     found = readers(value)
     alone = len(found) == 1 and not value.is_graph_output() and found[0].graph is value.graph
     return found[0] if alone and is_op(found[0], *ops) else None
+
+
+def reach(start: Iterable[ir.Node], following: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
+    seen = set(start)
+    waiting = list(seen)
+    while waiting:
+        found = set(following(waiting.pop())) - seen
+        seen |= found
+        waiting += found
+    return seen
+
+
+def depends_on(values: Iterable[ir.Value], earlier: ir.Value) -> bool:
+    """Whether the node that computes `earlier` has a part in any of them."""
+    return earlier.producer() in reach(filter(None, map(ir.Value.producer, values)), ir.Node.predecessors)
 
 
 def rank(value: ir.Value) -> int | None:

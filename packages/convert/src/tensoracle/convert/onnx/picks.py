@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
+from tensoracle.convert.onnx.editing import TO_THE_END, Editor
 from tensoracle.convert.onnx.matching import (
     constant,
     is_op,
@@ -51,7 +51,9 @@ def _pick_early(editor: Editor, reads: dict[ir.Node, dict[ir.Value, int]], index
     def token(node: ir.Node, value: ir.Value) -> ir.Value:
         if (axis := reads[node].get(value)) is None:
             return value
-        picked = made.get(value) or editor.apply(node, "Gather", value, [index], axis=axis)
+        picked = made.get(value) or editor.apply(
+            node, "Slice", value, [index], [index + 1 or TO_THE_END], [axis]
+        )
         picked.shape = value.shape and ir.Shape(
             [1 if own == axis else one for own, one in enumerate(value.shape)]
         )

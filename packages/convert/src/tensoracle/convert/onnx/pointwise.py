@@ -4,17 +4,16 @@ import numpy as np
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.convolution import Convolution, convolutions_of, sides_of
-from tensoracle.convert.onnx.editing import Editor
+from tensoracle.convert.onnx.editing import TO_THE_END, Editor
 from tensoracle.convert.onnx.matching import nodes_of, only_reader, operands, rank, same_leading_axes, size
 
 _MANY_CHANNELS = 256
-_TO_THE_END = np.iinfo(np.int64).max
 
 
 def _pixels_read(editor: Editor, node: ir.Node, part: Convolution) -> ir.Value:
     if part.strides == [1, 1]:
         return part.image
-    return editor.apply(node, "Slice", part.image, [0, 0], [_TO_THE_END] * 2, [2, 3], part.strides)
+    return editor.apply(node, "Slice", part.image, [0, 0], [TO_THE_END] * 2, [2, 3], part.strides)
 
 
 def join_shortcuts(model: ir.Model) -> None:

@@ -160,6 +160,7 @@ def _attend_by_token(
     mixed = editor.apply(mixing, "MatMul", shares, heads(mixing, 2, TOKENS_FIRST))
     mixed = editor.apply(mixing, "Transpose", mixed, perm=TOKENS_FIRST)
     mixed = editor.apply(mixing, "Reshape", mixed, [0, -1, parts[2].columns.size])
+    mixed.shape = result.shape and ir.Shape([result.shape[axis] for axis in TOKENS_FIRST])
     turned.append(editor.apply(mixing, "Transpose", mixed, perm=TOKENS_FIRST))
     editor.replace(result, turned[-1])
     return turned

@@ -11,7 +11,18 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.attention import BOOL, HEADS
 from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.matching import constant, made_by, nodes_of, only_reader, operands, rank, size
+from tensoracle.convert.onnx.matching import (
+    constant,
+    depends_on,
+    is_constant,
+    made_by,
+    nodes_of,
+    only_reader,
+    operands,
+    rank,
+    same_leading_axes,
+    size,
+)
 from tensoracle.convert.onnx.views import Heads, heads_of
 
 
@@ -84,8 +95,24 @@ def _project(editor: Editor, node: ir.Node, parts: Sequence[Heads]) -> ir.Value:
     return editor.apply(node, "Transpose", editor.apply(node, "Reshape", result, [0, 0, *heads]), perm=HEADS)
 
 
-def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None:
-    node, (cosines, sines) = rotations[0].node, rotations[0].tables
+def _computed_apart(editor: Editor, rotation: _Rotation) -> Sequence[ir.Value]:
+    """Tables that are not constant would be computed inside the first rotation's kernel, which is very slow.
+
+    TensorRT joins nothing across a product, and that with the identity matrix is exact.
+    """
+    node, (cosines, sines), width = rotation.node, rotation.tables, rotation.heads.columns.shape[1]
+    if is_constant(cosines) or not same_leading_axes(cosines, sines, rank(cosines) or 1):
+        return rotation.tables
+    if rank(cosines) != rank(sines) or size(cosines, -1) != width:
+        return rotation.tables
+    both = editor.apply(
+        node, "MatMul", editor.apply(node, "Concat", cosines, sines, axis=-1), np.eye(2 * width)
+    )
+    return [editor.apply(node, "Slice", both, [start], [start + width], [-1]) for start in (0, width)]
+
+
+def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads, tables: Sequence[ir.Value]) -> None:
+    node, (cosines, sines) = rotations[0].node, tables
     parts = [*(rotation.heads for rotation in rotations), values]
     heads, width = _project(editor, node, parts), values.columns.shape[1]
     first, second = (
@@ -109,6 +136,7 @@ def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None
 
 def rotate_together(model: ir.Model) -> None:
     editor = Editor(model)
+    tables: dict[object, Sequence[ir.Value]] = {}
     by_source: dict[ir.Value, list[_Rotation]] = {}
     for rotation in filter(None, map(_rotation_of, nodes_of(model, "Add"))):
         by_source.setdefault(rotation.heads.layer.source, []).append(rotation)
@@ -116,7 +144,12 @@ def rotate_together(model: ir.Model) -> None:
         rotations = by_source.pop(values.layer.source, [])
         parts = [*(rotation.heads for rotation in rotations), values]
         alike = {(part.factor, part.columns.shape[1]) for part in parts} == {(1, values.columns.shape[1])}
-        if len(rotations) == 2 and alike and rotations[0].tables == rotations[1].tables:
-            _join(editor, rotations, values)
+        if len(rotations) != 2 or not alike:
+            continue
+        if (given := rotations[0].tables) != rotations[1].tables or depends_on(given, values.path[0]):
+            continue
+        if given not in tables:
+            tables[given] = _computed_apart(editor, rotations[0])
+        _join(editor, rotations, values, tables[given])
     # The values may be read before the place of the first rotation.
     model.graph.sort()

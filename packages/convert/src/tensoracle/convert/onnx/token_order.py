@@ -1,13 +1,13 @@
 """Keeping the tokens before the batch from one attention to the next."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.linear import linear_of
-from tensoracle.convert.onnx.matching import is_op, made_by, operands, permutation, rank
+from tensoracle.convert.onnx.matching import is_op, made_by, operands, permutation, rank, reach
 
 TOKENS_FIRST = [1, 0, 2]
 _ELEMENTWISE = (
@@ -33,27 +33,17 @@ def works_on_rows(node: ir.Node) -> bool:
     return is_op(node, *_ELEMENTWISE)
 
 
-def _reach(start: Iterable[ir.Node], following: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
-    seen = set(start)
-    waiting = list(seen)
-    while waiting:
-        found = set(following(waiting.pop())) - seen
-        seen |= found
-        waiting += found
-    return seen
-
-
 def _region(model: ir.Model, turns: set[ir.Node]) -> set[ir.Node]:
     """It leaves out the model's last product, or a whole vocabulary's logits might have to be turned."""
     ends = {node for node in model.graph if is_op(node, "LayerNormalization")}
     ends |= {before for node in model.graph if is_op(node, "MatMul") for before in node.predecessors()}
-    allowed = _reach(turns | ends, ir.Node.predecessors)
+    allowed = reach(turns | ends, ir.Node.predecessors)
 
     def neighbours(node: ir.Node) -> Iterable[ir.Node]:
         near = (*node.predecessors(), *node.successors())
         return (one for one in near if one in allowed and one.graph is node.graph and works_on_rows(one))
 
-    return _reach(turns, neighbours) - turns
+    return reach(turns, neighbours) - turns
 
 
 def keep_tokens_first(model: ir.Model, turned: Sequence[ir.Value]) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.linear import linear_of
-from tensoracle.convert.onnx.matching import is_op, made_by, nodes_of, operands, rank, readers
+from tensoracle.convert.onnx.matching import depends_on, is_op, made_by, nodes_of, operands, rank, readers
 from tensoracle.convert.onnx.normalised import moved_rows
 from tensoracle.convert.onnx.views import NoViewError, Tracer
 
@@ -78,11 +78,11 @@ def _undoes(back: _Moves, there: _Moves) -> bool:
 
 
 def _in_windows(editor: Editor, there: _Moves, norm: ir.Node) -> None:
-    image, *affine = operands(norm)
+    (image, *affine), last = operands(norm), there.steps[-1]
     for addition in (node for node in readers(image) if is_op(node, "Add") and node.graph is norm.graph):
         others = [one for one in operands(addition) if one is not image]
-        if others and (back := _moves_before(others[0])) and _undoes(back, there):
-            last = there.steps[-1]
+        back = _moves_before(others[0]) if others else None
+        if back and depends_on([back.source], last.outputs[0]) and _undoes(back, there):
             windows = there.of(editor, last, image)
             editor.replace(last.outputs[0], editor.repeat(last, norm, [windows, *affine], axis=-1))
             total = editor.apply(addition, "Add", windows, back.source)
