@@ -32,7 +32,8 @@ def rotary(
     )
     if computed:
         layers += f"""length = Shape<start={computed[0]}, end={computed[0] + 1}>({computed[1]})
-            angles = Slice(turns, n0, length, n2)  cos = Cos(angles)  sin = Sin(angles)\n"""
+            angles = Slice(turns, n0, length, n1)  cosines = Cos(angles)  sines = Sin(angles)
+            cos = Unsqueeze(cosines, n1)  sin = Unsqueeze(sines, n1)\n"""
     for p, (cosines, sines) in {"q": ("cos", "sin"), "k": tables.split(",")}.items():
         layers += f"""l{p} = Slice({p}, n0, n{cut}, n3)  h{p} = Slice({p}, n{cut}, n16, last, n1)  m{p} = Neg(h{p})
             t{p} = Concat<axis=-1>({halves.format(p=p)})
@@ -44,7 +45,7 @@ def rotary(
     widths, angles = {"q": 64, "k": 16 * shared, "v": 16 * shared}, weights(1, table_heads, 5, 16, scale=2)
     constants = {f"w{p}": weights(64, width, seed=ord(p)) for p, width in widths.items()}
     constants |= {f"b{p}": weights(width, scale=0.5, seed=ord(p)) for p, width in widths.items()}
-    constants |= {"turns": angles} if computed else {"cos": np.cos(angles), "sin": np.sin(angles)}
+    constants |= {"turns": angles[0]} if computed else {"cos": np.cos(angles), "sin": np.sin(angles)}
     return written(folder / "m.onnx", text, **constants, **NUMBERS, heads=[0, 0, -1, 16]), {"x": X}
 
 
@@ -60,8 +61,6 @@ def layers_of(model):
         ({"shared": 1, "biased": "qkv"}, 1),
         ({"biased": "qv"}, 1),
         ({"outputs": ", float[batch,2,5,16] ok, float[batch,2,5,16] v"}, 1),
-        ({"computed": (1, "x")}, 2),
-        ({"computed": (2, "v")}, 3),
         ({"cut": 4}, 3),
         ({"halves": "l{p}, m{p}"}, 3),
         ({"halves": "m{p}, h{p}"}, 3),
@@ -72,6 +71,13 @@ def layers_of(model):
 )
 def test_rotated_queries_and_keys_share_a_product_with_the_values(tmp_path, changes, products):
     assert len(layers_of(checked_form(*rotary(tmp_path, **changes)))) == products
+
+
+@pytest.mark.parametrize(("length", "products"), [((1, "x"), 1), ((2, "v"), 3)], ids=["input", "values"])
+def test_computed_tables_each_pass_through_a_product(tmp_path, length, products):
+    layers = layers_of(checked_form(*rotary(tmp_path, computed=length)))
+    identities = [node for node in layers if np.array_equal(node.inputs[1].const_value.numpy(), np.eye(16))]
+    assert (len(identities), len(layers)) == (2, 2 + products)
 
 
 def classifier(folder, *, index=0, axis=1, last="Relu(e)", outputs="", length="length"):

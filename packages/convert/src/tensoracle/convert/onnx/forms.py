@@ -10,6 +10,7 @@ from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
 from tensoracle.convert.onnx.activations import part_activations
+from tensoracle.convert.onnx.angles import tabulate_angles
 from tensoracle.convert.onnx.attention import write_out_attention
 from tensoracle.convert.onnx.linear import drop_empty_pads, unflatten_products
 from tensoracle.convert.onnx.long_convolutions import split_long_convolutions
@@ -35,6 +36,7 @@ _JOINED = (
     skip_lookups,
     write_out_attention,
     rotate_together,
+    tabulate_angles,
     project_in_place,
     pick_tokens_early,
 )

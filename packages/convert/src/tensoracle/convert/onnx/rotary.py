@@ -14,13 +14,11 @@ from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.matching import (
     constant,
     depends_on,
-    is_constant,
     made_by,
     nodes_of,
     only_reader,
     operands,
     rank,
-    same_leading_axes,
     size,
 )
 from tensoracle.convert.onnx.views import Heads, heads_of
@@ -95,24 +93,8 @@ def _project(editor: Editor, node: ir.Node, parts: Sequence[Heads]) -> ir.Value:
     return editor.apply(node, "Transpose", editor.apply(node, "Reshape", result, [0, 0, *heads]), perm=HEADS)
 
 
-def _computed_apart(editor: Editor, rotation: _Rotation) -> Sequence[ir.Value]:
-    """Tables that are not constant would be computed inside the first rotation's kernel, which is very slow.
-
-    TensorRT joins nothing across a product, and that with the identity matrix is exact.
-    """
-    node, (cosines, sines), width = rotation.node, rotation.tables, rotation.heads.columns.shape[1]
-    if is_constant(cosines) or not same_leading_axes(cosines, sines, rank(cosines) or 1):
-        return rotation.tables
-    if rank(cosines) != rank(sines) or size(cosines, -1) != width:
-        return rotation.tables
-    both = editor.apply(
-        node, "MatMul", editor.apply(node, "Concat", cosines, sines, axis=-1), np.eye(2 * width)
-    )
-    return [editor.apply(node, "Slice", both, [start], [start + width], [-1]) for start in (0, width)]
-
-
-def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads, tables: Sequence[ir.Value]) -> None:
-    node, (cosines, sines) = rotations[0].node, tables
+def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None:
+    node, (cosines, sines) = rotations[0].node, rotations[0].tables
     parts = [*(rotation.heads for rotation in rotations), values]
     heads, width = _project(editor, node, parts), values.columns.shape[1]
     first, second = (
@@ -136,7 +118,6 @@ def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads, tables:
 
 def rotate_together(model: ir.Model) -> None:
     editor = Editor(model)
-    tables: dict[object, Sequence[ir.Value]] = {}
     by_source: dict[ir.Value, list[_Rotation]] = {}
     for rotation in filter(None, map(_rotation_of, nodes_of(model, "Add"))):
         by_source.setdefault(rotation.heads.layer.source, []).append(rotation)
@@ -146,10 +127,7 @@ def rotate_together(model: ir.Model) -> None:
         alike = {(part.factor, part.columns.shape[1]) for part in parts} == {(1, values.columns.shape[1])}
         if len(rotations) != 2 or not alike:
             continue
-        if (given := rotations[0].tables) != rotations[1].tables or depends_on(given, values.path[0]):
-            continue
-        if given not in tables:
-            tables[given] = _computed_apart(editor, rotations[0])
-        _join(editor, rotations, values, tables[given])
+        if (tables := rotations[0].tables) == rotations[1].tables and not depends_on(tables, values.path[0]):
+            _join(editor, rotations, values)
     # The values may be read before the place of the first rotation.
     model.graph.sort()
