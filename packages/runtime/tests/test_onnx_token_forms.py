@@ -74,10 +74,10 @@ def test_rotated_queries_and_keys_share_a_product_with_the_values(tmp_path, chan
 
 
 @pytest.mark.parametrize(("length", "products"), [((1, "x"), 1), ((2, "v"), 3)], ids=["input", "values"])
-def test_computed_tables_each_pass_through_a_product(tmp_path, length, products):
+def test_computed_tables_pass_through_one_product(tmp_path, length, products):
     layers = layers_of(checked_form(*rotary(tmp_path, computed=length)))
-    identities = [node for node in layers if np.array_equal(node.inputs[1].const_value.numpy(), np.eye(16))]
-    assert (len(identities), len(layers)) == (2, 2 + products)
+    identities = [node for node in layers if np.array_equal(node.inputs[1].const_value.numpy(), np.eye(32))]
+    assert (len(identities), len(layers)) == (1, 1 + products)
 
 
 def classifier(folder, *, index=0, axis=1, last="Relu(e)", outputs="", length="length"):

@@ -17,8 +17,8 @@ _PARTS, _LEAST_TERMS, _MOST_RESULTS = 4, 2048, 512
 # With more, a large batch would lose, and a batch that varies has one form for all its buckets.
 _MOST_PIXELS = 64
 _FEW_IMAGES = 8
-# The fast kernels read this many channels of a group at a time.
-_ALIGNMENT = 32
+# Groups of other sizes have slower kernels.
+_GROUP, _ALIGNMENT = 128, 32
 
 
 def _feeds_convolutions(result: ir.Value) -> bool:
@@ -33,7 +33,7 @@ def _gains(layer: Convolution) -> bool:
     results, channels = layer.weights.shape[:2]
     if layer.weights[0].size < _LEAST_TERMS or results > _MOST_RESULTS:
         return False
-    if channels % (_PARTS * _ALIGNMENT) or results % _ALIGNMENT:
+    if channels % (_PARTS * _GROUP) or results % _ALIGNMENT:
         return False
     return (
         1 < math.prod(sides_of(layer.result)) <= _MOST_PIXELS and (size(layer.result, 0) or 1) <= _FEW_IMAGES
