@@ -188,7 +188,7 @@ def windowed(folder, there=1, back=3, order="0,1,3,2,4,5", axis=-1, batch="2", o
         return f"""{name}0 = Slice({source}, n0, n{by}, n1)  {name}1 = Slice({source}, n{by}, n4, n1)
             {name} = Concat<axis=1>({name}1, {name}0)"""
 
-    windows = '"4*batch"' if batch == "batch" else 8
+    windows = {"2": 8, "batch": '"4*batch"', "images": "windows"}[batch]
     text = f"""{HEADER} g (float[{batch},4,4,64] x) => (float[{batch},4,4,64] y {outputs})
         <float[{batch},2,2,2,2,64] cut, float[{windows},4,64] w, float[{batch},2,2,2,2,64] b0, float[{batch},4,4,64] b2> {{
         e = MatMul(x, wq)  n = LayerNormalization<axis={axis}>(e, gain, shift)  {rolled("n", "r", there)}
@@ -210,6 +210,7 @@ def windowed(folder, there=1, back=3, order="0,1,3,2,4,5", axis=-1, batch="2", o
         ({}, True),
         ({"batch": "batch"}, True),
         ({"outputs": ", float[2,4,4,64] n, float[8,4,64] w"}, True),
+        ({"batch": "images"}, False),
         ({"back": 1}, False),
         ({"order": "0,2,3,1,4,5"}, False),
         ({"axis": 2}, False),

@@ -61,7 +61,7 @@ def _rotation_of(node: ir.Node) -> _Rotation | None:
         return None
     (source, cosines), (turned, sines) = map(operands, products)
     for_all_heads = all(rank(one) in (1, 2) or size(one, -3) == 1 for one in (cosines, sines))
-    if not for_all_heads or rank(node.outputs[0]) != 4 or not _is_turned(turned, source):
+    if not for_all_heads or node.outputs[0].shape != source.shape or not _is_turned(turned, source):
         return None
     heads = heads_of(source)
     return _Rotation(node, heads, (cosines, sines)) if heads else None

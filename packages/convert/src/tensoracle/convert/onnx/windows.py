@@ -73,7 +73,8 @@ def _undoes(back: _Moves, there: _Moves) -> bool:
         if tracer.shape(back.source) != tracer.shape(there.steps[-1].outputs[0]):
             return False
         return np.array_equal(back.of_places(tracer, there.of_places(tracer, places)), places)
-    except NoViewError:
+    # Axes whose names do not tell how they are related get sizes that do not fit.
+    except (NoViewError, ValueError):
         return False
 
 
