@@ -87,6 +87,8 @@ def test_a_pooled_stem_computes_two_columns_at_a_time(tmp_path, case):
     [
         {"between": "Abs"},
         {"image": (3, 16, 18)},
+        {"image": (3, 16, 4), "pool": "kernel_shape=[3,3], strides=[2,2]"},
+        {"image": (3, 4, 16), "pool": "kernel_shape=[3,3], strides=[2,2]"},
         {"stem": "strides=[2,2], pads=[2,2,2,2]"},
         {"pool": "kernel_shape=[3,3], strides=[1,1]"},
         {"pool": "kernel_shape=[3,3], strides=[2,2], ceil_mode=1"},

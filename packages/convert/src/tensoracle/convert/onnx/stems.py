@@ -93,9 +93,11 @@ def _with_pooling(editor: Editor, stem: Convolution) -> bool:
     if not pool or len(pool.outputs) > 1 or not (window := window_of(pool)) or window[0] != _HALVING:
         return False
     known = all(size(value, axis) for value in (stem.result, pool.outputs[0]) for axis in (1, 2, 3))
-    if not known or sides_of(stem.result)[1] % 2 or max(pool.attributes.get_ints("kernel_shape", ())) > 3:
+    sides, kernel = sides_of(stem.result), pool.attributes.get_ints("kernel_shape", ())
+    if not known or sides[1] % 2 or max(kernel) > 3:
         return False
-    if (pairs := _on_blocks(editor, _in_pairs(stem))) is None:
+    # A window that is larger than its image has no result that runtimes agree on.
+    if any(np.greater(kernel, sides)) or (pairs := _on_blocks(editor, _in_pairs(stem))) is None:
         return False
     pairs = editor.apply(relu, "Relu", pairs) if relu else pairs
     editor.replace(pool.outputs[0], _pool_pairs(editor, pool, pairs, window[1]))
