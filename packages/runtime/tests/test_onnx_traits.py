@@ -128,6 +128,18 @@ def test_each_float64_input_and_output_is_named_in_a_warning(tmp_path, caplog):
         )
 
 
+@pytest.mark.parametrize(("shape", "warned"), [("[]", True), ("", False), ("[1]", False)])
+def test_an_input_with_no_declared_shape_is_named_in_a_warning(tmp_path, caplog, shape, warned):
+    path = written(
+        tmp_path / "m.onnx", f"g (float[2] x, float{shape} by) => (float[] y) {{ y = Mul(x, by) }}"
+    )
+    words = "declares no shape for 'by', and TensorRT takes such an input to be one number"
+    assert build_engine(from_onnx(path), name="m").built
+    found = [level for _, level, text in caplog.record_tuples if "declares no shape" in text]
+    assert (found, words in caplog.text) == ([logging.WARNING] * warned, warned)
+    assert (words in tensoracle("inspect", path).out) == warned
+
+
 @pytest.mark.parametrize(("dtype", "instead"), [("int16", "int32"), ("uint32", "int64")])
 def test_an_input_of_a_type_that_tensorrt_lacks_is_named(tmp_path, dtype, instead):
     path = written(tmp_path / "m.onnx", f"g ({dtype}[1,8] pcm) => (float[1,8] y) {{ y = Cast<to=1>(pcm) }}")

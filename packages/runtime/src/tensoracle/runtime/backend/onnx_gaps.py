@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensoracle.runtime.backend.library import Backend
-from tensoracle.runtime.onnx_outline import Node, Outline
+from tensoracle.runtime.onnx_outline import Node, Outline, Port
 
 # Its parser claims these, and then it or the builder fails an assertion.
 _NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
@@ -96,3 +96,17 @@ def warn_of_doubles(names: Sequence[str]) -> str:
         f"TensorRT has no float64, so {', '.join(map(repr, names))} {'is' if len(names) == 1 else 'are'} float32 in "
         "the engine, with 7 digits: a timestamp loses its seconds. Subtract an offset first, or use int64."
     )
+
+
+def warn_of_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[str]:
+    """A line for each way in which the engine's inputs and outputs may differ from what the model means."""
+    doubles = dict.fromkeys(port.name for port in (*inputs, *outputs) if port.dtype == "float64")
+    lines = [warn_of_doubles(list(doubles))] if doubles else []
+    if shapeless := [
+        repr(port.name) for port in inputs if not port.has_shape and port.dtype not in _NEAREST_TYPE
+    ]:
+        lines.append(
+            f"The model declares no shape for {', '.join(shapeless)}, and TensorRT takes such an input to be one "
+            "number. For a tensor, declare its axes in the model, with a name for each that varies."
+        )
+    return lines

@@ -14,7 +14,7 @@ from tensoracle.runtime.backend.onnx_gaps import (
     INT8_RECIPE,
     explain_operators,
     explain_types,
-    warn_of_doubles,
+    warn_of_ports,
 )
 from tensoracle.runtime.backend.shape_probe import ShapeProbe
 from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
@@ -115,8 +115,7 @@ def execute(options: argparse.Namespace) -> Outcome:
     hopeless = notes or (needed and not cut) or INT8_RECIPE in ways
     words = None if hopeless else _suggest(options.model, outline, cut, notes)
     notes[:0] = [line for text in ways for line in text.splitlines()]
-    if doubles := [port.name for port in (*outline.inputs, *outline.outputs) if port.dtype == "float64"]:
-        notes.insert(0, warn_of_doubles(doubles))
+    notes[:0] = warn_of_ports(outline.inputs, outline.outputs)
 
     size = sum(file.stat().st_size for file in graph.graph_files)
     operators = collections.Counter(node.operator for node in nodes)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from tensoracle.core import ArgumentError, Weights
 from tensoracle.core.paths import PathLike, path_list
-from tensoracle.runtime.backend.onnx_gaps import warn_of_doubles
+from tensoracle.runtime.backend.onnx_gaps import warn_of_ports
 from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.declaration import EngineOptions, Profile
 from tensoracle.runtime.graphs.dims import resolve_profiles
@@ -99,9 +99,9 @@ class OpenedOnnx(Graph):
         self._graph, self.graph_version, self.graph_files = graph, graph.graph_version, graph.graph_files
         self._outline = outline = read_model(graph.path, outline_of)
         self._outputs = graph.rewrites.outputs or tuple(port.name for port in outline.outputs)
-        ports = [*outline.inputs, *(port for port in outline.outputs if port.name in self._outputs)]
-        if doubles := dict.fromkeys(port.name for port in ports if port.dtype == "float64"):
-            _log.warning("%s", warn_of_doubles(list(doubles)))
+        kept = [port for port in outline.outputs if port.name in self._outputs]
+        for line in warn_of_ports(outline.inputs, kept):
+            _log.warning("%s", line)
 
         own_names = {self.network_name(port.name): port.name for port in outline.inputs}
         declared = [
