@@ -200,7 +200,12 @@ def speed_ups(figures: Figures) -> dict[str, dict[str, float]]:
         for name in own.keys() - {OURS}:
             ratios.setdefault(name, []).append(own[name]["microseconds"] / own[OURS]["microseconds"])
     return {
-        name: {"geometric_mean": statistics.geometric_mean(own), "least": min(own), "cases": len(own)}
+        name: {
+            "geometric_mean": statistics.geometric_mean(own),
+            "least": min(own),
+            "most": max(own),
+            "cases": len(own),
+        }
         for name, own in sorted(ratios.items())
     }
 
@@ -208,7 +213,7 @@ def speed_ups(figures: Figures) -> dict[str, dict[str, float]]:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="MODEL:BATCH")
-    usual = [name for name in CONTENDERS if name != "tuned"]
+    usual = [name for name in CONTENDERS if name not in ("tuned", "bucketed")]
     parser.add_argument("--contenders", nargs="+", default=usual, choices=list(CONTENDERS))
     parser.add_argument(
         "--torch-tensorrt", type=Path, help="a folder with Torch-TensorRT and its own TensorRT"

@@ -53,16 +53,27 @@ def _hand_captured(engine: Any, inputs: Mapping[str, Any]) -> Call:
     return call
 
 
-def _compile_module(setting: Setting, *, tune: bool = False) -> Started:
+def _compile_module(setting: Setting, **options: Any) -> Started:
     from tensoracle.runtime import compile_module
 
     module, inputs = setting.module, setting.inputs
-    fast = compile_module(module, dict(inputs), cache_dir=setting.cache, tune=tune)
+    fast = compile_module(module, dict(inputs), cache_dir=setting.cache, **options)
 
     def others() -> Mapping[str, Call]:
         return {EAGER: lambda: first_output(module(**inputs)), FLOOR: _hand_captured(fast.engine, inputs)}
 
-    return Started(lambda: first_output(fast(**inputs)), dict if tune else others)
+    return Started(lambda: first_output(fast(**inputs)), dict if options else others)
+
+
+def _bucketed(setting: Setting) -> Started:
+    """The case's shape is one of several buckets, in a graph that was exported with those axes varying."""
+    from tensoracle.runtime import Buckets
+
+    shape = next(iter(setting.inputs.values())).shape
+    dims = {"batch": Buckets(*sorted({1, 8, shape[0]}))}
+    if "input_ids" in setting.inputs:
+        dims["length"] = Buckets(shape[1] // 4, shape[1])
+    return _compile_module(setting, axes={"*": list(dims)}, dims=dims)
 
 
 def _torch_compile(setting: Setting) -> Started:
@@ -111,6 +122,7 @@ def _torch_tensorrt(setting: Setting) -> Started:
 CONTENDERS: dict[str, Callable[[Setting], Started]] = {
     OURS: _compile_module,
     "tuned": lambda setting: _compile_module(setting, tune=True),
+    "bucketed": _bucketed,
     "torch.compile": _torch_compile,
     "Torch-TensorRT": _torch_tensorrt,
 }
