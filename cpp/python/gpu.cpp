@@ -1,6 +1,9 @@
 #include "tensoracle/gpu.hpp"
 
+#include <nanobind/stl/optional.h>
+
 #include "binding.hpp"
+#include "dlpack.hpp"
 #include "tensoracle/c/backend.h"
 
 namespace tensoracle::python {
@@ -17,6 +20,7 @@ const part gpus([](nb::module_& m) {
         return document::from(tensoracle_backend_advise, backend, capability).string("/advice");
       },
       "backend"_a, "compute_capability"_a, "What to do if this backend refuses such a GPU; otherwise empty.");
+  m.def("current_stream_of", &current_stream_of, "array"_a);
   m.def("gpu_current", &tensoracle_gpu_current);
   m.def("gpu_pop", &tensoracle_gpu_pop);
 });

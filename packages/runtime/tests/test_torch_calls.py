@@ -50,6 +50,7 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
 
     class Engine:
         _plan = None
+        shape_inputs = ()
 
         def __init__(self, native, *_):
             self.entry = describe_entry(native)

@@ -22,8 +22,10 @@ class CompiledModule:
 
     def __init__(self, engine: Engine, graph: TorchGraph, opened: "OpenedModule") -> None:
         from tensoracle.runtime.graphs.torch_structure import rebuild
+        from tensoracle.runtime.spare_outputs import SpareOutputs
 
         self.engine = engine
+        self._spares = SpareOutputs(engine)
         self._call, self._result, self._rebuild = graph._call, opened.result, rebuild
         self._outputs = list(opened.outputs)
         # The engine has float32 for these.
@@ -37,7 +39,7 @@ class CompiledModule:
             inputs[name] = (tensor.detach() if tensor.requires_grad else tensor).contiguous()
         for name in self._double_inputs:
             inputs[name] = inputs[name].float()
-        outputs = self.engine(inputs)
+        outputs = self._spares.run(inputs)
         for name in self._double_outputs:
             outputs[name] = outputs[name].double()
         return self._rebuild(self._result, map(outputs.__getitem__, self._outputs))
@@ -51,6 +53,7 @@ class CompiledModule:
     def close(self) -> None:
         """Closes the engine."""
         self.engine.close()
+        self._spares.clear()
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,103 @@
+"""The outputs that a compiled module allocates ahead of a call are as good as that call's own."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torch_models import torch
+
+from tensoracle.core import ArgumentError, StateError
+from tensoracle.runtime import Buckets, compile_module
+from tensoracle.runtime.spare_outputs import MAX_BYTES
+
+pytestmark = pytest.mark.gpu
+WIDTH = 128
+MOST_ROWS = MAX_BYTES // (4 * WIDTH)
+
+
+class Twice(torch.nn.Module):
+    def forward(self, x):
+        return x + x
+
+
+class Both(torch.nn.Module):
+    def forward(self, a, b):
+        return a + a, b + b
+
+
+def rows(count, value=1.0):
+    return torch.full((count, WIDTH), float(value), device="cuda")
+
+
+@pytest.fixture(
+    params=[{"dims": {"batch": (1, 4, 8)}}, {"dims": {"batch": Buckets(4, 8)}, "pad": 0}], ids=str
+)
+def fast(request):
+    with compile_module(Twice().eval(), rows(2), **request.param) as compiled:
+        yield compiled
+
+
+def test_no_result_is_written_again_whatever_the_order_of_shapes(fast):
+    counts = [2] * 6 + [4] * 6 + [2, 4] * 3 + [3, 3, 4, 4, 3, 3]
+    results = [fast(rows(count, index)) for index, count in enumerate(counts)]
+    for index, count in enumerate(counts):
+        assert torch.equal(results[index], rows(count, 2 * index))
+
+
+def test_threads_never_share_a_result(fast):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda index: fast(rows(4, index)), range(400)))
+    assert all(torch.equal(result, rows(4, 2 * index)) for index, result in enumerate(results))
+
+
+def test_a_result_has_the_place_mode_and_stream_of_its_own_call(fast):
+    x, side = rows(4), torch.cuda.Stream()
+    with torch.inference_mode():
+        assert all(fast(x).is_inference() for _ in range(3))
+    assert not any(fast(x).is_inference() for _ in range(3))
+    assert fast(x.cpu()).device.type == "cpu"
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        result = fast(x)
+    (segment,) = (
+        one
+        for one in torch.cuda.memory_snapshot()
+        if 0 <= result.data_ptr() - one["address"] < one["total_size"]
+    )
+    assert segment["stream"] == side.cuda_stream
+
+
+def test_a_refused_call_leaves_the_next_one_right(fast):
+    for _ in range(3):
+        fast(rows(4))
+    with pytest.raises(ArgumentError, match="int32"):
+        fast(rows(4).int())
+    assert torch.equal(fast(rows(4, 3)), rows(4, 6))
+
+
+def test_keywords_in_another_order_are_another_call():
+    axes, dims = {"a": ["n"], "b": ["m"]}, {"n": (1, 2, 4), "m": (1, 2, 4)}
+    both = compile_module(Both().eval(), (rows(2), rows(3)), axes=axes, dims=dims)
+    for _ in range(3):
+        both(a=rows(2), b=rows(3))
+    assert [len(one) for one in both(b=rows(2), a=rows(3))] == [3, 2]
+
+
+@pytest.mark.parametrize(("count", "held"), [(4, 4 * 4 * WIDTH), (MOST_ROWS + 1, 0)])
+def test_one_small_set_is_held_once_a_call_repeats_until_closing(count, held):
+    x = rows(count)
+    fast = compile_module(Twice().eval(), x)
+
+    def allocated():
+        gc.collect()
+        return torch.cuda.memory_stats()["requested_bytes.all.current"]
+
+    fast(x)
+    before = allocated()
+    for _ in range(5):
+        fast(x)
+    assert allocated() - before == held
+    fast.close()
+    assert allocated() == before
+    with pytest.raises(StateError):
+        fast(x)
