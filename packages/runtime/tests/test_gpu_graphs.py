@@ -64,6 +64,20 @@ def test_moving_a_graph_neither_waits_for_nor_disturbs_the_launches_in_flight(af
         assert execution.statistics.graphs == 1
 
 
+@pytest.mark.parametrize("places", [2, 3, 4])
+def test_calls_that_take_turns_between_places_run_in_order(affine_engine, torch, places):
+    arrays, expected = torch.zeros(places, 4, WIDTH, device="cuda"), 0.0
+    with affine_engine.create_execution() as execution:
+        for x in torch.rand(8, 4, WIDTH, device="cuda"):
+            execution.run({"x": x})
+        torch.cuda._sleep(50 * MILLISECOND)
+        for call in range(20):
+            execution.run({"x": arrays[call % places]}, out={"y": arrays[(call + 1) % places]})
+            expected = 2 * expected + 1
+        assert (arrays[20 % places] == expected).all()
+        assert execution.statistics.moved_replays >= 20
+
+
 def test_a_graph_that_was_captured_with_one_array_for_two_inputs_tells_them_apart(torch):
     arrays = [torch.rand(3, 4, device="cuda") for _ in range(20)]
     pairs = [(a, a) for a in arrays[:8]] + list(zip(arrays[8:], arrays, strict=False))

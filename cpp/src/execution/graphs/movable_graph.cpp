@@ -22,7 +22,9 @@ std::unique_ptr<MovableGraph> MovableGraph::from(std::vector<Capture> captures,
 
   Capture& kept = captures.back();
   auto movable = std::make_unique<MovableGraph>();
-  if (!(movable->executable_ = kept.instantiate())) return nullptr;
+  for (Executable& executable : movable->executables_) {
+    if (!(executable.graph = kept.instantiate())) return nullptr;
+  }
   std::vector<Kernel>& kernels = movable->kernels_;
   for (const Relocation& relocation : *relocations) {
     const CUgraphNode node = kept.nodes[relocation.node];
@@ -40,17 +42,39 @@ std::unique_ptr<MovableGraph> MovableGraph::from(std::vector<Capture> captures,
   return movable;
 }
 
-CUgraphExec MovableGraph::move_to(const Addresses& addresses) {
+CUgraphExec MovableGraph::move(Executable& executable, const Addresses& addresses) {
+  const bool placed = std::exchange(executable.placed, false);
   for (Kernel& kernel : kernels_) {
+    bool stale = !placed;
     for (const Relocation& relocation : kernel.relocations) {
-      const uint64_t wanted = cuda::address(addresses[relocation.tensor]) + relocation.offset;
-      kernel.stale |= std::exchange(kernel.arguments[relocation.word], wanted) != wanted;
+      kernel.arguments[relocation.word] = cuda::address(addresses[relocation.tensor]) + relocation.offset;
+      stale = stale || executable.addresses[relocation.tensor] != addresses[relocation.tensor];
     }
-    if (!kernel.stale) continue;
-    TENSORACLE_CUDA(cuGraphExecKernelNodeSetParams, executable_.get(), kernel.node, &kernel.launch);
-    kernel.stale = false;
+    if (stale)
+      TENSORACLE_CUDA(cuGraphExecKernelNodeSetParams, executable.graph.get(), kernel.node, &kernel.launch);
   }
-  return executable_.get();
+  executable.addresses = addresses;
+  executable.placed = true;
+  return executable.graph.get();
+}
+
+CUgraphExec MovableGraph::move_to(const Addresses& addresses) {
+  Executable* chosen = &executables_.front();
+  for (Executable& executable : executables_) {
+    if (executable.placed && executable.addresses == addresses) {
+      chosen = &executable;
+      break;
+    }
+    if (executable.last_use < chosen->last_use) chosen = &executable;
+  }
+  chosen->last_use = ++uses_;
+  return move(*chosen, addresses);
+}
+
+std::vector<CUgraphExec> MovableGraph::move_all_to(const Addresses& addresses) {
+  std::vector<CUgraphExec> all;
+  for (Executable& executable : executables_) all.push_back(move(executable, addresses));
+  return all;
 }
 
 }  // namespace tensoracle::core

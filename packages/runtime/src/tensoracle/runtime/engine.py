@@ -148,7 +148,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """`Execution.warm_up`, on this thread's execution. Others compile nothing then, but capture their graphs."""
-        (getattr(self._threads, "execution", None) or self._execution_for_thread()).warm_up()
+        self._thread_execution().warm_up()
 
     def refit(self, graph: Any, **options: Any) -> None:
         """Gives this engine, which must be `refittable`, the weights of another checkpoint, in place.
@@ -169,6 +169,9 @@ class Engine:
         """Before the first call. It makes this thread's execution, so that a wrong `pad` fails here."""
         self._pad = pad
         self._execution_for_thread()
+
+    def _thread_execution(self) -> Execution:
+        return getattr(self._threads, "execution", None) or self._execution_for_thread()
 
     def _execution_for_thread(self) -> Execution:
         execution = self.create_execution(pad=self._pad)
