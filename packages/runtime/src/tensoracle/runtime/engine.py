@@ -136,10 +136,7 @@ class Engine:
         Give the inputs as keywords or as one mapping. `out`, `stream` and `cast` are run's, unless the engine has an
         input of that name and no mapping is given.
         """
-        try:
-            execution: Execution = self._threads.execution
-        except AttributeError:
-            execution = self._execution_for_thread()
+        execution = self._execution_for_thread()
         keywords = self._run_keywords if inputs is None else _RUN_KEYWORDS
         options = {name: named.pop(name) for name in keywords if name in named} if named else {}
         if inputs is not None and named:
@@ -148,7 +145,7 @@ class Engine:
 
     def warm_up(self) -> None:
         """`Execution.warm_up`, on this thread's execution. Others compile nothing then, but capture their graphs."""
-        self._thread_execution().warm_up()
+        self._execution_for_thread().warm_up()
 
     def refit(self, graph: Any, **options: Any) -> None:
         """Gives this engine, which must be `refittable`, the weights of another checkpoint, in place.
@@ -170,10 +167,10 @@ class Engine:
         self._pad = pad
         self._execution_for_thread()
 
-    def _thread_execution(self) -> Execution:
-        return getattr(self._threads, "execution", None) or self._execution_for_thread()
-
     def _execution_for_thread(self) -> Execution:
+        execution: Execution | None = getattr(self._threads, "execution", None)
+        if execution is not None:
+            return execution
         execution = self.create_execution(pad=self._pad)
         self._kept.add(execution)
         # Another thread may have closed the engine meanwhile, and missed this one.

@@ -31,7 +31,7 @@ class SpareOutputs:
         # A tensor's memory belongs to the stream that it was made on, and inference mode marks it for good.
         kind = (stream, torch.is_inference_mode_enabled(), *inputs, *[one.shape for one in inputs.values()])
         # Of several threads, only one can pop them.
-        outputs = self._engine._thread_execution().run(inputs, out=self._spare.pop(kind, None))
+        outputs = self._engine._execution_for_thread().run(inputs, out=self._spare.pop(kind, None))
         if kind == self._last and sum(one.nbytes for one in outputs.values()) <= MAX_BYTES:
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._spare = {kind: {name: torch.empty_like(one) for name, one in outputs.items()}}
