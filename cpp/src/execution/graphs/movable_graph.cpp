@@ -59,16 +59,16 @@ CUgraphExec MovableGraph::move(Executable& executable, const Addresses& addresse
 }
 
 CUgraphExec MovableGraph::move_to(const Addresses& addresses) {
-  Executable* chosen = &executables_.front();
+  Executable* idlest = &executables_.front();
   for (Executable& executable : executables_) {
     if (executable.placed && executable.addresses == addresses) {
-      chosen = &executable;
-      break;
+      executable.last_use = ++uses_;
+      return executable.graph.get();
     }
-    if (executable.last_use < chosen->last_use) chosen = &executable;
+    if (executable.last_use < idlest->last_use) idlest = &executable;
   }
-  chosen->last_use = ++uses_;
-  return move(*chosen, addresses);
+  idlest->last_use = ++uses_;
+  return move(*idlest, addresses);
 }
 
 std::vector<CUgraphExec> MovableGraph::move_all_to(const Addresses& addresses) {
