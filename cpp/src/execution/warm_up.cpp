@@ -2,17 +2,6 @@
 #include "execution/runner.hpp"
 
 namespace tensoracle::core {
-namespace {
-
-// None if the capture fails.
-std::vector<CUgraphExec> graphs_for(GraphCache& graphs, const Addresses& addresses, uint64_t now) {
-  if (graphs.movable()) return graphs.movable()->move_all_to(addresses);
-  CUgraphExec graph = graphs.find(addresses, now);
-  if (!graph) graph = graphs.capture(addresses, now);
-  return graph ? std::vector{graph} : std::vector<CUgraphExec>();
-}
-
-}  // namespace
 
 void Runner::run_on_zeros(const Layout& layout, Context& context, Lane* lane) {
   std::vector<tensoracle_binding> bindings = layout.tensors;
@@ -40,9 +29,11 @@ void Runner::run_on_zeros(const Layout& layout, Context& context, Lane* lane) {
   for (int way = 0; way < (state_.empty() ? 1 : 2) && graphs.usable(); ++way) {
     place(layout, bindings.data(), true);
     const Addresses& addresses = staging_.addresses();
+    CUgraphExec graph =
+        graphs.movable() ? graphs.movable()->move_to(addresses) : graphs.find(addresses, calls_);
+    if (!graph) graph = graphs.capture(addresses, calls_);
     state_.copy_in(layout, bindings.data(), stream);
-    for (const CUgraphExec graph : graphs_for(graphs, addresses, calls_))
-      TENSORACLE_CUDA(cuGraphLaunch, graph, stream);
+    if (graph) TENSORACLE_CUDA(cuGraphLaunch, graph, stream);
     state_.advance(layout);
     state_.reset();
   }

@@ -101,7 +101,7 @@ struct Device {
   std::vector<std::shared_ptr<Queue>> queues{legacy.queue};
   std::map<CUdeviceptr, Block> blocks;
   unsigned long long streams_made = 0;
-  int live = 0, misuses = 0, rewrites = 0, until_failure = -1;
+  int live = 0, misuses = 0, until_failure = -1;
   std::string spared;
   const char* failed = "";
 };
@@ -205,7 +205,6 @@ const char* test_driver_failed() { const std::lock_guard lock(Device::mutex); re
 void test_driver_set_attribute(int attribute, int value) { const std::lock_guard lock(Device::mutex); attributes[attribute] = value; }
 int test_driver_live() { const std::lock_guard lock(Device::mutex); return gpu.live; }
 int test_driver_misuses() { const std::lock_guard lock(Device::mutex); return gpu.misuses; }
-int test_driver_rewrites() { const std::lock_guard lock(Device::mutex); return gpu.rewrites; }
 
 int test_driver_affine(void* stream, const float* x, float* y, uint64_t count, float scale, float shift) CALL(needs_context,
   CUstream_st& own = stream_of(static_cast<CUstream>(stream));
@@ -344,7 +343,6 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
   for (const CUgraphNode_st& node : graph->nodes) (*executable)->kernels.push_back(node.kernel))
 CUresult cuGraphExecDestroy(CUgraphExec executable) CALL(frees, destroy(executable))
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* launch) CALL(needs_context,
-  ++gpu.rewrites;
   const std::vector<void*> arguments = executable->kernels[node->index].pointers();
   for (size_t index = 0; index < arguments.size(); ++index)
     std::memcpy(arguments[index], launch->kernelParams[index], kOffsets[index + 1] - kOffsets[index]))

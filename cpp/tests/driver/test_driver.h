@@ -28,8 +28,6 @@ void test_driver_set_attribute(int attribute, int value);
 int test_driver_live(void);
 /* The calls that were made with no context current, and the captures that began during another. */
 int test_driver_misuses(void);
-/* How often a kernel of an executable graph has been given other arguments. */
-int test_driver_rewrites(void);
 
 #ifdef __cplusplus
 }

@@ -97,25 +97,6 @@ TEST(one_graph_is_moved_to_new_addresses_while_earlier_launches_wait) {
   CHECK(statistic(execution, "moved_replays") == 17 && statistic(execution, "graphs") == 1);
 }
 
-TEST(outputs_that_take_turns_between_three_places_need_no_rewriting) {
-  for (size_t places = 1; places <= 4; ++places) {
-    TestEngine engine;
-    const Execution execution = engine.execute();
-    run_at_new_addresses(engine, execution);
-    std::deque<OnGpu> outputs;
-    for (size_t place = 0; place < places; ++place) outputs.emplace_back(rows_of(2, 0));
-    const OnGpu first(rows_of(2, 1)), second(rows_of(2, 2));
-    for (const OnGpu* input : {&first, &second, &first}) {
-      for (const OnGpu& output : outputs) launch(execution, {input->binding(), output.binding()}, nullptr);
-      for (const OnGpu& output : outputs) CHECK(output.read(nullptr) == answer_to(input->read(nullptr)));
-      const int before = test_driver_rewrites();
-      for (const OnGpu& output : outputs) launch(execution, {input->binding(), output.binding()}, nullptr);
-      CHECK((test_driver_rewrites() == before) == (places <= 3));
-      for (const OnGpu& output : outputs) CHECK(output.read(nullptr) == answer_to(input->read(nullptr)));
-    }
-  }
-}
-
 TEST(a_graph_that_cannot_be_moved_is_staged_if_it_has_enough_kernels) {
   for (const int idle : {0, 6}) {
     Traits traits = WITH(is.unused_input = true);

@@ -22,9 +22,7 @@ std::unique_ptr<MovableGraph> MovableGraph::from(std::vector<Capture> captures,
 
   Capture& kept = captures.back();
   auto movable = std::make_unique<MovableGraph>();
-  for (Executable& executable : movable->executables_) {
-    if (!(executable.graph = kept.instantiate())) return nullptr;
-  }
+  if (!(movable->executable_ = kept.instantiate())) return nullptr;
   std::vector<Kernel>& kernels = movable->kernels_;
   for (const Relocation& relocation : *relocations) {
     const CUgraphNode node = kept.nodes[relocation.node];
@@ -42,39 +40,17 @@ std::unique_ptr<MovableGraph> MovableGraph::from(std::vector<Capture> captures,
   return movable;
 }
 
-CUgraphExec MovableGraph::move(Executable& executable, const Addresses& addresses) {
-  const bool placed = std::exchange(executable.placed, false);
-  for (Kernel& kernel : kernels_) {
-    bool stale = !placed;
-    for (const Relocation& relocation : kernel.relocations) {
-      kernel.arguments[relocation.word] = cuda::address(addresses[relocation.tensor]) + relocation.offset;
-      stale = stale || executable.addresses[relocation.tensor] != addresses[relocation.tensor];
-    }
-    if (stale)
-      TENSORACLE_CUDA(cuGraphExecKernelNodeSetParams, executable.graph.get(), kernel.node, &kernel.launch);
-  }
-  executable.addresses = addresses;
-  executable.placed = true;
-  return executable.graph.get();
-}
-
 CUgraphExec MovableGraph::move_to(const Addresses& addresses) {
-  Executable* idlest = &executables_.front();
-  for (Executable& executable : executables_) {
-    if (executable.placed && executable.addresses == addresses) {
-      executable.last_use = ++uses_;
-      return executable.graph.get();
+  for (Kernel& kernel : kernels_) {
+    for (const Relocation& relocation : kernel.relocations) {
+      const uint64_t wanted = cuda::address(addresses[relocation.tensor]) + relocation.offset;
+      kernel.stale |= std::exchange(kernel.arguments[relocation.word], wanted) != wanted;
     }
-    if (executable.last_use < idlest->last_use) idlest = &executable;
+    if (!kernel.stale) continue;
+    TENSORACLE_CUDA(cuGraphExecKernelNodeSetParams, executable_.get(), kernel.node, &kernel.launch);
+    kernel.stale = false;
   }
-  idlest->last_use = ++uses_;
-  return move(*idlest, addresses);
-}
-
-std::vector<CUgraphExec> MovableGraph::move_all_to(const Addresses& addresses) {
-  std::vector<CUgraphExec> all;
-  for (Executable& executable : executables_) all.push_back(move(executable, addresses));
-  return all;
+  return executable_.get();
 }
 
 }  // namespace tensoracle::core

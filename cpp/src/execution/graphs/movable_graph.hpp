@@ -2,8 +2,6 @@
 // addresses. That takes under a microsecond for each kernel; copying a tensor takes about four.
 #pragma once
 
-#include <array>
-
 #include "execution/graphs/capture.hpp"
 
 namespace tensoracle::core {
@@ -17,9 +15,6 @@ class MovableGraph {
   // Launches that have been issued keep their addresses.
   CUgraphExec move_to(const Addresses& addresses);
 
-  // Every executable that move_to may return, for a warm-up.
-  std::vector<CUgraphExec> move_all_to(const Addresses& addresses);
-
  private:
   // A kernel that reads or writes some of the tensors.
   struct Kernel {
@@ -28,23 +23,12 @@ class MovableGraph {
     std::vector<uint64_t> arguments;
     std::vector<void*> pointers;  // to each argument
     std::vector<Relocation> relocations;
+    bool stale = false;  // the executable graph has other arguments
   };
 
-  struct Executable {
-    cuda::GraphExec graph;
-    Addresses addresses;
-    bool placed = false;  // all of its kernels have those addresses
-    uint64_t last_use = 0;
-  };
-
-  CUgraphExec move(Executable& executable, const Addresses& addresses);
-
-  cuda::Graph graph_;  // owns the nodes by which the executables are updated
-  // A loop's tensors take turns between a few places: the caller's last result, this call's and the next's.
-  // With an executable for each, nothing is rewritten.
-  std::array<Executable, 3> executables_;
+  cuda::Graph graph_;  // owns the nodes by which the executable is updated
+  cuda::GraphExec executable_;
   std::vector<Kernel> kernels_;
-  uint64_t uses_ = 0;
 };
 
 }  // namespace tensoracle::core
