@@ -75,6 +75,8 @@ void call_arrays::borrow_foreign(nb::handle array, const tensor_slot& slot, acce
     refuse(slot, "is on GPU " + std::to_string(borrowed.device()) + "; this engine is on GPU " +
                      std::to_string(device_));
   }
+  if (mode == access::read_strided && !borrowed.contiguous())
+    return borrow_foreign(array.attr("detach")().attr("contiguous")(), slot, access::read, binding);
   if (!borrowed.contiguous())
     refuse(slot,
            "is a strided view; pass a contiguous array (torch: .contiguous(), CuPy: ascontiguousarray)");

@@ -20,7 +20,8 @@ struct tensor_slot {
 
 class call_arrays {
  public:
-  enum class access { read, write, write_new };
+  // read_strided is for torch's tensors, and reads a copy of one that is not contiguous.
+  enum class access { read, read_strided, write, write_new };
   enum class place { host, gpu, not_an_array };
 
   call_arrays(nb::handle ndarray_type, int device) : ndarray_type_(ndarray_type), device_(device) {}

@@ -14,6 +14,8 @@
 namespace tensoracle::python {
 namespace {
 
+using access = call_arrays::access;
+
 class held_execution;
 
 // Never destroyed, since executions may outlive the statics.
@@ -72,33 +74,13 @@ class held_execution {
   ~held_execution() { live_executions().erase(this); }
 
   nb::dict run(nb::handle inputs, nb::handle out, nb::handle stream, bool cast) {
-    // The arrays' libraries release the GIL too.
-    const inside_gate gate;
-    check_open();
-    std::vector<nb::object> arrays(slots_.size());
-    gather(inputs, true, arrays);
-    if (!out.is_none()) gather(out, false, arrays);
+    return issue(inputs, out, stream, cast ? conversion::dtype : conversion::none, {});
+  }
 
-    call_arrays call(ndarray_type_, device_);
-    const example like = survey(call, arrays);
-    void* const on = reinterpret_cast<void*>(
-        call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()))));
-    std::vector<tensoracle_binding> bindings = bind_inputs(call, arrays, cast);
-    // The outputs' shapes are needed only to allocate them: the launch checks everything.
-    bool allocates = false;
-    for (size_t index = input_count_; index < slots_.size(); ++index)
-      allocates = allocates || (!arrays[index].is_valid() && !slots_[index].state);
-    if (allocates)
-      with_backend([&] {
-        detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
-      });
-    nb::dict results = bind_outputs(call, like, arrays, bindings);
-    with_backend([&] {
-      detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
-      call.finish();
-    });
-    remind_to_save();
-    return results;
+  // A compiled module's call, on torch tensors that may be strided. `spares` maps the outputs' names to
+  // tensors that were allocated ahead on the stream `made_on`. Those that suit the call become its results.
+  nb::dict run_module(nb::handle inputs, const nb::dict& spares, uintptr_t made_on) {
+    return issue(inputs, nb::none(), nb::none(), conversion::strides, {spares, made_on});
   }
 
   // Null if the call would have to wait. Its outputs are made while the GPU works.
@@ -109,13 +91,13 @@ class held_execution {
     auto started = std::make_unique<started_call>(ndarray_type_, device_);
     const example like = survey(started->arrays, arrays);
     std::vector<tensoracle_binding>& bindings = started->bindings =
-        bind_inputs(started->arrays, arrays, false);
+        bind_inputs(started->arrays, arrays, conversion::none);
     int32_t began = 0;
     with_backend([&] {
       detail::call(tensoracle_execution_start, handle(), bindings.data(), bindings.size(), &began);
     });
     if (!began) return nullptr;
-    started->results = bind_outputs(started->arrays, like, arrays, bindings);
+    started->results = bind_outputs(started->arrays, like, arrays, bindings, {});
     return started;
   }
 
@@ -198,6 +180,13 @@ class held_execution {
     bool on_gpu = false;
   };
 
+  enum class conversion { none, dtype, strides };
+
+  struct spare_set {
+    nb::handle tensors;
+    uintptr_t stream = 0;
+  };
+
   // A member of its own, so that the handle is destroyed this way if the constructor throws too.
   struct owner {
     ~owner() { destroy_with_backend(handle); }
@@ -206,6 +195,38 @@ class held_execution {
 
   tensoracle_execution* handle() const { return owner_.handle.get(); }
   const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
+
+  nb::dict issue(nb::handle inputs, nb::handle out, nb::handle stream, conversion convert, spare_set spares) {
+    // The arrays' libraries release the GIL too.
+    const inside_gate gate;
+    check_open();
+    std::vector<nb::object> arrays(slots_.size());
+    gather(inputs, true, arrays);
+    if (!out.is_none()) gather(out, false, arrays);
+
+    call_arrays call(ndarray_type_, device_);
+    const example like = survey(call, arrays);
+    void* const on = reinterpret_cast<void*>(
+        call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()))));
+    std::vector<tensoracle_binding> bindings = bind_inputs(call, arrays, convert);
+    // The outputs' shapes are needed only to allocate them: the launch checks everything.
+    bool allocates = false;
+    for (size_t index = input_count_; index < slots_.size(); ++index)
+      allocates = allocates || (!arrays[index].is_valid() && !slots_[index].state);
+    if (allocates)
+      with_backend([&] {
+        detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
+      });
+    const bool spares_suit = like.on_gpu && reinterpret_cast<uintptr_t>(on) == spares.stream;
+    nb::dict results =
+        bind_outputs(call, like, arrays, bindings, spares_suit ? spares.tensors : nb::handle());
+    with_backend([&] {
+      detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
+      call.finish();
+    });
+    remind_to_save();
+    return results;
+  }
 
   void remind_to_save() {
     if (const double seconds = tensoracle_execution_save_delay(handle()); seconds > 0)
@@ -265,31 +286,49 @@ class held_execution {
   }
 
   std::vector<tensoracle_binding> bind_inputs(call_arrays& call, std::vector<nb::object>& arrays,
-                                              bool cast) const {
+                                              conversion convert) const {
     std::vector<tensoracle_binding> bindings = declared_;
     for (size_t index = 0; index < input_count_; ++index) {
       const tensor_slot& slot = slots_[index];
       if (!arrays[index].is_valid()) continue;
-      if (cast)
+      if (convert == conversion::dtype)
         arrays[index] = hooks_.attr("cast")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label);
-      call.borrow(arrays[index], slot, call_arrays::access::read, bindings[index]);
+      call.borrow(arrays[index], slot, convert == conversion::strides ? access::read_strided : access::read,
+                  bindings[index]);
     }
     return bindings;
   }
 
   // Makes those that were not given, in the shapes that `bindings` has.
   nb::dict bind_outputs(call_arrays& call, const example& like, std::vector<nb::object>& arrays,
-                        std::vector<tensoracle_binding>& bindings) {
+                        std::vector<tensoracle_binding>& bindings, nb::handle spares) {
     nb::dict results;
     for (size_t index = input_count_; index < slots_.size(); ++index) {
       const bool given = arrays[index].is_valid();
       if (!given && slots_[index].state) continue;
-      if (!given) arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
-      call.borrow(arrays[index], slots_[index],
-                  given ? call_arrays::access::write : call_arrays::access::write_new, bindings[index]);
+      if (!given && spares) arrays[index] = take_spare(call, spares, slots_[index], bindings[index]);
+      if (given) {
+        call.borrow(arrays[index], slots_[index], access::write, bindings[index]);
+      } else if (!arrays[index].is_valid()) {
+        arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
+        call.borrow(arrays[index], slots_[index], access::write_new, bindings[index]);
+      }
       results[slots_[index].name] = arrays[index];
     }
     return results;
+  }
+
+  // Binds and returns the output's spare. Null unless there is one of the binding's shape.
+  static nb::object take_spare(call_arrays& call, nb::handle spares, const tensor_slot& slot,
+                               tensoracle_binding& binding) {
+    nb::object spare = nb::borrow(PyDict_GetItem(spares.ptr(), slot.name.ptr()));
+    if (!spare.is_valid()) return {};
+    tensoracle_binding found = binding;
+    call.borrow(spare, slot, access::write_new, found);
+    if (!std::equal(found.shape, found.shape + found.rank, binding.shape, binding.shape + binding.rank))
+      return {};
+    binding = found;
+    return spare;
   }
 
   nb::object allocator_for(const example& like, size_t index) {
@@ -344,6 +383,7 @@ const part executions([](nb::module_& m) {
            "engine"_a, "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "pad"_a,
            "state"_a, "hooks"_a)
       .def("run", &held_execution::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none(), "cast"_a)
+      .def("run_module", &held_execution::run_module, "inputs"_a, "spares"_a, "made_on"_a)
       .def("start", &held_execution::start, "inputs"_a,
            nb::sig("def start(self, inputs: object) -> StartedCall | None"))
       .def("wait", &held_execution::wait, "seconds"_a)

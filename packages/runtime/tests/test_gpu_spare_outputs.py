@@ -70,17 +70,47 @@ def test_a_result_has_the_place_mode_and_stream_of_its_own_call(fast):
 def test_a_refused_call_leaves_the_next_one_right(fast):
     for _ in range(3):
         fast(rows(4))
-    with pytest.raises(ArgumentError, match="int32"):
+    with pytest.raises(ArgumentError, match="int32") as refusal:
         fast(rows(4).int())
+    assert "cast" not in str(refusal.value)
     assert torch.equal(fast(rows(4, 3)), rows(4, 6))
 
 
-def test_keywords_in_another_order_are_another_call():
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_any_dense_tensor_is_read_as_torch_reads_it(fast, device):
+    def random(*shape, **options):
+        return torch.randn(*shape, device=device, **options)
+
+    for x in [
+        random(WIDTH, 4).t(),
+        random(4, 2 * WIDTH)[:, ::2],
+        random(1, WIDTH).expand(4, -1),
+        random(4, WIDTH, requires_grad=True),
+        random(WIDTH, 4, requires_grad=True).t() * 3,
+        torch.nn.Parameter(random(4, WIDTH)),
+        random(4, WIDTH, dtype=torch.complex64).conj().imag,
+    ] * 2:
+        result = fast(x)
+        assert torch.equal(result, x + x)
+        assert (type(result), result.requires_grad) == (torch.Tensor, False)
+
+
+def test_a_tensor_with_no_dense_memory_is_refused(fast):
+    for x in (rows(4).to_sparse(), rows(4).to("meta")):
+        with pytest.raises(ArgumentError, match="input 'x'"):
+            fast(x)
+
+
+def test_each_output_has_its_own_shape_when_only_one_changes():
     axes, dims = {"a": ["n"], "b": ["m"]}, {"n": (1, 2, 4), "m": (1, 2, 4)}
     both = compile_module(Both().eval(), (rows(2), rows(3)), axes=axes, dims=dims)
     for _ in range(3):
         both(a=rows(2), b=rows(3))
     assert [len(one) for one in both(b=rows(2), a=rows(3))] == [3, 2]
+    for count in (3, 3, 3, 1):
+        first, second = both(rows(2, 1).cpu(), rows(count, 2))
+        assert torch.equal(first, rows(2, 2))
+        assert torch.equal(second, rows(count, 4))
 
 
 @pytest.mark.parametrize(("count", "held"), [(4, 4 * 4 * WIDTH), (MOST_ROWS + 1, 0)])

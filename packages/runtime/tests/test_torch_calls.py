@@ -50,15 +50,17 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
 
     class Engine:
         _plan = None
-        shape_inputs = ()
 
         def __init__(self, native, *_):
-            self.entry = describe_entry(native)
+            self.entry, self._native = describe_entry(native), self
             self.session = library("onnxruntime").InferenceSession(tmp_path / "parsed/model.onnx")
 
-        def __call__(self, inputs):
-            assert all(tensor.is_contiguous() for tensor in inputs.values())
-            results = self.session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+        def _execution_for_thread(self):
+            return self
+
+        def run_module(self, inputs, spares, made_on):
+            assert not spares
+            results = self.session.run(None, {name: one.numpy(force=True) for name, one in inputs.items()})
             return {
                 output.name: torch.from_numpy(result)
                 for output, result in zip(self.session.get_outputs(), results, strict=True)

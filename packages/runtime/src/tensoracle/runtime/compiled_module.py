@@ -34,11 +34,9 @@ class CompiledModule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Raises ArgumentError for a call that differs from the example in more than its tensors' values and axes."""
-        inputs = {}
-        for name, tensor in self._call.inputs_of(args, kwargs):
-            inputs[name] = (tensor.detach() if tensor.requires_grad else tensor).contiguous()
+        inputs = dict(self._call.inputs_of(args, kwargs))
         for name in self._double_inputs:
-            inputs[name] = inputs[name].float()
+            inputs[name] = inputs[name].detach().float()
         outputs = self._spares.run(inputs)
         for name in self._double_outputs:
             outputs[name] = outputs[name].double()

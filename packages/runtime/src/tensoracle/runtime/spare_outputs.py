@@ -11,6 +11,7 @@ from tensoracle.runtime.engine import Engine
 
 # Larger outputs come from calls so long that an allocation does not show.
 MAX_BYTES = 4 << 20
+_NONE: tuple[dict[str, Any], int] = ({}, 0)
 
 
 class SpareOutputs:
@@ -18,23 +19,27 @@ class SpareOutputs:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # With a shape tensor, the inputs' shapes do not decide the outputs'.
-        self._predictable = not engine.shape_inputs
         self._last: Hashable = None
-        self._spare: dict[Hashable, dict[str, Any]] = {}
+        # The outputs and their stream, by whether inference mode, which marks a tensor for good, was on.
+        self._spare: dict[bool, tuple[dict[str, Any], int]] = {}
 
     def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        first = next(iter(inputs.values()))
-        stream = _native.current_stream_of(first) if self._predictable and first.is_cuda else None
-        if stream is None:
-            return self._engine(inputs)
-        # A tensor's memory belongs to the stream that it was made on, and inference mode marks it for good.
-        kind = (stream, torch.is_inference_mode_enabled(), *inputs, *[one.shape for one in inputs.values()])
+        mode = torch.is_inference_mode_enabled()
         # Of several threads, only one can pop them.
-        outputs = self._engine._execution_for_thread().run(inputs, out=self._spare.pop(kind, None))
-        if kind == self._last and sum(one.nbytes for one in outputs.values()) <= MAX_BYTES:
+        spares, made_on = self._spare.pop(mode, _NONE)
+        execution = self._engine._execution_for_thread()
+        outputs: dict[str, Any] = execution._native.run_module(inputs, spares, made_on)
+
+        # From here on the GPU is at work.
+        stream = _native.current_stream_of(next(iter(outputs.values())))
+        kind = (stream, mode, *[one.shape for one in outputs.values()])
+        if (
+            stream is not None
+            and kind == self._last
+            and sum(one.nbytes for one in outputs.values()) <= MAX_BYTES
+        ):
             with contextlib.suppress(torch.OutOfMemoryError):
-                self._spare = {kind: {name: torch.empty_like(one) for name, one in outputs.items()}}
+                self._spare = {mode: ({name: torch.empty_like(one) for name, one in outputs.items()}, stream)}
         self._last = kind
         return outputs
 
