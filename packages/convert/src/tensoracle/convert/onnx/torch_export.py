@@ -15,12 +15,11 @@ from torch.export import _patches
 
 from tensoracle.convert.onnx.attention import has_fp32_attention
 from tensoracle.convert.onnx.element_types import half_type
+from tensoracle.convert.onnx.export.guards import Axis, Shapes
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
 from tensoracle.convert.onnx.rewriting import rewrite
 from tensoracle.convert.onnx.torch_errors import explain_export, explain_translation
-from tensoracle.convert.onnx.torch_guards import Axis as Axis
-from tensoracle.convert.onnx.torch_guards import Shapes, unguarded_shapes
 from tensoracle.core import BuildError
 
 # The first with an Attention operator, which TensorRT fuses best.
@@ -172,8 +171,6 @@ class Export:
     model: ir.Model
     origins: Mapping[str, str]
     """Each node's place in the module."""
-    suspects: Sequence[Shapes]
-    """Shapes at which the module may compute something else."""
     source: ir.Model
     """The model before the rewrites."""
 
@@ -186,10 +183,12 @@ def export_module(
     outputs: Sequence[str],
     rewrites: Mapping[str, Any],
     stage: Callable[[str], None],
+    examine: Callable[[torch.export.ExportedProgram], None],
 ) -> Export:
     """The model of `call(module, tensors)`, after `rewrite` with the keywords `rewrites`.
 
-    `stage` is told of each step. Raises BuildError, naming the submodule and the line.
+    `stage` is told of each step. `examine` sees the traced program before it is translated, and may refuse it by
+    raising. Raises BuildError, naming the submodule and the line.
     """
     dynamic = [dict.fromkeys(varying.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs]
     shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
@@ -208,7 +207,7 @@ def export_module(
         # The module's own code may raise anything.
         except Exception as error:
             raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
-        suspects = unguarded_shapes(program, shapes, varying)
+        examine(program)
         for opset in dict.fromkeys([_choose_opset(program, rewrites.get("dtype")), _OPSET_WITHOUT_ATTENTION]):
             stage("translating it to ONNX")
             model = _translate(program, module, (list(inputs), list(outputs)), opset)
@@ -220,4 +219,4 @@ def export_module(
             # One that has stayed in fp32 has no fused kernel, and TensorRT-RTX's builder can crash on it.
             if not has_fp32_attention(model):
                 break
-    return Export(model, origins, suspects, source)
+    return Export(model, origins, source)

@@ -5,7 +5,7 @@ import logging
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ _ADVICE = {
 class Reference:
     inputs: Arrays
     outputs: Arrays
+    slack: Mapping[str, float] = field(default_factory=dict)
+    """Added to an output's limit where near ties, as in a top-k, make the source's own answer unsteady."""
 
 
 @dataclass(frozen=True)
@@ -192,8 +194,12 @@ def add_references(
         f"{_ADVICE[references.precision]}; `tensoracle debug`, which finds the node; "
         "or a larger tolerance, if this error will do"
     )
-    rule = json.dumps({"source": references.source, "advice": advice, "outputs": outputs})
     for sample in references.samples:
+        own = {
+            name: output | {"limit": min(output["limit"] + sample.slack.get(name, 0), _NO_LIMIT)}
+            for name, output in outputs.items()
+        }
+        rule = json.dumps({"source": references.source, "advice": advice, "outputs": own})
         inputs = {name: np.asarray(array, numpy_dtype(types[name])) for name, array in sample.inputs.items()}
         tensors = [
             (name, dtype_code(array.dtype), list(array.shape), np.ravel(array).view(np.uint8))

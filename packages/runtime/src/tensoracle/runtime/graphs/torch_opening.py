@@ -179,7 +179,7 @@ class OpenedModule(Graph):
 
     def _varying(self) -> tuple[dict[str, dict[int, Any]], Shapes]:
         """The axes that take several sizes, and the shapes to export at. torch.export takes a size of 1 as fixed."""
-        export = converter("exporting a module", "torch", "tensoracle.convert.onnx.torch_export")
+        export = converter("exporting a module", "torch", "tensoracle.convert.onnx.export.guards")
         varying: dict[str, dict[int, Any]] = {}
         shapes = {name: list(shape) for name, shape in _shapes(self._samples[0].inputs).items()}
         for name in self.profiles[0]:
@@ -205,13 +205,17 @@ class OpenedModule(Graph):
             named = dict(flatten_result(graph._call.invoke(module, tensors), shapes)[1])
             return [named[name] for name in self.outputs]
 
+        def examine(program: Any) -> None:
+            guards = converter("exporting a module", "torch", "tensoracle.convert.onnx.export.guards")
+            self._suspects = guards.unguarded_shapes(program, shapes, varying)
+
         with plain_inference():
             tensors = self._tensors(
                 {name: resized(array, shapes[name]) for name, array in graph._example.items()}
             )
             inputs = dict(zip(shapes, tensors, strict=True))
             return export.export_module(
-                self._replica(), call, inputs, varying, list(self.outputs), rewrites, stage
+                self._replica(), call, inputs, varying, list(self.outputs), rewrites, stage, examine
             )
 
     def _rewrite(self) -> Rewritten:
@@ -220,7 +224,7 @@ class OpenedModule(Graph):
             exported = self.export(rewrites.asked() | {"accumulate": None}, stage)
         source = Source(f"the module {self._label}", None, exported.origins)
         rewritten = Rewritten(exported.model, rewrites.accumulate, source)
-        self._suspects, self._precision = exported.suspects, rewritten.precision()
+        self._precision = rewritten.precision()
         return rewritten
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:

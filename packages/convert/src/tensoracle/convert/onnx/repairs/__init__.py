@@ -1,0 +1,1 @@
+"""Passes that make a model build, or answer rightly. They run for every dtype."""
