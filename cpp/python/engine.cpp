@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "entry.hpp"
+#include "reference.hpp"
 #include "tensor_shape.hpp"
 
 namespace tensoracle::python {
@@ -169,6 +170,8 @@ const part engines([](nb::module_& m) {
            [](const held_engine& self) {
              return std::string(document::from(tensoracle_engine_describe, self.handle.get()).json());
            })
+      .def("set_source", &set_source, "entry"_a, "answer"_a.none())
+      .def("record_example", &record_example, "failure"_a)
       .def("change", &change_engine, "change"_a)
       .def("check_samples", [](const held_engine& self) {
         with_backend([&] { detail::call(tensoracle_engine_check_samples, self.handle.get()); });

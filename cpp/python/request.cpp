@@ -1,12 +1,8 @@
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <deque>
 
 #include "entry.hpp"
 #include "exit_gate.hpp"
-#include "tensor_shape.hpp"
+#include "host_tensors.hpp"
 #include "tensoracle/callback.hpp"
 #include "weights.hpp"
 
@@ -21,20 +17,10 @@ struct held_request {
   std::shared_ptr<tensoracle_request> handle;
 };
 
-using sample_tensor = std::tuple<std::string, tensoracle_dtype, std::vector<int64_t>, nb::object>;
-
 // `Function` takes the request, the bindings and their count, and then `rest`.
 template <auto Function, class... Rest>
-void add_tensors(held_request& self, const std::vector<sample_tensor>& tensors, Rest... rest) {
-  std::deque<byte_view> contents;
-  std::vector<tensoracle_binding> bindings;
-  for (const auto& [name, dtype, shape, content] : tensors) {
-    tensoracle_binding& binding = bindings.emplace_back(named_binding(name.c_str()));
-    set_shape(binding, shape.data(), shape.size());
-    binding.dtype = dtype;
-    binding.data = const_cast<void*>(contents.emplace_back(content).data());
-    binding.on_host = 1;
-  }
+void add_tensors(held_request& self, const std::vector<host_tensor>& tensors, Rest... rest) {
+  const host_bindings bindings(tensors);
   detail::call(Function, self.handle.get(), bindings.data(), bindings.size(), rest...);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "check.hpp"
+#include "store/drawn_tensor.hpp"
 #include "store/samples.hpp"
 
 using namespace tensoracle::core;
@@ -32,17 +33,9 @@ Verdict verdict(const std::vector<T>& found, const std::vector<T>& expected, dou
   const Json rule = {{"source", "the model"},
                      {"advice", "more bits"},
                      {"outputs", {{"y", {{"limit", 0.03}, {"scale", scale}}}}}};
-  tensoracle_binding stored = binding(expected, rows);
-  Samples samples;
-  samples.add_reference(&stored, 1, rule);
-  Json header;
-  std::vector<Section> sections;
-  samples.add_to(header, sections);
-  const Json& record = header.at("samples").at(0);
-  CHECK(bit_count(stored_shape(record.at("tensors").at("y")), stored.dtype) ==
-        8 * sections.at(0).bytes.size());
-  stored.data = const_cast<char*>(sections.at(0).bytes.data());
-  return judge(binding(found, rows), stored, record);
+  const tensoracle_binding whole = binding(expected, rows);
+  const Sample stored = Sample::reference(&whole, 1, rule);
+  return judge(binding(found, rows), stored.tensor("y"), stored.record);
 }
 
 using Floats = std::vector<float>;
@@ -88,7 +81,7 @@ TEST(a_small_share_of_integers_may_differ) {
 
 TEST(a_thinned_output_still_shows_one_wrong_column_or_one_nan) {
   const Floats expected(2048 * 1024, 1);
-  const int64_t step = thinning_step(binding(expected, 2048));
+  const int64_t step = thinning_step(binding(expected, 2048), kMostKept);
   CHECK(step > 1);
   CHECK(verdict(expected, expected, 1, 2048).passed);
   Floats found = expected;
@@ -96,4 +89,13 @@ TEST(a_thinned_output_still_shows_one_wrong_column_or_one_nan) {
   CHECK(!verdict(found, expected, 1, 2048).passed);
   for (size_t index = 1; index < found.size(); index += 1024) found[index] = 3;
   CHECK(!verdict(found, expected, 1, 2048).passed);
+}
+
+TEST(an_input_is_drawn_from_its_pool_as_splitmix64_says) {
+  // The first outputs of SplitMix64 with the seed 0 start with e220a839, 6e789e6a and 06c45d18.
+  std::string pool;
+  for (int value = 0; value < 256; ++value) pool += static_cast<char>(value);
+  CHECK(drawn_tensor(pool, tensoracle_dtype_from_name("uint8"), {3}, 0) == "\xe2\x6e\x06");
+  CHECK_FAILS(drawn_tensor("abc", tensoracle_dtype_from_name("float16"), {3}, 0), "whole elements");
+  CHECK_FAILS(drawn_tensor("", tensoracle_dtype_from_name("uint8"), {3}, 0), "at least one");
 }

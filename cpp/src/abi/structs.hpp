@@ -12,6 +12,7 @@
 #include "tensoracle/c/compare.h"
 #include "tensoracle/c/engine.h"
 #include "tensoracle/c/plugin.h"
+#include "tensoracle/c/reference.h"
 #include "tensoracle/c/store.h"
 
 namespace tensoracle::core {
@@ -33,6 +34,7 @@ template <> inline constexpr size_t kFirstSize<tensoracle_launch> = 48;
 template <> inline constexpr size_t kFirstSize<tensoracle_plugin_registry> = 48;
 template <> inline constexpr size_t kFirstSize<tensoracle_request_callbacks> = 40;
 template <> inline constexpr size_t kFirstSize<tensoracle_runner_options> = 32;
+template <> inline constexpr size_t kFirstSize<tensoracle_source> = 40;
 template <> inline constexpr size_t kFirstSize<tensoracle_timing_callbacks> = 40;
 template <> inline constexpr size_t kFirstSize<tensoracle_weight> = 48;
 // clang-format on

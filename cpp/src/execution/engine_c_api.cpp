@@ -114,11 +114,44 @@ tensoracle_status tensoracle_engine_describe(const tensoracle_engine* engine,
 tensoracle_status tensoracle_engine_check_samples(tensoracle_engine* engine, tensoracle_error** error) {
   return guard(error, [&] {
     const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
-    if (!needs_sample_check(*loaded->entry, loaded->device)) return;
+    if (!loaded->entry->file.header().contains("samples")) return;
+    const Verdicts verdicts = Verdicts::read(*loaded->entry, loaded->device);
+    if (!verdicts.example_failure.empty() && !loaded->shape_checks.has_live_source())
+      refuse_engine(*loaded->entry, loaded->device, verdicts.example_failure);
+    if (verdicts.samples_passed) return;
     tensoracle_execution_options options{};
     // The kernels that a recurring shape will get, compiled once.
     options.specialization = TENSORACLE_SPECIALIZE_EAGER;
     check_samples(*loaded->entry, *make_execution(loaded, options)->execution);
+  });
+}
+
+tensoracle_status tensoracle_engine_record_example(tensoracle_engine* engine, const char* failure,
+                                                   tensoracle_error** error) {
+  return guard(error, [&] {
+    const LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    const std::string words = failure ? failure : "";
+    if (Verdicts::read(*loaded.entry, loaded.device).example_failure == words) return;
+    Verdicts::update(*loaded.entry, loaded.device, [&](Verdicts& all) { all.example_failure = words; });
+  });
+}
+
+tensoracle_status tensoracle_engine_set_source(tensoracle_engine* engine, const tensoracle_source* source,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    tensoracle_source table = read_struct(source, "source");
+    if (!table.entry) table.entry = loaded.entry;
+    loaded.shape_checks.set_source(table, loaded.device);
+  });
+}
+
+tensoracle_status tensoracle_answer_set(tensoracle_answer* answer, const tensoracle_binding* tensors,
+                                        size_t count, const char* rule, tensoracle_error** error) {
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the rule", [&] {
+      required(answer, "answer")->sample = Sample::reference(tensors, count, parse_options(rule, "the rule"));
+    });
   });
 }
 
@@ -137,7 +170,10 @@ tensoracle_status tensoracle_engine_change(tensoracle_engine* engine, int (*chan
     const CaptureLock no_capture;
     cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
     int32_t spoiled = loaded->spoiled;
+    // The stored answers are those of the earlier weights. `change` may set a source for the new ones.
+    const auto earlier = loaded->shape_checks.exchange(nullptr);
     const int result = change(user, &spoiled);
+    if (result != 0 && !spoiled && !loaded->shape_checks.has_basis()) loaded->shape_checks.exchange(earlier);
     loaded->spoiled = spoiled != 0;
     cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
     BackendCalls::check(result);

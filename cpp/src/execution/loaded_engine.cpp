@@ -58,6 +58,9 @@ void LoadedEngine::load(tensoracle_entry& stored, const char* io) {
     has_plugins = holds_plugins(stored);
   });
   stored.note_loaded(description, io);
+  tensoracle_source samples_alone{};
+  samples_alone.entry = &stored;
+  shape_checks.set_source(samples_alone, device);
   if (backend->compiles_kernels())
     kernels.emplace(*backend, stored, device, description.value("profiles", Json::array()).size());
 }

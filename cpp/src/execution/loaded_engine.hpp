@@ -6,6 +6,7 @@
 #include "cuda/driver.hpp"
 #include "execution/kernel_store.hpp"
 #include "execution/pause.hpp"
+#include "execution/shape_checks.hpp"
 #include "signature/signature.hpp"
 
 namespace tensoracle::core {
@@ -28,6 +29,7 @@ struct LoadedEngine {
   uint64_t activation_bytes = 0;
   bool has_plugins = false;
   std::optional<KernelStore> kernels;
+  ShapeChecks shape_checks;
   Callers callers;
   std::atomic<bool> spoiled{false};  // a refit failed halfway
 };

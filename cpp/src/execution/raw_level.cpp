@@ -1,5 +1,7 @@
 #include "execution/raw_level.hpp"
 
+#include "execution/checked_context.hpp"
+
 namespace tensoracle::core {
 
 void RawLevel::clear_shapes() {
@@ -14,7 +16,9 @@ void RawLevel::set_shapes(const std::vector<tensoracle_binding>& inputs) {
   const int profile = contexts_.signature->select_profile(extents);
   std::unique_ptr<Context>& context = by_profile_[profile];
   if (!context) context = contexts_.take(contexts_.policy.raw, profile);
-  tensors_ = context->set_shapes(extents);
+  std::vector<tensoracle_binding> shaped = context->set_shapes(extents);
+  check_raw_shapes(contexts_, extents, profile);
+  tensors_ = std::move(shaped);
   current_ = context.get();
   needs_shapes_ = false;
 }

@@ -1,5 +1,7 @@
 #include "execution/runner.hpp"
 
+#include "execution/checked_context.hpp"
+
 namespace tensoracle::core {
 namespace {
 
@@ -54,7 +56,8 @@ void Runner::pad_with(const Json& values) {
   });
 }
 
-void Runner::forget_shapes() {
+void Runner::begin_sample() {
+  checks_shapes_ = false;
   end_started_call();
   order_.wait_on_host();
   known_.clear();
@@ -173,6 +176,10 @@ Context& Runner::shaped_context(KnownShapes& shapes) {
   if (context.layout != shapes.id) {
     context.set_shapes(shapes.layout.extents);
     context.layout = shapes.id;
+  }
+  if (shapes.checked != context.strategy && checks_shapes_) {
+    check_context(contexts_, context, shapes.layout);
+    shapes.checked = context.strategy;
   }
   return context;
 }

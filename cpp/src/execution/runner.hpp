@@ -30,8 +30,9 @@ class Runner {
   // As tensoracle_execution_warm_up and tensoracle_execution_reset.
   size_t warm_up_next();
   void reset_state() { state_.reset(); }
-  // Starts afresh, with no shape known and no graph.
-  void forget_shapes();
+  // Starts afresh for one of the entry's samples, with no shape known and no graph. The sample is the check
+  // of its shapes, so the runner makes no other from then on.
+  void begin_sample();
 
   Json statistics() const;
 
@@ -49,6 +50,7 @@ class Runner {
     bool bucket;
     uint64_t uses = 0, streak = 0, last_use = 0;
     std::unique_ptr<Lane> lane = nullptr;
+    std::optional<tensoracle_strategy> checked = {};  // the kernels that have passed the shape checks
   };
 
   struct Call {
@@ -77,6 +79,7 @@ class Runner {
   const tensoracle_signature& signature_;
   StreamOrder& order_;
   const bool cuda_graphs_, move_graphs_;
+  bool checks_shapes_ = true;
   // Not the order's stream: other threads may be waiting on that one, which would spoil a capture.
   cuda::Stream capture_stream_;
   Staging staging_;

@@ -10,7 +10,7 @@ constexpr size_t kSteadyCalls = kStreakForLane + 1, kMovedCalls = 2;
 
 void run_each_way(Runner& runner, const tensoracle_signature& signature, CUstream stream,
                   const std::vector<tensoracle_binding>& inputs, const SampleJudge& judge) {
-  runner.forget_shapes();
+  runner.begin_sample();
   const Layout layout = runner.prepare(inputs.data(), stream);
   std::vector<tensoracle_binding> on_host = layout.tensors;
   std::copy(inputs.begin(), inputs.end(), on_host.begin());

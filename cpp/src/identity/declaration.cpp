@@ -87,6 +87,7 @@ void check_declared_fields(const Json& root) {
                 "no_build",
                 "check_graph",
                 "lock_timeout",
+                "miss_reason",
                 "will_load"},
                "the declaration");
   check_fields(root.at("backend"), {"name", "version"}, "the backend");
@@ -144,6 +145,7 @@ EngineDeclaration read_declaration(const Json& root) {
   result.device = static_cast<int>(integer_in(root.value("device", Json(-1)), "device", -1, 1 << 16));
   result.cache = locate_cache(root);
   result.force_rebuild = root.value("force_rebuild", false);
+  result.miss_reason = root.value("miss_reason", "");
   result.will_load = root.value("will_load", false);
   result.no_build = root.value("no_build", environment_flag("TENSORACLE_NO_BUILD"));
   result.check_graph = root.value("check_graph", environment_flag("TENSORACLE_CHECK_GRAPH"));

@@ -35,6 +35,7 @@ struct EngineDeclaration {
 
   CacheLocation cache;
   bool force_rebuild = false, no_build = false, check_graph = false, will_load = false;
+  std::string miss_reason;
   std::optional<double> lock_timeout;
 
   // Whether nothing was given to stand for the graph, so that the network which it defines does.

@@ -21,7 +21,7 @@ void drop_class_attributes(Json& params) {
 Json common_part(Json identity) {
   Json& graph = identity["graph"];
   if (!graph.is_object()) return identity;
-  for (const char* field : {"network", "source", "arguments"}) graph.erase(field);
+  for (const char* field : {"network", "products", "source", "arguments"}) graph.erase(field);
   if (graph.contains("params")) drop_class_attributes(graph["params"]);
   return identity;
 }
@@ -109,6 +109,11 @@ Adoption adopt(const EngineDeclaration& declaration, const Json& identity,
     };
     if (guard(nullptr, read) != TENSORACLE_OK || is_complete(stored)) continue;
     const std::string label = text("entry ", candidate.key.substr(0, 12), " of an earlier release");
+    // Worth a build, but not a failure to start.
+    if (identity.at("graph").contains("products") && !declaration.no_build) {
+      result.obstacle = text(label, " does not serve: its fp32 matrix products are in TF32");
+      continue;
+    }
     const Note note(*entry, identity);
     const std::optional<bool> agrees = note.agrees();
     // With a backend that can define no network, the version has to vouch for the entry, as it used to.

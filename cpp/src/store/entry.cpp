@@ -127,10 +127,10 @@ void tensoracle::core::warn_if_tf32_is_forced(const tensoracle_entry& entry) {
       environment("NVIDIA_TF32_OVERRIDE") == "0") {
     return;
   }
-  log_warning("TensorRT-RTX runs the fp32 matrix products of ", quote(entry.name()),
-              " in TF32 (relative error near 3e-4) although tf32 is off. Start the process with "
-              "NVIDIA_TF32_OVERRIDE=0 "
-              "for full fp32, or set tf32 to accept it.");
+  log_warning("engine ", quote(entry.name()),
+              " was built by an earlier release, in which TensorRT-RTX runs fp32 matrix products in TF32 "
+              "(relative error near 3e-4) although tf32 is off. Build it again with force_rebuild for full "
+              "fp32, or set tf32 to accept it.");
 }
 
 tensoracle_status tensoracle_entry_open(const char* query, tensoracle_entry** entry,

@@ -59,7 +59,7 @@ std::string incompatibility(const Json& identity, const Backend& backend, int de
 // Stands for `key` under the conditions that a side file depends on: the GPU's kind, the driver and TF32.
 std::string side_tag(const std::string& key, int device);
 
-// Warns if the engine was asked to avoid TF32 and its backend will use it all the same.
+// Warns if the engine was asked to avoid TF32, and was built without splitting its products.
 void warn_if_tf32_is_forced(const tensoracle_entry& entry);
 
 }  // namespace tensoracle::core

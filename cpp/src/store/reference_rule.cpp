@@ -5,15 +5,15 @@
 #include <cstdio>
 #include <numeric>
 
-#include "abi/error.hpp"
+#include "abi/structs.hpp"
 #include "signature/signature.hpp"
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/compare.h"
+#include "tensoracle/c/reference.h"
 
 namespace tensoracle::core {
 namespace {
 
-constexpr int64_t kMostKept = 1 << 18;
 // An element is far off beyond this many times the limit, and never within half of its size.
 constexpr double kFarOffFactor = 10, kLeastFarOff = 0.5;
 
@@ -61,10 +61,11 @@ void validate_rule(const Json& rule) {
   }
 }
 
-int64_t thinning_step(const tensoracle_binding& output) {
+int64_t thinning_step(const tensoracle_binding& output, int64_t most_kept) {
+  if (most_kept < 1) fail(TENSORACLE_INVALID_ARGUMENT, "at least one element of an output must be kept");
   const int64_t count = elements_in(output);
-  if (count <= kMostKept || bytes_of_element(output) == 0) return 1;
-  int64_t step = (count + kMostKept - 1) / kMostKept;
+  if (count <= most_kept || bytes_of_element(output) == 0) return 1;
+  int64_t step = (count - 1) / most_kept + 1;
   while (std::gcd(step, count) != 1) ++step;
   return step;
 }
@@ -81,10 +82,17 @@ int64_t count_nonfinite(const tensoracle_binding& output) {
   return holds_floats(output) ? compare_thinned(output, output, 1, 0, 0).candidate_nonfinite_count : 0;
 }
 
-Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record) {
+Verdict wrong_shape(const Shape& found, const Shape& expected) {
+  return {false, text("has shape ", format_shape(found), " instead of ", format_shape(expected), ".")};
+}
+
+Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record,
+              double margin, bool quotable) {
+  if (shape_of(found) != shape_of(expected)) return wrong_shape(shape_of(found), shape_of(expected));
+  if (elements_in(found) == 0) return {};
   const Json &rule = record.at("rule"), &stored = record.at("tensors").at(expected.name);
   const std::string source = rule.at("source");
-  const double limit = rule.at("outputs").at(expected.name).at("limit");
+  const double limit = margin * rule.at("outputs").at(expected.name).at("limit").get<double>();
   const double scale = rule.at("outputs").at(expected.name).at("scale");
   const int64_t step = stored.value("step", int64_t{1});
   const double far_off = holds_floats(found) ? std::clamp(kFarOffFactor * limit, kLeastFarOff, 1e30) : 0;
@@ -93,9 +101,10 @@ Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expecte
   const std::string bound = "; the limit is " + three_digits(limit);
   const auto failure = [&](const std::string& words, const tensoracle_compare_element& element) {
     const std::string where =
-        element.index < 0 ? ""
-                          : text(". Element ", element.index * step, " is ", three_digits(element.candidate),
-                                 " instead of ", three_digits(element.reference));
+        element.index < 0 || !quotable
+            ? ""
+            : text(". Element ", element.index * step, " is ", three_digits(element.candidate),
+                   " instead of ", three_digits(element.reference));
     return Verdict{false, text(words, bound, where, ". Try ", rule.at("advice").get<std::string>(), ".")};
   };
   if (result.first_nonfinite.index >= 0 || (step > 1 && count_nonfinite(found) != stored.at("nonfinite"))) {
@@ -120,3 +129,31 @@ Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expecte
 }
 
 }  // namespace tensoracle::core
+
+tensoracle_status tensoracle_judge_outputs(const tensoracle_binding* found,
+                                           const tensoracle_binding* expected, size_t count, const char* rule,
+                                           tensoracle_document** verdict, tensoracle_error** error) {
+  using namespace tensoracle::core;
+  return guard(error, [&] {
+    required(verdict, "verdict");
+    const auto candidates = read_structs(found, count, "found");
+    const auto references = read_structs(expected, count, "expected");
+    Json record = {{"rule", parse_json(required(rule, "rule"), TENSORACLE_INVALID_ARGUMENT, "the rule")}};
+    Verdict worst;
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the rule", [&] {
+      validate_rule(record.at("rule"));
+      for (size_t index = 0; index < count && worst.passed; ++index) {
+        const std::string name = required(references[index].name, "a name");
+        if (!candidates[index].on_host || !references[index].on_host ||
+            !tensoracle_dtype_name(candidates[index].dtype))
+          fail(TENSORACLE_INVALID_ARGUMENT, quote(name), " must be in host memory, and have a known type");
+        record["tensors"][name] = Json::object();
+        Verdict own = judge(candidates[index], references[index], record, 1, false);
+        own.words = text("output ", quote(name), " at shape ", format_shape(shape_of(candidates[index])), " ",
+                         own.words);
+        if (!own.passed || own.used >= worst.used) worst = std::move(own);
+      }
+    });
+    *verdict = make_document({{"passed", worst.passed}, {"words", worst.words}});
+  });
+}

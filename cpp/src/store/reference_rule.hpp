@@ -10,6 +10,7 @@
 #include <string>
 
 #include "abi/json.hpp"
+#include "tensor/shape.hpp"
 #include "tensoracle/c/execution.h"
 
 namespace tensoracle::core {
@@ -19,7 +20,8 @@ void validate_rule(const Json& rule);
 
 // An entry keeps every step-th element of a large output. The step shares no factor with any axis, so the
 // kept elements fall on every row and column.
-int64_t thinning_step(const tensoracle_binding& output);
+inline constexpr int64_t kMostKept = 1 << 18;
+int64_t thinning_step(const tensoracle_binding& output, int64_t most_kept);
 std::string thinned(const tensoracle_binding& output, int64_t step);
 
 int64_t count_nonfinite(const tensoracle_binding& output);
@@ -30,7 +32,11 @@ struct Verdict {
   double used = 0;    // the error, as a part of its limit
 };
 
-// `expected` has the shape of `found`, and the thinned data. `record` is the sample's.
-Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record);
+Verdict wrong_shape(const Shape& found, const Shape& expected);
+
+// `expected` has the source's shape, and the thinned data. `record` is the sample's. `margin` multiplies the
+// limit. The words quote a wrong element only if the tensors are `quotable`, as made-up ones are.
+Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record,
+              double margin = 1, bool quotable = true);
 
 }  // namespace tensoracle::core

@@ -110,7 +110,15 @@ void tensoracle_request::identify(const tensoracle_request_callbacks& callbacks)
                      samples_.digest(), record_.is_null() ? "" : key_of(record_)},
                     target_of(declaration_.backend, declaration_.settings, declaration_.compute_capabilities,
                               declaration_.device));
+  // A network's record does not show how its products are computed. A version stands for that too.
+  if (declaration_.by_network() && splits_products()) identity_["graph"]["products"] = "split";
   key_ = key_of(identity_);
+}
+
+// TensorRT-RTX multiplies fp32 matrices in TF32 whatever its flag says, so the backend splits their operands.
+bool tensoracle_request::splits_products() const {
+  return declaration_.backend.is_rtx() && !declaration_.settings.at("tf32").get<bool>() && network_ &&
+         network_->description().value("splittable_products", false);
 }
 
 tensoracle_request::Entry tensoracle_request::look_up() {
@@ -166,6 +174,7 @@ tensoracle_request::Entry tensoracle_request::adopt(const tensoracle_request_cal
 std::string tensoracle_request::miss_reason() const {
   if (declaration_.force_rebuild) return "force_rebuild";
   if (!damage_.empty()) return damage_.back();
+  if (!declaration_.miss_reason.empty()) return declaration_.miss_reason;
   return obstacle_.empty() ? explain_miss(declaration_.cache, identity_, record_) : obstacle_;
 }
 
@@ -278,6 +287,7 @@ Json tensoracle_request::describe() const {
           {"identity", identity_},
           {"path", path()},
           {"cache_dir", declaration_.cache.folder},
+          {"split_products", splits_products()},
           {"needs_earlier_entry", declaration_.no_build && had_another_key(identity_)}};
 }
 
@@ -306,10 +316,9 @@ void tensoracle_request::set_network(Json network) {
 void tensoracle_request::add_reference(const tensoracle_binding* tensors, size_t count, const Json& rule) {
   if (phase_ != Phase::building || !network_)
     fail(TENSORACLE_BAD_STATE, "a reference is added from the build callback, after the network");
-  Samples extended = samples_;
-  extended.add_reference(tensors, count, rule);
-  extended.check_against(parse_tensors(network_->description()), profiles());
-  samples_ = std::move(extended);
+  Sample sample = Sample::reference(tensors, count, rule);
+  check_sample_fits(sample, samples_.size(), parse_tensors(network_->description()), profiles());
+  samples_.add(std::move(sample));
 }
 
 void tensoracle_request::add_notes(Json notes) {
@@ -342,14 +351,19 @@ Json tensoracle_request::make_header() const {
                    {"nanosecond", now % 1'000'000'000},
                    {"seconds", steady_clock() - build_start_},
                    {"tensoracle", tensoracle_version()},
-                   {"fp32_products", network.value("fp32_products", false)},
                    {"weights", records_of(weight_digests_)},
                    {"plugins", records_of(plugin_digests_)},
                    {"graph_files", records_of(graph_digests_)}}}};
   if (network.contains("profiles")) header["build"]["profiles"] = network.at("profiles");
   if (!notes_.empty()) header["build"]["notes"] = notes_;
-  if (is_complete(network))
-    header["build"]["structure"] = structural_key(identity_, network_->record(Network::Values::none));
+  // A caller that does not know of splitting leaves its products to TF32.
+  if (!network.contains("splittable_products"))
+    header["build"]["fp32_products"] = network.value("fp32_products", false);
+  if (is_complete(network)) {
+    Json structure = network_->record(Network::Values::none);
+    if (splits_products()) structure["products"] = "split";
+    header["build"]["structure"] = structural_key(identity_, structure);
+  }
   // What a record cannot tell may differ between two networks of one structural key.
   if (declaration_.settings.contains("refittable") &&
       guard(nullptr, [&] { network_->require_complete(); }) == TENSORACLE_OK)

@@ -41,6 +41,7 @@ struct tensoracle_request {
   enum class Phase { declaring, resolving, defining, building };
 
   void identify(const tensoracle_request_callbacks& callbacks);
+  bool splits_products() const;
   Entry look_up();
   Entry adopt(const tensoracle_request_callbacks& callbacks);
   Entry obtain(const tensoracle_request_callbacks& callbacks);

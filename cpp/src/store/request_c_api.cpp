@@ -24,7 +24,9 @@ void tensoracle_request_destroy(tensoracle_request* request) { delete request; }
 tensoracle_status tensoracle_request_add_sample(tensoracle_request* request,
                                                 const tensoracle_binding* tensors, size_t count, double atol,
                                                 double rtol, tensoracle_error** error) {
-  return guard(error, [&] { required(request, "request")->samples().add(tensors, count, atol, rtol); });
+  return guard(error, [&] {
+    required(request, "request")->samples().add(Sample::with_tolerances(tensors, count, atol, rtol));
+  });
 }
 
 tensoracle_status tensoracle_request_resolve(tensoracle_request* request,

@@ -1,5 +1,3 @@
-// Runs an entry's samples. The verdict is a side file: {"passed", "engine_checksum", "gpu"}, the failure as
-// its data.
 #include "store/sample_check.hpp"
 
 #include <cstdio>
@@ -8,31 +6,13 @@
 #include "cuda/device.hpp"
 #include "store/reference_rule.hpp"
 #include "store/samples.hpp"
+#include "store/verdicts.hpp"
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/compare.h"
 
 using namespace tensoracle::core;
 
 namespace {
-
-tensoracle_binding stored_tensor(const tensoracle_entry& entry, size_t sample, const Json& record,
-                                 const std::string& name) {
-  const Json& fields = record.at("tensors").at(name);
-  const TensorSpec tensor{name, false,
-                          tensoracle_dtype_from_name(fields.at("dtype").get<std::string>().c_str()),
-                          fields.at("shape")};
-  const std::string_view bytes = entry.file.section(sample_section(sample, name));
-  const std::optional<uint64_t> bits = bit_count(stored_shape(fields), tensor.dtype);
-  if (!bits || (*bits + 7) / 8 != bytes.size() || tensor.shape.size() > TENSORACLE_MAX_RANK) {
-    fail(TENSORACLE_CORRUPT_ENGINE, "sample ", sample, " of ", quote(entry.path), " is malformed");
-  }
-  tensoracle_binding binding{};
-  describe_binding(binding, tensor, tensor.shape);
-  binding.name = name.c_str();
-  binding.data = const_cast<char*>(bytes.data());
-  binding.on_host = 1;
-  return binding;
-}
 
 // Empty if they agree. `closest` is the reference that has come nearest to its limit so far.
 std::string disagreement(const tensoracle_binding& found, const tensoracle_binding& expected,
@@ -74,21 +54,17 @@ std::string disagreement(const tensoracle_binding& found, const tensoracle_bindi
               ": element ", element.index, values);
 }
 
-std::string run_sample(const tensoracle_entry& entry, const tensoracle_signature& signature,
-                       const SampleRunner& run, size_t sample, const Json& record, Verdict& closest) {
+std::string run_sample(const Sample& sample, size_t number, const tensoracle_signature& signature,
+                       const SampleRunner& run, Verdict& closest) {
   const std::vector<TensorSpec>& tensors = signature.tensors;
-  std::vector<tensoracle_binding> inputs;
-  for (size_t index = 0; index < signature.input_count; ++index)
-    inputs.push_back(stored_tensor(entry, sample, record, tensors[index].name));
   std::string failure;
-  run(inputs, [&](const std::vector<tensoracle_binding>& found, bool replayed) {
+  run(sample.inputs(signature), [&](const std::vector<tensoracle_binding>& found, bool replayed) {
     for (size_t index = signature.input_count; failure.empty() && index < tensors.size(); ++index) {
       const std::string& name = tensors[index].name;
-      if (!record.at("tensors").contains(name)) continue;
-      const std::string why =
-          disagreement(found[index], stored_tensor(entry, sample, record, name), record, closest);
+      if (!sample.contents.count(name)) continue;
+      const std::string why = disagreement(found[index], sample.tensor(name), sample.record, closest);
       if (why.empty()) continue;
-      failure = text("in sample ", sample, replayed ? ", replayed as a CUDA graph" : "", ", output ",
+      failure = text("in sample ", number, replayed ? ", replayed as a CUDA graph" : "", ", output ",
                      quote(name), " ", why);
     }
     return failure.empty();
@@ -100,29 +76,36 @@ std::string run_sample(const tensoracle_entry& entry, const tensoracle_signature
 
 bool tensoracle::core::needs_sample_check(const tensoracle_entry& entry, int device) {
   if (!entry.file.header().contains("samples")) return false;
-  const std::optional<EngineFile> verdict = entry.read_side("check", device);
-  return !verdict || verdict->header().value("passed", Json()) != true ||
-         verdict->header().value("engine_checksum", Json()) != entry.file.head().checksum;
+  return !Verdicts::read(entry, device).samples_passed;
+}
+
+void tensoracle::core::refuse_engine(const tensoracle_entry& entry, int device, const std::string& failure) {
+  fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry.name()), " gives wrong answers on ",
+       cuda::gpu_kind(device).at("name").get<std::string>(), ": ", failure);
 }
 
 void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature,
                                      int device, const SampleRunner& run) {
-  const Json samples = entry.file.header().value("samples", Json::array());
+  const size_t count = entry.file.header().value("samples", Json::array()).size();
   std::string failure;
+  std::vector<std::string> passed_shapes;
   Verdict closest;
   read_json(TENSORACLE_CORRUPT_ENGINE, "the header of " + quote(entry.path), [&] {
-    for (size_t index = 0; failure.empty() && index < samples.size(); ++index)
-      failure = run_sample(entry, signature, run, index, samples.at(index), closest);
+    for (size_t index = 0; failure.empty() && index < count; ++index) {
+      const Sample sample = Sample::read(entry.file, index);
+      failure = run_sample(sample, index, signature, run, closest);
+      if (failure.empty()) passed_shapes.push_back(shape_tag(sample.extents(signature), true));
+    }
   });
-  const std::string gpu = cuda::gpu_kind(device).at("name");
-  entry.write_side(
-      "check", device,
-      {{"passed", failure.empty()}, {"engine_checksum", entry.file.head().checksum}, {"gpu", gpu}}, failure);
-  if (!failure.empty())
-    fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry.name()), " gives wrong answers on ", gpu,
-         ": ", failure);
-  if (!closest.words.empty())
-    log_info("engine ", quote(entry.name()), " passed its check on ", gpu, ". At worst, ", closest.words);
+  Verdicts::update(entry, device, [&](Verdicts& verdicts) {
+    verdicts.samples_passed = failure.empty();
+    verdicts.sample_failure = failure;
+    for (const std::string& tag : passed_shapes) verdicts.shapes.emplace(tag, "");
+  });
+  if (!failure.empty()) refuse_engine(entry, device, failure);
+  if (closest.words.empty()) return;
+  log_info("engine ", quote(entry.name()), " passed its check on ",
+           cuda::gpu_kind(device).at("name").get<std::string>(), ". At worst, ", closest.words);
 }
 
 tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device, int32_t* needed,

@@ -16,6 +16,9 @@ using SampleRunner = std::function<void(const std::vector<tensoracle_binding>& i
 // Whether the entry has samples that have not yet passed on this kind of GPU.
 bool needs_sample_check(const tensoracle_entry& entry, int device);
 
+// Throws TENSORACLE_SAMPLE_CHECK_FAILED. `failure` says where and how the answers are wrong.
+[[noreturn]] void refuse_engine(const tensoracle_entry& entry, int device, const std::string& failure);
+
 // Records the verdict beside the entry. Throws TENSORACLE_SAMPLE_CHECK_FAILED.
 void check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature, int device,
                    const SampleRunner& run);

@@ -33,6 +33,19 @@ void deliver_kernels(const std::set<std::string>& kernels, tensoracle_deliver de
   deliver(sink, lines.data(), lines.size());
 }
 
+// It keeps every fifth element of y, as an entry thins a large output.
+int add_reference(tensoracle_request* request, const Traits& traits) {
+  const Floats x = rows_of(3, 1), y = answer_to(x);
+  tensoracle_binding sample[] = {host_binding(x), host_binding(y)};
+  sample[0].name = "x";
+  sample[1].name = "y";
+  Json rule = Json::parse(kRule);
+  rule["kept"] = 3;
+  const char* const notes = traits.independent_rows ? R"({"rows": {"batch": {"x": 0, "y": 0}}})" : "{}";
+  return tensoracle_request_add_reference(request, sample, 2, core::dump_json(rule).c_str(), nullptr) ||
+         tensoracle_request_add_notes(request, notes, nullptr);
+}
+
 }  // namespace
 
 Floats rows_of(int64_t rows, float first) {
@@ -99,12 +112,17 @@ TestEngine::TestEngine(Traits given, const std::string& cache) : traits(given) {
   Json record = {{"tensors", tensors()}, {"layers", Json(static_cast<size_t>(traits.layers), layer)}};
   if (!traits.checkpoint.empty())
     record.update({{"format", 2}, {"all_tensors", Json::array()}, {"network", Json::object()}});
-  std::string network = core::dump_json(record);
+  struct Job {
+    std::string network;
+    const Traits& traits;
+  } job{core::dump_json(record), traits};
   tensoracle_request_callbacks callbacks{};
   callbacks.struct_size = sizeof callbacks;
-  callbacks.user = network.data();
+  callbacks.user = &job;
   callbacks.build = [](void* user, tensoracle_request* self, const tensoracle_weights*, int32_t) -> int {
-    return tensoracle_request_set_network(self, static_cast<char*>(user), nullptr) ||
+    const Job& own = *static_cast<Job*>(user);
+    return tensoracle_request_set_network(self, own.network.c_str(), nullptr) ||
+           (own.traits.reference && add_reference(self, own.traits)) ||
            tensoracle_request_set_plan(self, "plan", 4, nullptr);
   };
   entry_.reset(detail::result_of<tensoracle_entry*>(tensoracle_request_resolve, request.get(), &callbacks));
@@ -146,6 +164,9 @@ int TestEngine::issue(Context& context, void* const* addresses, void* stream, bo
   for (int idle = 0; idle < traits.idle_kernels; ++idle)
     failed |= test_driver_affine(stream, nullptr, nullptr, 0, 0, 0);
   failed |= test_driver_affine(stream, context.activations, y, count, 1, shift);
+  const bool specialized = context.strategy == TENSORACLE_STRATEGY_EAGER;
+  if (context.rows == traits.wrong_rows && (specialized || !traits.wrong_if_specialized))
+    failed |= test_driver_affine(stream, y + count - kWidth, y + count - kWidth, kWidth, -1, 0);
   context.has_run = context.has_run || !failed;
   return !failed ? 0 : capturing ? TENSORACLE_NOT_CAPTURABLE : 1;
 }

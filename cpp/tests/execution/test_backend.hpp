@@ -20,6 +20,9 @@ using Execution = detail::owned<tensoracle_execution, tensoracle_execution_destr
 
 Floats rows_of(int64_t rows, float first);
 Floats answer_to(const Floats& x);
+// By which y is held to a source's answer.
+inline constexpr const char* kRule =
+    R"({"source": "the source", "advice": "another form", "outputs": {"y": {"limit": 0.01, "scale": 1}}})";
 
 // How the engine differs from the plainest one.
 struct Traits {
@@ -39,6 +42,10 @@ struct Traits {
   bool halves = false;                // y has half as many rows
   std::string checkpoint = {};        // with it, the entry has a structural key, and this in its own
   int layers = 1;
+  bool reference = false;             // its entry has the source's answer for three rows
+  bool independent_rows = false;      // and says that each row is computed alone
+  int64_t wrong_rows = -1;            // with so many, its last row is wrong
+  bool wrong_if_specialized = false;  // but only with the kernels that are compiled for that shape
 };
 
 class TestEngine {

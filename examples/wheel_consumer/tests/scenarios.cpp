@@ -90,6 +90,18 @@ void build_with_every_option() {
   note(build_engine(options, affine));
 }
 
+void build_products() {
+  builder_options options;
+  options.name = "products";
+  note(build_engine(options, [](INetworkDefinition& network, const weights_view&) {
+    ITensor* operands[] = {network.addInput("a", DataType::kFLOAT, Dims2{96, 40}),
+                           network.addInput("b", DataType::kFLOAT, Dims2{96, 24})};
+    finish(network, network.addMatrixMultiply(*operands[0], MatrixOperation::kTRANSPOSE, *operands[1],
+                                              MatrixOperation::kNONE));
+    finish(network, network.addEinsum(operands, 2, "km,kn->mn"), "z");
+  }));
+}
+
 void build_many_layers() {
   builder_options options;
   options.name = "layers";
@@ -409,6 +421,7 @@ int main(int, char** arguments) {
   const std::map<std::string, void (*)()> scenarios{SCENARIO(build_without_a_version),
                                                     SCENARIO(build_plain),
                                                     SCENARIO(build_with_every_option),
+                                                    SCENARIO(build_products),
                                                     SCENARIO(build_many_layers),
                                                     SCENARIO(throw_from_the_graph),
                                                     SCENARIO(make_mistakes),

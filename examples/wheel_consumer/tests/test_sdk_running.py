@@ -1,6 +1,9 @@
 """The C++ SDK on a GPU. The scenarios' engine computes y = x * (1, 2, 3, 4) + (10, 20, 30, 40)."""
 
+import numpy as np
 import pytest
+
+from tensoracle.runtime import load_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -80,3 +83,10 @@ def test_shape_tensors_and_aliased_tensors_run(scenario):
 def test_a_forked_child_gets_an_error_and_spares_the_parent(scenario, weights):
     found = scenario("use_after_a_fork", weights)
     assert (found["child"], found["parent"]) == (17, answer(1))
+
+
+def test_fp32_products_are_not_rounded_to_tf32(scenario):
+    a, b = np.split(np.random.default_rng(0).standard_normal((96, 64), np.float32), [40], 1)
+    exact = a.T.astype("f8") @ b
+    for found in load_engine(scenario("build_products")["path"])(a=a, b=b).values():
+        assert np.linalg.norm(found - exact) < 2e-6 * np.linalg.norm(exact)

@@ -279,19 +279,6 @@ def test_narrow_precisions_build_without_a_warning(tmp_path, precision, quantize
     assert "TF32" not in caplog.text
 
 
-def test_a_backend_that_ignores_tf32_off_says_so_on_hits_too(tmp_path, caplog, monkeypatch):
-    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
-    build = functools.partial(
-        build_engine, functools.partial(mlp, precision="float32"), **mlp_options(tmp_path, 2)
-    )
-    assert [build().built, build().built] == [True, False]
-    assert caplog.text.count("NVIDIA_TF32_OVERRIDE=0") == 2
-    build(tf32=True)
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
-    build()
-    assert caplog.text.count("NVIDIA_TF32_OVERRIDE=0") == 2
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_timings_are_shared_among_entries_of_one_target(options, private_cache, monkeypatch):
     """TensorRT-RTX times nothing, but it has the same interface, so the code for TensorRT can run on it."""

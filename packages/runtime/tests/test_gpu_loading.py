@@ -249,13 +249,16 @@ def test_each_precision_matches_float64_within_its_own_error(tmp_path, precision
     assert (limit / 20 if precision != "float32" else 0) < error < limit
 
 
-def test_the_tf32_override_gives_full_fp32(tmp_path, run_python):
+@pytest.mark.parametrize("override", [None, "0"])
+def test_products_are_in_full_fp32_with_or_without_nvidias_override(override, tmp_path, run_python):
     code = """
         import functools
         engine = open_engine(functools.partial(mlp, precision="float32"), **options)
         print(np.abs(engine.create_execution().run({"x": random_rows(64)})["y"] - mlp_answer(random_rows(64), 2)).max())
     """
-    out, err = run_python(code, options=mlp_options(tmp_path, layers=2), env={"NVIDIA_TF32_OVERRIDE": "0"})
+    out, err = run_python(
+        code, options=mlp_options(tmp_path, layers=2), env={"NVIDIA_TF32_OVERRIDE": override}
+    )
     assert float(out) < 2e-5
     assert "TF32" not in err
 

@@ -190,16 +190,6 @@ def test_a_planted_overflow_is_refused_and_bfloat16_mends_it():
     assert error_of(compile_module(module, example, dtype="bfloat16"), module, example) < 2e-2
 
 
-class Branches(nn.Module):
-    def forward(self, x):
-        return x * 2 if x.shape[0] == 6 else x + 1
-
-
-def test_a_size_that_the_export_baked_in_is_refused():
-    with pytest.raises(SampleCheckError, match=r"at shape \(6, 3\)"):
-        compile_module(Branches().eval(), torch.randn(2, 3), **BATCH)
-
-
 class Assorted(nn.Module):
     def __init__(self):
         super().__init__()

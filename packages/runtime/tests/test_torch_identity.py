@@ -220,15 +220,15 @@ def test_another_call_or_precision_is_a_miss(tmp_path, look_up):
         look_up(module, dtype=torch.float16)
 
 
-def test_the_witness_sees_what_the_key_cannot_and_both_entries_stay(tmp_path, look_up, monkeypatch):
+def test_the_stored_call_shows_what_the_key_cannot_and_both_entries_stay(tmp_path, look_up, monkeypatch):
     module = load(tmp_path)
     first = look_up(module)
     monkeypatch.setenv("NET_GAIN", "1.001")
-    with pytest.raises(CacheMissError, match="answer_to_the_example"):
+    with pytest.raises(CacheMissError, match=r"is now mul\(#\d+, 1.001\) at \S+net.py"):
         look_up(module)
     second = look_up(module, no_build=False)
     assert second.built
-    assert "answer_to_the_example" in second.reason
+    assert "NET_GAIN" in second.reason
     assert look_up(module).key == second.key != first.key
     monkeypatch.delenv("NET_GAIN")
     assert look_up(module).key == first.key

@@ -93,14 +93,20 @@ TENSORACLE_API int32_t tensoracle_entry_has_room_for_kernels(const tensoracle_en
 /* A wish for one engine. Not safe from several threads at once. */
 typedef struct tensoracle_request tensoracle_request;
 
-/* Validates the declaration, and finds the files that it names. It is JSON, with no unknown field. These
- * enter the key: name                  required: 1 to 255 bytes backend               required: {"name":
- * "tensorrt", "tensorrt_rtx" or "tensorrt_lean", "version": the loaded library's four numbers} graph_version
- * text. With neither this nor graph_source, the network stands for the graph. graph_source, graph_arguments
- * any JSON of your own that stands for the graph, as a version does model                 an object of what
- * else a front end knows to shape the engine params                an object; 2 and 2.0 differ weights,
- * plugins, graph_files   lists of paths, by their contents profiles              [{input: {"min", "opt",
- * "max"}}...], each naming the same inputs optimization_level    0 to 5; by default 3 workspace_limit bytes
+/* Validates the declaration, and finds the files that it names. It is JSON, with no unknown field. */
+/* clang-format off */
+/* These fields enter the key:
+ *   name                  required: 1 to 255 bytes
+ *   backend               required: {"name": "tensorrt", "tensorrt_rtx" or "tensorrt_lean",
+ *                         "version": the loaded library's four numbers}
+ *   graph_version         text. With neither this nor graph_source, the network stands for the graph.
+ *   graph_source, graph_arguments   any JSON of your own that stands for the graph, as a version does
+ *   model                 an object of what else a front end knows to shape the engine
+ *   params                an object; 2 and 2.0 differ
+ *   weights, plugins, graph_files   lists of paths, by their contents
+ *   profiles              [{input: {"min", "opt", "max"}}...], each naming the same inputs
+ *   optimization_level    0 to 5; by default 3
+ *   workspace_limit       bytes
  *   tf32, refittable      by default false
  *   compute_capabilities  TensorRT-RTX only: a list such as [86, 89]
  *   version_compatible, exclude_lean_runtime   TensorRT only: booleans
@@ -111,8 +117,10 @@ typedef struct tensoracle_request tensoracle_request;
  *   cache_dir, cache_layers         a path, and a list of paths
  *   no_build, check_graph, lock_timeout   two booleans, and seconds. These five default to the environment's.
  *   force_rebuild         by default false
+ *   miss_reason           text that explains a miss, in place of the differences from the nearest entry
  *   will_load             true if you go on to load the plan: one that cannot be saved is then still returned
  */
+/* clang-format on */
 TENSORACLE_API tensoracle_status tensoracle_request_create(const char* declaration,
                                                            tensoracle_request** request,
                                                            tensoracle_error** error);
@@ -151,8 +159,10 @@ TENSORACLE_API tensoracle_status tensoracle_request_resolve(tensoracle_request* 
                                                             tensoracle_entry** entry,
                                                             tensoracle_error** error);
 
-/* For the callbacks: {"key", "identity", "path" (of the entry), "cache_dir", "needs_earlier_entry"}. The last
- * is true if building is forbidden and an earlier release would have stored the engine under another key. */
+/* For the callbacks: {"key", "identity", "path" (of the entry), "cache_dir", "split_products",
+ * "needs_earlier_entry"}. "split_products" asks the build callback to give fp32 matrix products their full
+ * precision, by splitting their operands into parts that TF32 holds exactly. The last is true if building is
+ * forbidden and an earlier release would have stored the engine under another key. */
 TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_request* request,
                                                              tensoracle_document** description,
                                                              tensoracle_error** error);
@@ -171,6 +181,7 @@ TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_re
  *   network        such fields for the network as a whole
  *   profiles       optional: the ranges to build with, where only the network could resolve the declaration's
  *   fp32_products  optional: whether it has fp32 products or convolutions, which TensorRT-RTX runs in TF32
+ *   splittable_products  optional: whether it has fp32 matrix products that the callback can split
  *
  * The memory of its constants must stay as it is until the
  * plan or another network has been set, or else until tensoracle_request_resolve returns. The declared
@@ -182,7 +193,9 @@ TENSORACLE_API tensoracle_status tensoracle_request_set_network(tensoracle_reque
 /* For the build callback, after the network: copies a sample whose outputs are the source model's own
  * answers. It does not enter the key, since no two machines compute those alike. `rule` is JSON: {"source":
  * what gave them, "advice": what to try if they differ, "outputs": {name: {"limit": the relative error that
- * is allowed, "scale": the output's usual magnitude}}}. */
+ * is allowed, "scale": the output's usual magnitude}}}. Two optional fields keep the entry small. "kept" is
+ * the most elements to store of each output. "drawn": {input: {"seed", "pool"}} says that the input's data is
+ * only a pool of that many elements, from which the whole is drawn by tensoracle_draw_tensor. */
 TENSORACLE_API tensoracle_status tensoracle_request_add_reference(tensoracle_request* request,
                                                                   const tensoracle_binding* tensors,
                                                                   size_t count, const char* rule,

@@ -127,6 +127,7 @@ class defined_network {
     if (!config) throw errors.explain(TENSORACLE_BUILD_FAILED, "TensorRT could not configure a build");
     // This mark has no getter, so the fingerprint could not tell an engine with it from one without.
     if (!described.string("/identity/graph/network").empty()) network_->unmarkUnfusedTensorsAsDebugTensors();
+    if (described.integer("/split_products")) product_splitter(*network_).split();
     apply_settings(*config, described);
     keep_layer_details(*network_, *config);
     add_profiles(*builder_, *network_, *config, described);

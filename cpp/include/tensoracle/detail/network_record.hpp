@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tensoracle/detail/layer_record.hpp"
+#include "tensoracle/detail/split_products.hpp"
 
 namespace tensoracle::detail {
 
@@ -89,6 +90,7 @@ inline json record_network(nvinfer1::INetworkDefinition& network) {
   return json::object{{"format", 2},
                       {"tensors", tensors},
                       {"fp32_products", fp32_products},
+                      {"splittable_products", product_splitter(network).has_products()},
                       {"all_tensors", all_tensors},
                       {"layers", layers},
                       {"network", whole}};

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
+import enum
 import os
 from typing import Any, overload
 
@@ -170,6 +171,10 @@ def dtype_bits(code: int) -> int: ...
 class Engine:
     def describe(self) -> str: ...
 
+    def set_source(self, entry: Entry, answer: object | None) -> None: ...
+
+    def record_example(self, failure: str) -> None: ...
+
     def change(self, change: object) -> None: ...
 
     def check_samples(self) -> None: ...
@@ -271,6 +276,10 @@ def register_plugins(paths: Sequence[str | os.PathLike], backend: str, holds_plu
 
 def diagnose_plugins(messages: str) -> None: ...
 
+def judge_outputs(found: Sequence[tuple[str, int, Sequence[int], object]], expected: Sequence[tuple[str, int, Sequence[int], object]], rule: str) -> str: ...
+
+def draw_tensor(pool: object, dtype: int, seed: int, tensor: object) -> None: ...
+
 class Request:
     def __init__(self, declaration: str) -> None: ...
 
@@ -306,6 +315,24 @@ def read_flag(name: str, text: str | os.PathLike) -> bool:
 def select_profile(description: str, shapes: Mapping[str, Sequence[int]]) -> int: ...
 
 def best_pattern(patterns: Sequence[str], name: str) -> str | None: ...
+
+class Inspection(enum.Enum):
+    NOTHING = 0
+
+    DICTIONARY = 1
+
+    LIST = 2
+
+    ATTRIBUTES = 3
+
+    ADDRESS = 4
+
+    VERSION = 5
+
+class Snapshot:
+    def __init__(self, steps: Sequence[tuple[int, int, Inspection, int, int]]) -> None: ...
+
+    def holds(self, root: object) -> bool: ...
 
 class Weights:
     def names(self) -> list[str]: ...

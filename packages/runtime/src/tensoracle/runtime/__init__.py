@@ -11,7 +11,7 @@ from tensoracle.runtime.engine import ActivationMemory, Engine
 from tensoracle.runtime.entry import Entry, Timings
 from tensoracle.runtime.execution import Execution, ExecutionStatistics
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph, from_onnx
-from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
+from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import OnnxError
 from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
 from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins

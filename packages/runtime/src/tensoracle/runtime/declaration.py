@@ -258,6 +258,7 @@ def make_request(
     *,
     will_load: bool,
     model: Mapping[str, object] | None = None,
+    miss_reason: str | None = None,
 ) -> _native.Request:
     """`graph` may have a `graph_version`, `graph_files` and `takes_weights`. `model` is what else enters the key."""
     given: Mapping[str, Any] = options
@@ -280,6 +281,7 @@ def make_request(
         "model": model,
         "io": encode_io(given.get("io")),
         "params": encode_params(given.get("params"), paths["graph_files"], paths["weights"]),
+        "miss_reason": miss_reason,
         "will_load": will_load,
     }
     if declaration["graph_version"] is None:

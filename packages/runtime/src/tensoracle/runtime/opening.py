@@ -44,9 +44,10 @@ from tensoracle.runtime.declaration import (
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import Entry, describe_entry
 from tensoracle.runtime.graphs.function import FunctionGraph, GraphFunction
+from tensoracle.runtime.graphs.live_checks import lend_source
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.graphs.torch_graph import TorchGraph
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.plugins import register_plugins
 from tensoracle.runtime.remote import RemoteTier, remote_tier
 from tensoracle.runtime.tuning import tune
@@ -75,7 +76,7 @@ def _start_cuda(device: int | None) -> int:
 def _opened(graph: GraphFunction | TorchGraph, options: EngineOptions) -> Graph:
     if isinstance(graph, TorchGraph):
         # It imports torch.
-        from tensoracle.runtime.graphs.torch_opening import OpenedModule
+        from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
         return OpenedModule(graph, options)
     return OpenedOnnx(graph, options) if isinstance(graph, OnnxGraph) else FunctionGraph(graph, options)
@@ -89,22 +90,22 @@ def _resolve(
     will_load: bool,
     kept: list[Build] | None = None,
 ) -> _native.Entry:
-    """A graph that disowns the entry under its key goes on to the next key of a series. So both entries stay.
+    """A graph that differs from the entry under its key goes on to the next key of a series. So both entries stay.
 
     `kept` gains each Build, which the caller then releases.
     """
     options, facts = graph.declared(options), graph.identify()
-    model = facts
+    model, why = facts, None
     for count in range(1, _MAX_ANSWERS + 1):
-        native = _resolve_key(graph, options, model, remote, will_load=will_load, kept=kept)
-        why = None if describe_entry(native).built else graph.disowns(native)
+        native = _resolve_key(graph, options, model, remote, will_load=will_load, kept=kept, miss_reason=why)
+        why = None if describe_entry(native).built else graph.difference_from(native)
         if why is None:
+            graph.entry = native
             return native
-        _log.info("the entry of %r with this key is another model's: %s", options["name"], why)
         model = {**facts, "answer_to_the_example": f"changed ({count})"}
     raise BuildError(
-        f"the cache has {_MAX_ANSWERS} entries for {options['name']!r} that differ only in the module's answer to its "
-        "example. Something outside the module changes it: make that an argument, or remove those entries.",
+        f"the cache has {_MAX_ANSWERS} entries for {options['name']!r} that differ only in what the module does, "
+        f"and again {why}. Something outside the module changes it: make that an argument, or remove those entries.",
         kind="unsteady",
     )
 
@@ -117,9 +118,12 @@ def _resolve_key(
     *,
     will_load: bool,
     kept: list[Build] | None,
+    miss_reason: str | None,
 ) -> _native.Entry:
     backend = active_backend()
-    request = make_request(graph, options, backend.describe(), will_load=will_load, model=model)
+    request = make_request(
+        graph, options, backend.describe(), will_load=will_load, model=model, miss_reason=miss_reason
+    )
     build = Build(backend, graph, request, keeps=kept is not None)
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
@@ -144,7 +148,8 @@ def _resolve_key(
             kept.append(build)
 
 
-def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
+def _load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None = None) -> Engine:
+    """With the entry's `graph`, the engine is checked against its source too."""
     start = time.perf_counter()
     backend, entry = active_backend(), describe_entry(native)
     try:
@@ -156,10 +161,18 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None) -> Engine:
     plan = LoadedEngine(backend, native, entry)
     loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
     timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
+    if graph is not None:
+        lend_source(loaded, native, graph.live_source(native))
     loaded.check_samples()
     engine = Engine(loaded, dataclasses.replace(entry, timings=timings), device)
     if entry.identity["settings"].get("refittable"):
         engine._plan = plan
+    try:
+        if graph is not None:
+            graph.check_example(engine, native)
+    except BaseException:
+        engine.close()
+        raise
     return engine
 
 
@@ -196,7 +209,7 @@ def open_graph(graph: Graph, options: EngineOptions) -> Engine:
         graph,
         options | {"device": device},
         remote,
-        lambda native: _load(native, device, options.get("io")),
+        lambda native: _load(native, device, options.get("io"), graph),
         will_load=True,
     )
     if engine._plan is not None:
@@ -218,12 +231,12 @@ def open_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptio
     return open_graph(_opened(graph, options), options)
 
 
-def _check_if_possible(native: _native.Entry, options: EngineOptions) -> bool:
+def _check_if_possible(graph: Graph, native: _native.Entry, options: EngineOptions) -> bool:
     """Runs the entry's samples, if it has any and this machine can. Raises SampleCheckError."""
     if not json.loads(native.describe())["samples"]:
         return True
     try:
-        _load(native, _start_cuda(options.get("device")), None).close()
+        _load(native, _start_cuda(options.get("device")), None, graph).close()
     except (NoGpuError, IncompatibleEngineError):
         # Each machine that pulls the entry runs them before it uses it.
         _log.info(
@@ -251,7 +264,7 @@ def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOpti
         pushes = remote is not None and remote.will_push(entry)
         wants_check = pushes or options.get("verify") not in (None, False) or automatic.is_automatic(opened)
         wants_check |= entry.built and entry.refitted_from is not None
-        if wants_check and _check_if_possible(native, options) and pushes and remote is not None:
+        if wants_check and _check_if_possible(opened, native, options) and pushes and remote is not None:
             remote.push(entry)
         return entry
 

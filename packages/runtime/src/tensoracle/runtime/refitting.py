@@ -12,6 +12,8 @@ from tensoracle.runtime.backend.refit import refit
 from tensoracle.runtime.debugging import automatic
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import describe_entry
+from tensoracle.runtime.graphs.live_checks import lend_source
+from tensoracle.runtime.graphs.references import LiveSource
 from tensoracle.runtime.refit_plan import Layers
 from tensoracle.runtime.remote import remote_tier
 
@@ -20,7 +22,7 @@ _NOT_INHERITED = ("samples", "force_rebuild")
 _ADVICE = "Their engine is in the cache: open it, and give it to Batcher.swap if this one is being served."
 
 
-def _apply(engine: Engine, native: _native.Entry, layers: Layers) -> None:
+def _apply(engine: Engine, native: _native.Entry, layers: Layers, source: LiveSource | None) -> None:
     loaded, plan, entry = engine._loaded, engine._plan, describe_entry(native)
     if loaded is None or plan is None:
         raise StateError("this engine is closed", kind="closed")
@@ -47,6 +49,7 @@ def _apply(engine: Engine, native: _native.Entry, layers: Layers) -> None:
             failures.append(error)
             return False
         engine.entry = entry
+        lend_source(loaded, native, source)
         return True
 
     loaded.change(change)
@@ -74,12 +77,12 @@ def refit_engine(engine: Engine, graph: Any, given: Mapping[str, Any]) -> None:
     try:
         native = opening._resolve(opened, options, remote, will_load=True, kept=builds)
         if json.loads(native.describe())["samples"]:
-            opening._load(native, engine.device, options.get("io")).close()
+            opening._load(native, engine.device, options.get("io"), opened).close()
         if remote is not None and remote.will_push(entry := describe_entry(native)):
             remote.push(entry)
         layers = builds[-1].layers
         assert layers is not None
-        _apply(engine, native, layers)
+        _apply(engine, native, layers, opened.live_source(native))
         engine._options = chosen
     finally:
         for build in builds:

@@ -20,9 +20,11 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     return raw.view(numpy_dtype(dtype_of(tensor))).reshape(tensor.shape)
 
 
-def to_tensor(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+def to_tensor(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
     """A copy."""
     dtype = getattr(torch, array.dtype.name)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device=device)
-    return torch.from_numpy(array.flatten().view(np.uint8)).view(dtype).reshape(array.shape).to(device)
+    # The move to a GPU is a copy already.
+    flat = array.reshape(-1) if str(device) != "cpu" and array.flags.carray else array.flatten()
+    return torch.from_numpy(flat.view(np.uint8)).view(dtype).reshape(array.shape).to(device)

@@ -15,6 +15,7 @@ from tensoracle.core import (
     NoGpuError,
     SampleCheckError,
     Weights,
+    _native,
     describe_gpu,
 )
 from tensoracle.runtime.declaration import EngineOptions
@@ -43,15 +44,17 @@ class _Candidate(Graph):
     graph_version = "candidate"
 
     def __init__(
-        self, rewritten: Rewritten, form: str, references: References, options: EngineOptions
+        self, tuned: Graph, rewritten: Rewritten, form: str, references: References, options: EngineOptions
     ) -> None:
         super().__init__(options)
-        self._rewritten, self._own_form, self._references = rewritten, form, references
+        self._tuned, self._rewritten, self._own_form, self._references = tuned, rewritten, form, references
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         self._rewritten.add_to(network, self._own_form)
-        # The engine that is kept gives the warning about TF32.
-        return {"fp32_products": False}
+        return {}
+
+    def check_example(self, engine: Engine, entry: _native.Entry) -> None:
+        self._tuned.check_example(engine, entry)
 
     def references(self) -> References:
         return self._references
@@ -112,7 +115,7 @@ def tune(graph: Graph, options: EngineOptions, open_graph: Callable[[Graph, Engi
         with tempfile.TemporaryDirectory(prefix="tensoracle-tune-") as folder:
             own: EngineOptions = options | _APART | {"cache_dir": folder}
             try:
-                with open_graph(_Candidate(rewritten, form, references, own), own) as engine:
+                with open_graph(_Candidate(graph, rewritten, form, references, own), own) as engine:
                     times[form] = round(_microseconds(engine, references.samples[0].inputs), 1)
                 _log.info("%r takes %s us in the form %r", options["name"], times[form], form)
             except (BuildError, LoadError, ExecutionError, SampleCheckError) as error:

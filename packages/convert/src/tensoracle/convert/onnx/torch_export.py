@@ -15,7 +15,7 @@ from torch.export import _patches
 
 from tensoracle.convert.onnx.attention import has_fp32_attention
 from tensoracle.convert.onnx.element_types import half_type
-from tensoracle.convert.onnx.export.guards import Axis, Shapes
+from tensoracle.convert.onnx.export.guards import Shapes
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
 from tensoracle.convert.onnx.rewriting import rewrite
@@ -134,11 +134,11 @@ def _choose_opset(program: torch.export.ExportedProgram, dtype: str | None) -> i
     return _OPSET if fused else _OPSET_WITHOUT_ATTENTION
 
 
-def _name_axes(model: ir.Model, shapes: Shapes, varying: Mapping[str, Mapping[int, Axis]]) -> None:
+def _name_axes(model: ir.Model, shapes: Shapes, varying: Mapping[str, Mapping[int, str]]) -> None:
     """TensorRT takes axes of one name to be equal."""
     for value, (name, shape) in zip(model.graph.inputs, shapes.items(), strict=True):
         axes = varying.get(name, {})
-        value.shape = ir.Shape([axes[axis].name if axis in axes else size for axis, size in enumerate(shape)])
+        value.shape = ir.Shape([axes.get(axis, size) for axis, size in enumerate(shape)])
 
 
 def _translate(
@@ -179,7 +179,7 @@ def export_module(
     module: torch.nn.Module,
     call: Call,
     inputs: Mapping[str, torch.Tensor],
-    varying: Mapping[str, Mapping[int, Axis]],
+    varying: Mapping[str, Mapping[int, str]],
     outputs: Sequence[str],
     rewrites: Mapping[str, Any],
     stage: Callable[[str], None],

@@ -14,6 +14,7 @@ from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.backend.split_products import ProductSplitter
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
 from tensoracle.runtime.graphs.protocol import Graph
@@ -134,8 +135,11 @@ class Build:
         return self._network
 
     def _build(self, retaining: RetainingNetwork) -> Any:
-        identity, network = json.loads(self._request.describe())["identity"], retaining._network
+        request, network = json.loads(self._request.describe()), retaining._network
+        identity = request["identity"]
         with Errors() as errors:
+            if request["split_products"]:
+                ProductSplitter(retaining).split(allow_attention=self._graph.may_round_attention)
             config = _configure(
                 self._backend.module, self._builder, retaining, identity, self._record.get("profiles", ())
             )

@@ -10,6 +10,7 @@ from tensoracle.runtime.backend.layer_record import Fields, LayerRecorder, array
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 from tensoracle.runtime.backend.retaining_network import Call, RetainingNetwork
+from tensoracle.runtime.backend.split_products import ProductSplitter
 from tensoracle.runtime.backend.unbound import weights_address
 
 _PRODUCTS = {"MATRIX_MULTIPLY", "CONVOLUTION", "DECONVOLUTION", "EINSUM", "ATTENTION_INPUT"}
@@ -117,12 +118,14 @@ def record_network(retaining: RetainingNetwork) -> dict[str, Any]:
         seen = recorder.tensors.seen
         operands = (seen[fields["inputs"][0]] for fields in layers if fields["layer_type"] in _PRODUCTS)
         fp32_products = any(tensor.dtype == trt.float32 for tensor in operands)
+        splittable_products = fp32_products and ProductSplitter(network).has_products
         all_tensors = _all_tensors(network, seen)
     _add_handed_over(retaining, layers)
     return {
         "format": 2,
         "tensors": tensors,
         "fp32_products": fp32_products,
+        "splittable_products": splittable_products,
         "all_tensors": all_tensors,
         "layers": layers,
         "network": whole,

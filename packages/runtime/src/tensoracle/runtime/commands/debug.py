@@ -18,7 +18,7 @@ from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.debugging.report import ROWS, report_lines
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph
 from tensoracle.runtime.graphs.rewrites import converter
-from tensoracle.runtime.graphs.torch_graph import TorchGraph, from_torch
+from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
 from tensoracle.runtime.onnx_files import read_model
 from tensoracle.runtime.onnx_outline import outline_of
 

@@ -34,8 +34,8 @@ def _is_on(options: Any, name: str) -> bool:
 
 
 def _checked_inputs(graph: Graph, entry: _native.Entry) -> list[Arrays]:
-    """Those of the entry's references, by the model's own names."""
-    return [
+    """The caller's example and those of the entry's references, by the model's own names."""
+    return graph.example_inputs() + [
         {
             name[2:] if graph.network_name(name[2:]) == name else name: array
             for name, array in reference.inputs.items()

@@ -11,7 +11,7 @@ from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.onnx_subject import OnnxSubject, Runner
 from tensoracle.runtime.debugging.subject import Candidate
 from tensoracle.runtime.graphs.references import Arrays
-from tensoracle.runtime.graphs.torch_opening import OpenedModule
+from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
 
 class ModuleSubject(OnnxSubject):
@@ -31,7 +31,7 @@ class ModuleSubject(OnnxSubject):
             return self._opened.export(rewrites, stage)
 
     def answers(self, inputs: Arrays) -> Arrays:
-        return self._opened._answer(inputs).outputs
+        return self._opened.exporter().sampler.outputs(inputs)
 
     def can_mark(self, keep: Collection[Node]) -> bool:
         """With an attention in fp32, the module is exported anew, with other nodes."""

@@ -88,7 +88,7 @@ def _cure_words(diagnosis: Diagnosis, searched: bool) -> str:
     if searched and last.kind == "overflow" and last.largest > 65504 and last.tensor in diagnosis.outputs:
         return f"No keep_fp32 list cures it. If the output {last.tensor!r} is float16 itself, give it a wider type."
     if diagnosis.precision == "float32":
-        return "The model is in fp32 already. NVIDIA_TF32_OVERRIDE=0 in the environment gives its products all digits."
+        return "The model is in fp32 already. Its convolutions may use TF32, which NVIDIA_TF32_OVERRIDE=0 turns off."
     return "No keep_fp32 list was found that cures it. Try dtype='bfloat16' or 'float32'." if searched else ""
 
 

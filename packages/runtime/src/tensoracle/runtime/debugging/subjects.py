@@ -27,7 +27,7 @@ from tensoracle.runtime.graphs.onnx_verification import Verification
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.rewrites import converter
-from tensoracle.runtime.graphs.torch_graph import TorchGraph
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.lossless import convert
 from tensoracle.runtime.onnx_files import read_model
 from tensoracle.runtime.onnx_outline import outline_of
@@ -123,7 +123,7 @@ def _in_debugs_words() -> Any:
 def _prepare_module(
     graph: TorchGraph, given: Sequence[Mapping[str, Any]], options: EngineOptions, engines: TrialEngines
 ) -> tuple[Subject, Sequence[Arrays]]:
-    from tensoracle.runtime.graphs.torch_opening import OpenedModule
+    from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
     cases = [_typed(one, {name: array.dtype for name, array in graph._example.items()}) for one in given]
     if not options.get("dims") and not options.get("inputs"):
@@ -138,7 +138,7 @@ def _prepare_module(
     for inputs in cases:
         with _in_debugs_words():
             opened._parse_verify({name: np.zeros(array.shape, np.bool_) for name, array in inputs.items()})
-    return subject_of(opened, engines), cases or opened._example_inputs()
+    return subject_of(opened, engines), cases or opened.example_inputs()
 
 
 def _prepare_function(

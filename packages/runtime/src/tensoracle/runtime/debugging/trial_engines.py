@@ -70,6 +70,8 @@ def _profiles(network: Any, declared: Sequence[Profile], cases: Sequence[Arrays]
 class _TrialGraph(Graph):
     graph_version = "trial"
     takes_weights = True
+    # The search widens a 16-bit attention only to see what that changes.
+    may_round_attention = True
 
     def __init__(self, define: Define, cases: Sequence[Arrays], options: EngineOptions) -> None:
         super().__init__(options)
@@ -81,8 +83,7 @@ class _TrialGraph(Graph):
         if profiles != self.profiles and any(tensor.is_shape_tensor for tensor in inputs):
             self.profiles = profiles
             raise _UndeclaredValues
-        # The warning about TF32 would come for each trial.
-        return {"profiles": encode_profiles(profiles), "fp32_products": False}
+        return {"profiles": encode_profiles(profiles)}
 
 
 class _Trial:

@@ -9,15 +9,14 @@ from numpy.typing import NDArray
 from tensoracle.core import BuildError
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaration import Profile
+from tensoracle.runtime.graphs.checked_shapes import answer_each, plan_shapes
 from tensoracle.runtime.graphs.references import (
     Arrays,
     Reference,
-    Shapes,
-    at_bound,
-    at_other_shapes,
     identify_arrays,
     resized,
 )
+from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, at_bound
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
 from tensoracle.runtime.onnx_outline import Outline, Port
 
@@ -85,4 +84,5 @@ class Verification:
             )
             raise BuildError(f"{error}{advice}", kind=error.kind) from None
         done = [{name: array.shape for name, array in inputs.items()} for inputs in listed]
-        return [*references, *at_other_shapes(answer_at, self._profiles, done)]
+        sizes = VaryingSizes({port.name: port.axes for port in self._ports}, self._profiles)
+        return [*references, *answer_each(answer_at, plan_shapes(sizes, done[0]), done)]

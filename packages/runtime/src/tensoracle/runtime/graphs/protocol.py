@@ -7,9 +7,16 @@ from typing import Any
 
 from tensoracle.core import Weights, _native
 from tensoracle.runtime.declaration import EngineOptions, Profile, Sample, check_keywords, parse_profiles
+from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.graphs.dims import parse_dims
 from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten, parse_tune
-from tensoracle.runtime.graphs.references import References, add_references, parse_tolerance
+from tensoracle.runtime.graphs.references import (
+    Arrays,
+    LiveSource,
+    References,
+    add_references,
+    parse_tolerance,
+)
 
 
 class Graph:
@@ -19,8 +26,12 @@ class Graph:
     """With none, the network that `define` makes enters the key."""
     graph_files: tuple[Path, ...] = ()
     takes_weights = False
+    may_round_attention = False
+    """Whether an fp32 attention layer may be left in TF32."""
     _graph: Any = None
     """The OnnxGraph or TorchGraph, for those kinds."""
+    entry: _native.Entry
+    """The one that it was last resolved to."""
 
     def __init__(self, options: EngineOptions) -> None:
         check_keywords(options)
@@ -79,9 +90,20 @@ class Graph:
         found = self._graph and self._graph.rewrites.found
         return {name: note for name, note in (("keep_fp32", found), ("tuning", self.tuning)) if note}
 
-    def disowns(self, entry: _native.Entry) -> str | None:
+    def difference_from(self, entry: _native.Entry) -> str | None:
         """Why an entry with the right key is not this graph's after all."""
         return None
+
+    def live_source(self, entry: _native.Entry) -> LiveSource | None:
+        """What answers for the model while the engine of `entry` serves. It must not hold this object."""
+        return None
+
+    def example_inputs(self) -> list[Arrays]:
+        """The caller's own inputs, which are checked and never stored."""
+        return []
+
+    def check_example(self, engine: Engine, entry: _native.Entry) -> None:
+        """Runs those inputs. Raises SampleCheckError."""
 
     def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
         if references := self.references():

@@ -1,10 +1,9 @@
 """A source model's own answers, which the entry stores and the core checks its engine against."""
 
 import json
-import logging
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,23 +12,26 @@ from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import dtype_code, numpy_dtype
-from tensoracle.runtime.declaration import Profile, Shape
+from tensoracle.runtime.declaration import Shape
+from tensoracle.runtime.graphs.made_up import Draw
+from tensoracle.runtime.graphs.varying import Shapes
 from tensoracle.runtime.patterns import by_pattern, unmatched
 
 Arrays = Mapping[str, NDArray[Any]]
-Shapes = Mapping[str, Shape]
+HostTensor = tuple[str, int, list[int], Any]
 
-_log = logging.getLogger("tensoracle")
 # The relative L2 error that an output may have, by the coarsest type that the engine computes in.
 DEFAULT_LIMITS = {"float32": 1e-2, "float16": 3e-2, "bfloat16": 1e-1, "quantized": 2e-1}
+# The distance between two runs in fp32, on any two devices. It is far below what an engine's rounding hides.
+SAME_ANSWER = 1e-4
 # Raise it when the same declaration would be checked in another way.
-_VERSION = 2
-# What one more sample may cost: the source's time, against that at the opt shapes, and elements in the entry.
-_MOST_GROWTH, _MOST_ELEMENTS = 4, 1 << 22
+_VERSION = 3
+# The bytes of outputs in all of an entry's samples, and the least and most elements of one output.
+_OUTPUT_BYTES, _KEPT = 4 << 20, (64, 1 << 18)
 _NO_LIMIT = 1e300
 _ADVICE = {
-    "float32": "NVIDIA_TF32_OVERRIDE=0 in the environment, if the error is small; otherwise TensorRT or the export has "
-    "changed an operator's meaning, so write that part of the model in another way",
+    "float32": "writing that part of the model in another way, since TensorRT or the export has changed an "
+    "operator's meaning",
     "float16": "dtype='bfloat16' if a value overflows; accumulate='float32'; keep_fp32='auto'; "
     "tune=True, which tries the graph's other forms; dtype='float32', to see whether the precision is the cause",
     "bfloat16": "dtype='float16', which has more digits; keep_fp32='auto'; tune=True, which tries the graph's "
@@ -44,6 +46,8 @@ class Reference:
     outputs: Arrays
     slack: Mapping[str, float] = field(default_factory=dict)
     """Added to an output's limit where near ties, as in a top-k, make the source's own answer unsteady."""
+    draws: Mapping[str, Draw] = field(default_factory=dict)
+    """What stands for those of the inputs that are too large to store."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,13 @@ class References:
     """What gave the answers, as in "the module in fp32"."""
     precision: str
     """A key of DEFAULT_LIMITS."""
+    rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """As `independent_rows` gives them."""
+
+
+LiveSource = Callable[[Shapes, int, bool], Reference | None]
+"""Answers made-up inputs of these shapes and this seed, while the engine serves. The flag says whether the entry's
+stored rows could do instead."""
 
 
 def parse_tolerance(tolerance: Any) -> dict[str, float]:
@@ -77,6 +88,10 @@ def identify_arrays(arrays: Arrays) -> dict[str, str]:
     }
 
 
+def shapes_of(arrays: Arrays) -> dict[str, Shape]:
+    return {name: array.shape for name, array in arrays.items()}
+
+
 def resized(array: NDArray[Any], shape: Shape) -> NDArray[Any]:
     """Cut or repeated along each axis, so that ids and masks stay valid."""
     if not array.size:
@@ -87,81 +102,8 @@ def resized(array: NDArray[Any], shape: Shape) -> NDArray[Any]:
     return array
 
 
-def holds(profile: Profile, shapes: Shapes) -> bool:
-    return clamped(profile, shapes) == shapes
-
-
-def clamped(profile: Profile, shapes: Shapes, growth: int = 0) -> dict[str, Shape]:
-    """The shapes within `profile` that are nearest to `shapes` with each size raised by `growth`."""
-    result = dict(shapes)
-    for name, bounds in profile.items():
-        sizes = zip(bounds.min, shapes[name], bounds.max, strict=True)
-        result[name] = tuple(min(max(low, size + growth), high) for low, size, high in sizes)
-    return result
-
-
-def at_bound(profile: Profile, shapes: Shapes, bound: str) -> dict[str, Shape]:
-    return dict(shapes) | {name: getattr(bounds, bound) for name, bounds in profile.items()}
-
-
-def _beyond_opt(profile: Profile, shapes: Shapes) -> list[Shapes]:
-    """Shapes on the way from max to opt, without those that would cost too much."""
-
-    def at_share(share: float) -> Shapes:
-        return dict(shapes) | {
-            name: tuple(
-                low + math.ceil(share * (high - low)) for low, high in zip(own.opt, own.max, strict=True)
-            )
-            for name, own in profile.items()
-        }
-
-    def elements(own: Shapes) -> int:
-        return sum(map(math.prod, own.values()))
-
-    most = min(_MOST_GROWTH * elements(at_share(0)), _MOST_ELEMENTS)
-    return [own for own in (at_share(0.5**halvings) for halvings in range(8)) if elements(own) <= most]
-
-
-def at_other_shapes(
-    answer: Callable[[Shapes], Reference],
-    profiles: Sequence[Profile],
-    done: Sequence[Shapes],
-    suspects: Iterable[Shapes] = (),
-) -> Iterator[Reference]:
-    """Answers at each profile's min, just above the first of `done`, beyond opt, and at `suspects`.
-
-    An export can bake its example's sizes in, and TensorRT picks other kernels for large shapes.
-    A range may also hold sizes that the source itself refuses.
-    """
-    first, seen = done[0], list(done)
-    home = next(profile for profile in profiles if holds(profile, first))
-    larger = [clamped(home, first, 1), at_bound(home, first, "opt"), at_bound(home, first, "max")]
-    choices: list[Sequence[Shapes]] = [[at_bound(profile, first, "min")] for profile in profiles]
-    choices += [
-        [shapes for shapes in larger if shapes != first],
-        _beyond_opt(home, first),
-        *([shapes] for shapes in suspects),
-    ]
-    declared = [at_bound(profile, first, bound) for profile in profiles for bound in ("min", "opt", "max")]
-    for candidates in choices:
-        for shapes in candidates:
-            if shapes in seen:
-                break
-            try:
-                reference = answer(shapes)
-            # The source is the caller's code.
-            except Exception as error:
-                level = logging.WARNING if shapes in declared else logging.DEBUG
-                message = "the model itself fails at %s, which the engine accepts; it is unchecked there: %s"
-                _log.log(level, message, shapes, error)
-                continue
-            seen.append(shapes)
-            yield reference
-            break
-
-
-def _scale(arrays: Sequence[NDArray[Any]]) -> float:
-    """An output's usual size. One small value, by chance near zero, is measured against it."""
+def usual_magnitude(arrays: Sequence[NDArray[Any]]) -> float:
+    """That of an output. One small value, by chance near zero, is measured against it."""
     if arrays[0].dtype.kind != "f":
         return 0.0
     values = np.concatenate([array.reshape(-1)[:: array.size // 4096 + 1] for array in arrays])
@@ -180,32 +122,59 @@ def limits_of(names: Sequence[str], limits: Mapping[str, float], precision: str)
     return {name: DEFAULT_LIMITS[precision] if limit is None else limit for name, limit in given.items()}
 
 
+def host_tensors(arrays: Arrays) -> list[HostTensor]:
+    """As the core takes them."""
+    return [
+        (name, dtype_code(array.dtype), list(array.shape), np.ravel(array).view(np.uint8))
+        for name, array in arrays.items()
+    ]
+
+
+def encode_reference(
+    sample: Reference, rule: Mapping[str, Any], types: Mapping[str, str]
+) -> tuple[list[HostTensor], str]:
+    """The arguments of `Request.add_reference`. `types` has those of the network's inputs."""
+    tensors: list[HostTensor] = []
+    for name, array in sample.inputs.items():
+        values = np.asarray(
+            sample.draws[name].pool if name in sample.draws else array, numpy_dtype(types[name])
+        )
+        tensors.append((name, dtype_code(values.dtype), list(array.shape), np.ravel(values).view(np.uint8)))
+    outputs = {
+        name: own | {"limit": min(own["limit"] + sample.slack.get(name, 0), _NO_LIMIT)}
+        for name, own in rule["outputs"].items()
+    }
+    drawn = {name: {"seed": draw.seed, "pool": draw.pool.size} for name, draw in sample.draws.items()}
+    return tensors + host_tensors(sample.outputs), json.dumps({**rule, "outputs": outputs, "drawn": drawn})
+
+
+def _most_kept(samples: Sequence[Reference]) -> int:
+    """The elements to store of each output, so that all fit their room. Small outputs leave theirs to large ones."""
+    outputs = [array for sample in samples for array in sample.outputs.values()]
+    kept = _KEPT[1]
+    while kept > _KEPT[0] and sum(min(one.size, kept) * one.itemsize for one in outputs) > _OUTPUT_BYTES:
+        kept //= 2
+    return kept
+
+
 def add_references(
     request: _native.Request, references: References, limits: Mapping[str, float], types: Mapping[str, str]
 ) -> None:
     """Call it once the request has its network. `types` has those of the network's inputs."""
+    samples = references.samples
     outputs = {
-        name: {"limit": limit, "scale": _scale([sample.outputs[name] for sample in references.samples])}
-        for name, limit in limits_of(
-            list(references.samples[0].outputs), limits, references.precision
-        ).items()
+        name: {"limit": limit, "scale": usual_magnitude([sample.outputs[name] for sample in samples])}
+        for name, limit in limits_of(list(samples[0].outputs), limits, references.precision).items()
     }
     advice = (
         f"{_ADVICE[references.precision]}; `tensoracle debug`, which finds the node; "
         "or a larger tolerance, if this error will do"
     )
-    for sample in references.samples:
-        own = {
-            name: output | {"limit": min(output["limit"] + sample.slack.get(name, 0), _NO_LIMIT)}
-            for name, output in outputs.items()
-        }
-        rule = json.dumps({"source": references.source, "advice": advice, "outputs": own})
-        inputs = {name: np.asarray(array, numpy_dtype(types[name])) for name, array in sample.inputs.items()}
-        tensors = [
-            (name, dtype_code(array.dtype), list(array.shape), np.ravel(array).view(np.uint8))
-            for name, array in (*inputs.items(), *sample.outputs.items())
-        ]
-        request.add_reference(tensors, rule)
+    rule = {"source": references.source, "advice": advice, "outputs": outputs, "kept": _most_kept(samples)}
+    for sample in samples:
+        request.add_reference(*encode_reference(sample, rule, types))
+    if references.rows:
+        request.add_notes(json.dumps({"rows": references.rows}))
 
 
 def stored_references(entry: _native.Entry) -> Iterator[tuple[Reference, dict[str, tuple[Shape, int]]]]:
@@ -216,22 +185,26 @@ def stored_references(entry: _native.Entry) -> Iterator[tuple[Reference, dict[st
         inputs, outputs, layouts = {}, {}, {}
         for name, tensor in record["tensors"].items():
             array = np.frombuffer(entry.sample_data(index, name), numpy_dtype(tensor["dtype"]))
+            shape = tuple(tensor["shape"])
             if name in record["rule"]["outputs"]:
-                outputs[name], layouts[name] = array, (tuple(tensor["shape"]), tensor.get("step", 1))
+                outputs[name], layouts[name] = array, (shape, tensor.get("step", 1))
             else:
-                inputs[name] = array.reshape(tensor["shape"])
+                inputs[name] = (
+                    Draw(array, tensor["seed"]).tensor(shape) if "seed" in tensor else array.reshape(shape)
+                )
         yield Reference(inputs, outputs), layouts
 
 
-def differs(found: NDArray[Any], expected: NDArray[Any], limit: float) -> bool:
-    """Whether two runs of one source disagree by more than `limit`, relative to the whole tensor."""
+def distance(found: NDArray[Any], expected: NDArray[Any]) -> float:
+    """Between two runs of one source: the relative L2 error, or of integers the share that differ."""
     if found.shape != expected.shape:
-        return True
+        return math.inf
     if expected.dtype.kind != "f":
-        return bool(np.count_nonzero(found != expected) > math.floor(limit * expected.size))
+        return np.count_nonzero(found != expected) / max(expected.size, 1)
     # Equal sentinels, such as a masked logit's -3.4e38, would drown every other element.
     same = ((found == expected) & ~(np.abs(expected) < 1e8)) | (np.isnan(found) & np.isnan(expected))
     found, expected = found[~same].astype(np.float64), expected[~same].astype(np.float64)
     if not (np.isfinite(found).all() and np.isfinite(expected).all()):
-        return True
-    return bool(np.linalg.norm(found - expected) > limit * np.linalg.norm(expected))
+        return math.inf
+    error, size = float(np.linalg.norm(found - expected)), float(np.linalg.norm(expected))
+    return error / size if size else math.inf if error else 0.0

@@ -10,7 +10,8 @@ from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaration import Profile
 from tensoracle.runtime.graphs.dims import format_axes
-from tensoracle.runtime.graphs.references import Arrays, holds
+from tensoracle.runtime.graphs.references import Arrays
+from tensoracle.runtime.graphs.varying import holds
 from tensoracle.runtime.lossless import convert
 from tensoracle.runtime.onnx_outline import Port
 

@@ -1,80 +1,95 @@
-"""The sizes at which an export's assumptions fail.
+"""What a traced program assumes of its inputs' sizes, and its answers where those assumptions fail."""
 
-A branch on a size is traced one way, and torch.export notes the condition as a guard, which ONNX then forgets. Many
-guards are harmless, such as those about strides. So a size that breaks one is not refused, but checked.
-"""
-
-import logging
-from collections.abc import Mapping
+import linecache
+import re
+import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tensoracle.convert.onnx.origins import is_plumbing
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_log = logging.getLogger("tensoracle")
-_MAX_SHAPES = 4
+_aten = torch.ops.aten
+# They state the assumptions, and compute nothing.
+_ASSERTIONS = ("_assert", "sym_constrain_range")
 
 
 @dataclass(frozen=True)
-class Axis:
-    """One that varies."""
+class Guard:
+    """A condition on sizes that held while the program was traced."""
 
-    name: str
-    sizes: tuple[int, ...]
-    """The bounds that were declared for it, in order."""
+    condition: Any
+    axes: Mapping[Any, tuple[str, int]]
+    """For each symbol, the input and the axis whose size it is."""
+    place: str
+    """The line of the model that asked for it. Empty if torch did."""
 
+    @property
+    def numbers(self) -> frozenset[int]:
+        finite = (number for number in self.condition.atoms(sympy.Number) if number.is_finite)
+        return frozenset(abs(int(number)) for number in finite)
 
-def unguarded_shapes(
-    program: torch.export.ExportedProgram, shapes: Shapes, varying: Mapping[str, Mapping[int, Axis]]
-) -> list[Shapes]:
-    """A few of the declared shapes that each break another guard. `shapes` are those that were traced."""
-    traced = [
-        node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
-    ]
-    places = [
-        (name, index, axis, tensor.shape[index].node)
-        for name, tensor in zip(shapes, traced, strict=True)
-        for index, axis in varying.get(name, {}).items()
-        if isinstance(tensor.shape[index], torch.SymInt)
-    ]
-    if not places:
-        return []
-    axes = {axis.name: axis for _, _, axis, _ in places}
-    base = {axis.name: shapes[name][index] for name, index, axis, _ in places}
-
-    def breaks(guard: Any, sizes: Mapping[str, int]) -> bool:
-        values = {node._expr: sympy.Integer(sizes[axis.name]) for _, _, axis, node in places}
+    def is_broken_at(self, shapes: Shapes) -> bool:
+        sizes = {symbol: sympy.Integer(shapes[name][axis]) for symbol, (name, axis) in self.axes.items()}
         try:
-            return guard.xreplace(values) is sympy.false
+            return self.condition.xreplace(sizes) is sympy.false
         except (ArithmeticError, AssertionError):
             return False
 
-    found: list[dict[str, int]] = []
-    for guard in (guard.expr for guard in places[0][3].shape_env.guards):
-        if len(found) == _MAX_SHAPES or any(breaks(guard, sizes) for sizes in found):
-            continue
-        marks = {abs(int(number)) + step for number in guard.atoms(sympy.Integer) for step in (-1, 0, 1)}
-        candidates = [
-            base | {name: size}
-            for name, axis in axes.items()
-            for size in sorted({*marks, *axis.sizes, base[name] + 1})
-            # Every export assumes sizes above 1, and the smallest shapes are checked in any case.
-            if max(axis.sizes[0], 2) <= size <= axis.sizes[-1]
-        ]
-        candidates.append({name: axis.sizes[-1] for name, axis in axes.items()})
-        if sizes := next((sizes for sizes in candidates if breaks(guard, sizes)), None):
-            _log.info("the export assumes %s, so the engine will be checked at %s too", guard, sizes)
-            found.append(sizes)
-    return [
-        {
-            name: tuple(
-                sizes.get(varying[name][index].name, size) if index in varying.get(name, ()) else size
-                for index, size in enumerate(shape)
-            )
-            for name, shape in shapes.items()
-        }
-        for sizes in found
+
+def _place_of(guard: Any) -> str:
+    frame = guard.sloc.framework_loc
+    if isinstance(frame, traceback.FrameSummary):
+        file, line = frame.filename, frame.lineno or 0
+    elif match := re.search(r"(\S+):(\d+) in ", str(frame)):
+        file, line = match[1], int(match[2])
+    else:
+        return ""
+    code = linecache.getline(file, line).strip()
+    return "" if is_plumbing(file) else f"{file}:{line}" + (f" (`{code}`)" if code else "")
+
+
+def guards_of(program: torch.export.ExportedProgram, inputs: Sequence[str]) -> list[Guard]:
+    """`inputs` are the names of the program's inputs, in order. Guards from the model's own lines come first."""
+    traced = [
+        node.meta["val"] for node in program.graph.nodes if node.name in program.graph_signature.user_inputs
     ]
+    sizes = {
+        (name, axis): size.node
+        for name, tensor in zip(inputs, traced, strict=True)
+        for axis, size in enumerate(tensor.shape)
+        if isinstance(size, torch.SymInt)
+    }
+    axes = {size._expr: place for place, size in sizes.items()}
+    noted = next(iter(sizes.values())).shape_env.guards if sizes else []
+    guards = [Guard(guard.expr, axes, _place_of(guard)) for guard in noted]
+    return sorted(guards, key=lambda guard: not guard.place)
+
+
+class _WithoutAssumptions(torch.fx.Interpreter):  # type: ignore[misc]
+    """Computes what the ONNX model will, which has neither assertions nor strides."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if getattr(target, "__name__", "").startswith(_ASSERTIONS):
+            return None
+        if target is _aten.view.default and not args[0].is_contiguous():
+            target = _aten.reshape.default
+        return target(*args, **kwargs)
+
+
+def run_program(program: torch.export.ExportedProgram, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Its outputs, at any sizes. Raises what its operators raise."""
+    signature, given, held = program.graph_signature, iter(inputs), program.state_dict | program.constants
+    operands = [
+        next(given) if spec.kind == InputKind.USER_INPUT else held[spec.target]
+        for spec in signature.input_specs
+    ]
+    results = _WithoutAssumptions(program.graph_module).run(*operands, enable_io_processing=False)
+    pairs = zip(signature.output_specs, results, strict=True)
+    return [result for spec, result in pairs if spec.kind == OutputKind.USER_OUTPUT]

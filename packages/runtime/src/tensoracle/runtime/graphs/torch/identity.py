@@ -10,7 +10,7 @@ import torch
 
 from tensoracle.core import ArgumentError, _native
 from tensoracle.runtime.graphs.code_identity import Describer, library_version, telling_names
-from tensoracle.runtime.graphs.torch_structure import Branch, Leaf, Structure
+from tensoracle.runtime.graphs.torch.structure import Branch, Leaf, Structure
 from tensoracle.runtime.torch_arrays import dtype_of
 
 _MAX_THREADS = 8

@@ -10,10 +10,10 @@ from tensoracle.core import ArgumentError
 from tensoracle.runtime.graphs.dims import Axes
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.rewrites import Rewrites
-from tensoracle.runtime.graphs.torch_axes import NamedAxes, parse_axes
+from tensoracle.runtime.graphs.torch.axes import NamedAxes, parse_axes
 
 if TYPE_CHECKING:
-    from tensoracle.runtime.graphs.torch_call import Call
+    from tensoracle.runtime.graphs.torch.call import Call
 
 _log = logging.getLogger("tensoracle")
 _INPUT_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
@@ -78,7 +78,7 @@ def from_torch(
     The module is exported only on a miss, which needs the `torch` extra. Raises ArgumentError.
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
-    from tensoracle.runtime.graphs.torch_call import Call
+    from tensoracle.runtime.graphs.torch.call import Call
     from tensoracle.runtime.torch_arrays import dtype_of, to_array
 
     tensors: list[tuple[str, Any]] = []

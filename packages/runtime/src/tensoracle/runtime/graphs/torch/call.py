@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.graphs.torch_structure import (
+from tensoracle.runtime.graphs.torch.structure import (
     Leaf,
     Named,
     Structure,
@@ -60,7 +60,7 @@ class Call:
             for one in parameters
             if one.default is not _Parameter.empty and not isinstance(one.default, torch.Tensor)
         }
-        given = self._by_name(args, kwargs)
+        given = self.by_name(args, kwargs)
         self._positional = list(given)[: len(args)]
         order = {name: index for index, name in enumerate(signature.parameters)}
         self._structures: dict[str, Structure] = {}
@@ -75,7 +75,7 @@ class Call:
                 "the example has no tensor, so the engine would have no input; ask a tokenizer for return_tensors='pt'"
             )
 
-    def _by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not args:
             return kwargs
         given = dict(zip(self._named, args, strict=False))
@@ -91,15 +91,22 @@ class Call:
         """Those of the arguments that are not at their defaults."""
         return {name: own for name, own in self._structures.items() if own != self._defaults.get(name)}
 
-    def invoke(self, module: torch.nn.Module, tensors: Iterable[torch.Tensor]) -> Any:
-        """Calls `module` as the example does, with other tensors."""
+    def structure_of(self, argument: str) -> Structure:
+        return self._structures[argument]
+
+    def arguments(self, tensors: Iterable[torch.Tensor]) -> dict[str, Any]:
+        """The example's by name, with other tensors."""
         remaining = iter(tensors)
-        given = {name: rebuild(structure, remaining) for name, structure in self._structures.items()}
-        return module(*[given.pop(name) for name in self._positional], **given)
+        return {name: rebuild(structure, remaining) for name, structure in self._structures.items()}
+
+    def invoke(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> Any:
+        """Passes them by position or by keyword, as the example does."""
+        keywords = dict(arguments)
+        return module(*[keywords.pop(name) for name in self._positional], **keywords)
 
     def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
         """The engine's inputs in a call. Raises ArgumentError if it differs from the example in anything else."""
-        given = self._by_name(args, kwargs)
+        given = self.by_name(args, kwargs)
         tensors: Named = []
         for name, value in given.items():
             expected = self._structures.get(name) or self._defaults.get(name)

@@ -1,11 +1,11 @@
-"""Running a module without changing it, in fp32."""
+"""A copy of a module to run and export, so that the caller's is never changed."""
 
 import contextlib
 import functools
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,11 +13,11 @@ import torch
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def replicate(module: torch.nn.Module) -> torch.nn.Module:
+def replicate(module: torch.nn.Module, *, for_answers: bool = False) -> torch.nn.Module:
     """A copy in evaluation mode that shares the parameters, and has its own buffers, attributes and hooks.
 
     A forward may fill a cache or install hooks, and an export swaps tensors for fake ones. A deep copy would double
-    the weights, and fails on a lock.
+    the weights, and fails on a lock. `for_answers` makes its own tensors fp32, so that a write to one stays.
     """
     originals = list(module.modules())
     copies: dict[int, Any] = {id(original): object.__new__(type(original)) for original in originals}
@@ -46,7 +46,8 @@ def replicate(module: torch.nn.Module) -> torch.nn.Module:
         if kind is functools.partial:
             return functools.partial(copy(value.func), *copy(value.args), **copy(value.keywords))
         if kind is torch.Tensor:
-            return copies.setdefault(id(value), value.detach().clone())
+            dtype = torch.float32 if for_answers and value.dtype in _HALVES else value.dtype
+            return copies.setdefault(id(value), value.detach().to(dtype, copy=True))
         return value
 
     for original in originals:
@@ -56,7 +57,28 @@ def replicate(module: torch.nn.Module) -> torch.nn.Module:
         state["training"] = False
         state.pop("_compiled_call_impl", None)
     replica: torch.nn.Module = copies[id(module)]
+    for child in replica.modules() if for_answers else ():
+        # Its first call would do this on a GPU alone, and so have another trace there.
+        if isinstance(child, torch.nn.RNNBase):
+            child._init_flat_weights()
     return replica
+
+
+def _copied_tensors(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
+    if type(value) is torch.Tensor:
+        yield name, value
+    elif type(value) in (dict, OrderedDict, list, tuple) and value and id(value) not in seen:
+        seen.add(id(value))
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _copied_tensors(item, name if key == "_buffers" else f"{name}.{key}".lstrip("."), seen)
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its buffers and the tensors in its attributes, by their paths. A replica has its own of these."""
+    seen: set[int] = set()
+    return dict(
+        pair for path, child in module.named_modules() for pair in _copied_tensors(vars(child), path, seen)
+    )
 
 
 def start_libraries(module: torch.nn.Module) -> None:
@@ -79,64 +101,3 @@ def start_libraries(module: torch.nn.Module) -> None:
 
     if ranks:
         threading.Thread(target=start, name="tensoracle-torch-start").start()
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype in _HALVES else value
-    if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
-
-
-class _InFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Widens each 16-bit operand as it is used, so no second copy of the weights is needed.
-
-    Any such mode also turns off nn.Transformer's fast path, which the export does not take either.
-    """
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        kinds: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if function in (torch.Tensor.half, torch.Tensor.bfloat16):
-            function = torch.Tensor.float
-        return function(
-            *map(_widened, args), **{name: _widened(value) for name, value in (kwargs or {}).items()}
-        )
-
-
-@contextlib.contextmanager
-def plain_inference() -> Iterator[None]:
-    """Without gradients, and without the caller's autocast or inference mode."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False)
-        if torch.is_autocast_enabled("cuda")
-        else contextlib.nullcontext(),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def in_fp32() -> Iterator[None]:
-    """So that every machine and device gives the same answer, but for the order of sums."""
-    backends = torch.backends
-    with contextlib.ExitStack() as stack:
-        for backend in (
-            backends.cuda.matmul,
-            backends.cudnn.conv,
-            backends.cudnn.rnn,
-            backends.mkldnn.matmul,
-        ):
-            if backend.fp32_precision in ("tf32", "bf16"):
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-                backend.fp32_precision = "ieee"
-        stack.enter_context(plain_inference())
-        stack.enter_context(_InFp32())
-        yield

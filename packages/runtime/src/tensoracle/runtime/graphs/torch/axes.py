@@ -5,8 +5,8 @@ from typing import Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.declaration import Profile, Shape
-from tensoracle.runtime.graphs.dims import BATCH, Axes, size_of, terms_of
-from tensoracle.runtime.graphs.references import Shapes
+from tensoracle.runtime.graphs.dims import BATCH, Axes, size_of
+from tensoracle.runtime.graphs.varying import Shapes
 from tensoracle.runtime.onnx_outline import is_placeholder
 from tensoracle.runtime.patterns import by_pattern, unmatched
 
@@ -92,16 +92,3 @@ def complete_axes(named: Axes | None, shapes: Shapes, inputs: Sequence[Profile],
                 if isinstance(size, int) and not bounds.min[axis] == bounds.max[axis] == size:
                     own[axis] = ""
     return axes
-
-
-def with_formulas(axes: Axes, shapes: Shapes) -> Shapes:
-    """`shapes`, with each axis that is named by a formula at the size that its terms have there."""
-    pairs = {name: list(zip(axes[name], shape, strict=True)) for name, shape in shapes.items()}
-    sizes = {label: size for own in pairs.values() for label, size in own if isinstance(label, str)}
-    terms = {label: size for label, size in sizes.items() if terms_of(label) == [label]}
-
-    def size_at(label: int | str, size: int) -> int:
-        derived = size_of(label, terms) if isinstance(label, str) and label not in terms else None
-        return size if derived is None else derived
-
-    return {name: tuple(size_at(*pair) for pair in own) for name, own in pairs.items()}

@@ -1,0 +1,82 @@
+#include "execution/checked_context.hpp"
+
+#include "execution/graphs/capture_lock.hpp"
+
+namespace tensoracle::core {
+namespace {
+
+// Freeing waits for the device, which would break another thread's capture.
+struct ScratchMemory {
+  ~ScratchMemory() {
+    TENSORACLE_CUDA_FUNCTION(cuStreamSynchronize)(stream);
+    const CaptureLock no_capture;
+    buffer.reset();
+  }
+  CUstream stream;
+  std::unique_ptr<cuda::Buffer> buffer = std::make_unique<cuda::Buffer>(cuda::Buffer::Place::device);
+};
+
+HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
+                      const std::vector<tensoracle_binding>& inputs) {
+  const tensoracle_signature& signature = *pool.signature;
+  // The layout's own offsets leave state out.
+  std::vector<size_t> offsets;
+  size_t total = 0;
+  for (const size_t size : layout.sizes) {
+    offsets.push_back(total);
+    total += (size / kTensorAlignment + 1) * kTensorAlignment;
+  }
+  pool.order().wait_on_host();
+  const CUstream stream = pool.order().own();
+  const ScratchMemory memory{stream};
+  char* const base = memory.buffer->reserve(total);
+  // A kernel that writes nothing must not pass on what the memory held.
+  TENSORACLE_CUDA(cuMemsetD8Async, cuda::address(base), 0xff, total, stream);
+  Addresses addresses;
+  for (const size_t home : signature.homes) addresses.push_back(base + offsets[home]);
+  const auto copy = [&](void* destination, const void* source, size_t size) {
+    if (size) TENSORACLE_CUDA(cuMemcpyAsync, cuda::address(destination), cuda::address(source), size, stream);
+    TENSORACLE_CUDA(cuStreamSynchronize, stream);
+  };
+
+  HostRun run{layout.tensors, std::vector<std::vector<char>>(layout.tensors.size())};
+  for (size_t index = 0; index < inputs.size(); ++index)
+    copy(addresses[index], inputs[index].data, layout.sizes[index]);
+  context.enqueue(addresses, stream);
+  for (size_t index = inputs.size(); index < run.tensors.size(); ++index) {
+    run.memory[index].resize(layout.sizes[index]);
+    run.tensors[index].data = run.memory[index].data();
+    run.tensors[index].on_host = 1;
+    copy(run.tensors[index].data, addresses[index], layout.sizes[index]);
+  }
+  return run;
+}
+
+// A backend that compiles no kernels has one kind, which the entry's samples run too.
+bool is_specialized(const ContextPool& pool, tensoracle_strategy strategy) {
+  return strategy == TENSORACLE_STRATEGY_EAGER || !pool.engine->backend->compiles_kernels();
+}
+
+}  // namespace
+
+void check_context(ContextPool& pool, Context& context, const Layout& layout) {
+  pool.engine->shape_checks.require(*pool.signature, layout.extents, is_specialized(pool, context.strategy),
+                                    [&](const std::vector<tensoracle_binding>& inputs) {
+                                      return run_from_host(pool, context, layout, inputs);
+                                    });
+}
+
+void check_raw_shapes(ContextPool& pool, const std::vector<Shape>& extents, int profile) {
+  for (const tensoracle_strategy strategy : {pool.policy.general, pool.policy.recurring}) {
+    const auto run = [&](const std::vector<tensoracle_binding>& inputs) {
+      ContextPool apart(pool.engine, pool.signature, {pool.engine->device, pool.engine->activation_bytes},
+                        pool.policy);
+      const std::unique_ptr<Context> context = apart.take(strategy, profile);
+      const Layout layout(*pool.signature, extents, profile, context->set_shapes(extents));
+      return run_from_host(apart, *context, layout, inputs);
+    };
+    pool.engine->shape_checks.require(*pool.signature, extents, is_specialized(pool, strategy), run);
+  }
+}
+
+}  // namespace tensoracle::core

@@ -1,0 +1,1 @@
+"""A PyTorch module as a graph. Only `graph` and `axes` can be imported without torch."""

@@ -1,0 +1,127 @@
+"""Exports a module for all of its declared sizes, or refuses it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tensoracle.core import BuildError
+from tensoracle.runtime.graphs.dims import axis_name
+from tensoracle.runtime.graphs.references import Arrays, resized
+from tensoracle.runtime.graphs.rewrites import converter
+from tensoracle.runtime.graphs.torch.answering import Answerer, call_for_outputs, output_arrays
+from tensoracle.runtime.graphs.torch.branches import Suspect, first_baked_in, suspects_of
+from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
+from tensoracle.runtime.graphs.torch.operators import OperatorMode
+from tensoracle.runtime.graphs.torch.replica import replicate
+from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
+from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, with_formulas
+
+
+class _BakedIn(Exception):
+    def __init__(self, suspect: Suspect) -> None:
+        self.suspect = suspect
+
+
+def _exporter(module: str) -> Any:
+    return converter("exporting a module", "torch", f"tensoracle.convert.onnx.{module}")
+
+
+@dataclass
+class ModuleExporter:
+    module: torch.nn.Module
+    answerer: Answerer
+    sizes: VaryingSizes
+    sampler: ModuleSampler
+    example: Arrays
+    suspects: Sequence[Shapes] = ()
+    """After an export, the declared shapes that break its assumptions. The engine is checked there too."""
+
+    def _varying(self, shapes: Shapes) -> tuple[dict[str, dict[int, str]], Shapes]:
+        """The names of the axes that vary, and shapes to trace at: torch.export takes a size of 1 as fixed."""
+        axes, profiles = self.sizes.axes, self.sizes.profiles
+        varying: dict[str, dict[int, str]] = {}
+        traced = {name: list(shape) for name, shape in shapes.items()}
+        for name in profiles[0]:
+            for axis, size in enumerate(shapes[name]):
+                if len({bound[axis] for own in profiles for bound in (own[name].min, own[name].max)}) > 1:
+                    label = axes[name][axis] and axis_name(axes[name], axis)
+                    varying.setdefault(name, {})[axis] = str(label or f"{name}:{axis}")
+                    traced[name][axis] = size if size > 1 else max(2, profiles[0][name].opt[axis])
+        return varying, with_formulas(axes, {name: tuple(shape) for name, shape in traced.items()})
+
+    def _examine(self, program: Any, traced: Shapes) -> None:
+        guards, names = _exporter("export.guards"), list(self.sampler.example_answer.outputs)
+
+        def run_program(inputs: Arrays) -> Arrays:
+            tensors = self.answerer.tensors_in_fp32(self.module, inputs)
+            with in_fp32(), OperatorMode().observe(self.module, tensors):
+                results = guards.run_program(program, list(tensors.values()))
+            return output_arrays(zip(names, results, strict=True))
+
+        suspects = suspects_of(guards.guards_of(program, list(traced)), self.sizes, traced)
+        if suspect := first_baked_in(
+            suspects,
+            traced,
+            lambda shapes: self.sampler.made_up(shapes).inputs,
+            self.sampler.outputs,
+            run_program,
+        ):
+            raise _BakedIn(suspect)
+        self.suspects = [suspect.shapes for suspect in suspects]
+
+    def _export_at(self, shapes: Shapes, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
+        varying, traced = self._varying(shapes)
+        names = list(self.sampler.example_answer.outputs)
+
+        def call(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            inputs = dict(zip(traced, tensors, strict=True))
+            outputs = call_for_outputs(
+                self.answerer.call, module, inputs, self.answerer.written, shared=False
+            )[1]
+            return list(map(dict(outputs).__getitem__, names))
+
+        with plain_inference():
+            arrays = {name: resized(array, traced[name]) for name, array in self.example.items()}
+            return _exporter("torch_export").export_module(
+                replicate(self.module),
+                call,
+                self.answerer.tensors(self.module, arrays),
+                varying,
+                names,
+                rewrites,
+                stage,
+                lambda program: self._examine(program, traced),
+            )
+
+    def export(self, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
+        """The converter's Export. Raises BuildError."""
+        stage("importing the exporter")
+        shapes = {name: array.shape for name, array in self.example.items()}
+        try:
+            return self._export_at(shapes, rewrites, stage)
+        except _BakedIn as baked:
+            suspect = baked.suspect
+        # The other side may be right for both, as `x[:, :512]` is for a shorter x.
+        if self._varying(suspect.shapes)[1] == suspect.shapes:
+            try:
+                return self._export_at(suspect.shapes, rewrites, stage)
+            except (_BakedIn, BuildError):
+                pass
+        raise self._refusal(suspect, self._varying(shapes)[1])
+
+    def _refusal(self, suspect: Suspect, traced: Shapes) -> BuildError:
+        call = self.sampler.trace_at(suspect.shapes).branch_from(self.sampler.trace_at(traced))
+        place = suspect.place or (call and call.place)
+        there, here = (
+            ", ".join(f"{label} = {self.sizes.size_in(shapes, label)}" for label in self.sizes.places)
+            for shapes in (suspect.shapes, traced)
+        )
+        return BuildError(
+            f"{type(self.module).__name__} branches on a size{f', at {place}' if place else ''}: it computes something "
+            f"else for {there} than for {here}, and an engine holds only one side. Declare sizes that all take one "
+            "side, with an engine for each side; or write it without the branch, as with a slice, a mask or "
+            "torch.where.",
+            kind="branch",
+        )

@@ -1,0 +1,208 @@
+"""One open of a PyTorch module: its key, its export and answers on a miss, and its checks on a hit too."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensoracle.core import ArgumentError, BuildError, Weights, WeightsError, _native
+from tensoracle.runtime.backend.onnx_parser import Source
+from tensoracle.runtime.backend.progress import show_stage
+from tensoracle.runtime.declaration import EngineOptions
+from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.graphs.dims import BATCH, resolve_profiles
+from tensoracle.runtime.graphs.formed import Rewritten, identify_form
+from tensoracle.runtime.graphs.live_checks import judge_example
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.references import (
+    Arrays,
+    LiveSource,
+    References,
+    identify_arrays,
+    identify_check,
+    resized,
+    shapes_of,
+)
+from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
+from tensoracle.runtime.graphs.torch.axes import complete_axes
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
+from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_module
+from tensoracle.runtime.graphs.torch.replica import start_libraries
+from tensoracle.runtime.graphs.torch.source import ModuleSource
+from tensoracle.runtime.graphs.torch.stored_call import module_notes, repeat_stored_call
+from tensoracle.runtime.graphs.torch.watch import ModuleWatch
+from tensoracle.runtime.graphs.varying import VaryingSizes, clamped, with_formulas
+from tensoracle.runtime.graphs.verify_inputs import parse_verify
+from tensoracle.runtime.onnx_outline import Port
+from tensoracle.runtime.torch_arrays import to_array, to_tensor
+
+if TYPE_CHECKING:
+    from tensoracle.runtime.graphs.torch.exporting import ModuleExporter
+
+
+class OpenedModule(Graph):
+    # Change it if the same module could come to give another network.
+    graph_version = "torch-4"
+    _graph: TorchGraph
+    layout: CallLayout
+    """It is set by a build or by a hit, as are the outputs' types."""
+    output_dtypes: dict[str, Any]
+
+    def __init__(self, graph: TorchGraph, options: EngineOptions, *, stands_in: bool = False) -> None:
+        """`stands_in` says that a CompiledModule will call the engine, and change the arguments as the module does."""
+        super().__init__(options)
+        self._graph, self._label, self._stands_in = graph, type(graph.module).__name__, stands_in
+        shapes = shapes_of(graph._example)
+        if graph._axes is None and (
+            unknown := [name for dims in self.dims for name in dims if name != BATCH]
+        ):
+            raise ArgumentError(
+                f"dims gives {unknown[0]!r}, but with no axes only {BATCH!r} varies; say which axes have that name, "
+                f"as in axes={{{graph.input_names[0]!r}: {{0: {BATCH!r}, 1: {unknown[0]!r}}}}}"
+            )
+        self._axes = complete_axes(graph._axes, shapes, self.profiles, has_batch=any(self.dims))
+        self.profiles = resolve_profiles(self._axes, self.profiles, self.dims)
+        self._sizes = VaryingSizes(self._axes, self.profiles)
+        self._verify = self._parse_verify(options.get("verify"))
+        if not self._sizes.accepts(shapes):
+            shapes = with_formulas(self._axes, clamped(self.profiles[0], shapes))
+        self._example = {name: resized(array, shapes[name]) for name, array in graph._example.items()}
+        self._answerer = Answerer(graph._call, graph._example, graph._devices)
+        self._facts: dict[str, Any] = {}
+        self._exporter: ModuleExporter | None = None
+        self._watch: tuple[_native.Entry, ModuleWatch] | None = None
+        self.pads_calls = False
+
+    def _parse_verify(self, verify: Any) -> list[Arrays]:
+        if verify is False:
+            raise ArgumentError(
+                "a module's engine is always checked against it; loosen the check with tolerance="
+            )
+        example = self._graph._example
+        ports = [Port(name, array.dtype.name, tuple(self._axes[name])) for name, array in example.items()]
+        return parse_verify(verify, ports, self.profiles)
+
+    def identify(self) -> Mapping[str, object]:
+        if not self._facts:
+            graph = self._graph
+            # Hit or miss, the module is about to run.
+            start_libraries(graph.module)
+            self._facts |= identify_module(graph.module, graph._call.structures())
+            for name, array in graph._example.items():
+                self._facts["example"][name] = f"{array.dtype}{self._axes[name]}"
+            self._facts |= graph.rewrites.identify() | identify_check(self.limits) | identify_form(self.tune)
+            if self._verify:
+                self._facts["verify"] = [identify_arrays(inputs) for inputs in self._verify]
+        return self._facts
+
+    def _tensor_facts(self) -> dict[str, dict[str, str]]:
+        return {kind: self._facts[kind] for kind in ("weights", "buffers")}
+
+    def _take_layout(self, answer: Answer, write_places: Mapping[str, str]) -> None:
+        layout = self.layout = answer.layout
+        self.output_dtypes = {name: array.dtype for name, array in answer.outputs.items()}
+        known = {*layout.returned, *self._example}
+        changed = [
+            *layout.written,
+            *(name for name, (_, own) in layout.updated.items() if not known.issuperset(own)),
+        ]
+        if changed and not self._stands_in:
+            place = write_places.get(changed[0])
+            raise BuildError(
+                f"{self._label} writes to its argument {changed[0]!r}{f', at {place}' if place else ''}, and an engine "
+                "leaves its inputs alone. Use compile_module, which writes to it as the module does; or have the "
+                "module change a clone, and return that.",
+                kind="writes",
+            )
+
+    def exporter(self) -> "ModuleExporter":
+        """The first call studies the module. Raises BuildError."""
+        if self._exporter is None:
+            from tensoracle.runtime.graphs.torch.exporting import ModuleExporter
+            from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
+
+            module = self._graph.module
+            self._answerer.written = set()
+            sampler = ModuleSampler(module, self._answerer, self._sizes, self._example, self._verify)
+            self._take_layout(sampler.example_answer, sampler.effects.write_places)
+            self._exporter = ModuleExporter(module, self._answerer, self._sizes, sampler, self._example)
+        return self._exporter
+
+    def export(self, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
+        """The converter's Export."""
+        stage("running the example")
+        return self.exporter().export(rewrites, stage)
+
+    def _rewrite(self) -> Rewritten:
+        rewrites = self._graph.rewrites
+        with show_stage(self._label) as stage:
+            exported = self.export(rewrites.asked() | {"accumulate": None}, stage)
+        source = Source(f"the module {self._label}", None, exported.origins)
+        rewritten = Rewritten(exported.model, rewrites.accumulate, source)
+        self._precision = rewritten.precision()
+        return rewritten
+
+    def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
+        self._kept_rewritten = self._kept_rewritten or self._rewrite()
+        with show_stage(self._label) as stage:
+            stage("importing it into TensorRT")
+            return self._define_rewritten(network)
+
+    def references(self) -> References:
+        exporter = self.exporter()
+        references = exporter.sampler.references(self._precision, exporter.suspects)
+        if describe_tensors(self._graph.module) != self._tensor_facts():
+            raise WeightsError(f"the weights of {self._label} changed while it was exported", kind="changed")
+        return references
+
+    def notes(self) -> Mapping[str, object]:
+        trace = self.exporter().sampler.trace
+        own = {"trace": trace.stored(), "without_tables": trace.digest_without_tables()}
+        return {**super().notes(), "module": own | {"written": sorted(self._answerer.written)}}
+
+    def difference_from(self, entry: _native.Entry) -> str | None:
+        self._answerer.written = set(module_notes(entry).get("written", ()))
+        outcome = repeat_stored_call(entry, self._answerer, self._graph.module)
+        if isinstance(outcome, str):
+            return f"the module has changed in a way that its key cannot show: {outcome}"
+        self._take_layout(outcome, {})
+        return None
+
+    def watch(self, entry: _native.Entry) -> ModuleWatch:
+        """Over the module, from now on. `entry` is its own."""
+        if self._watch is None or self._watch[0] is not entry:
+            self._watch = entry, ModuleWatch(self._graph.module, self._tensor_facts(), self._answerer, entry)
+        return self._watch[1]
+
+    def live_source(self, entry: _native.Entry) -> LiveSource:
+        values = None if self._exporter is None else self._exporter.sampler.values
+        return ModuleSource(self.watch(entry), self._answerer, self._example, values)
+
+    def example_inputs(self) -> list[Arrays]:
+        return [self._example]
+
+    def check_example(self, engine: Engine, entry: _native.Entry) -> None:
+        answerer, module = self._answerer, self._graph.module
+        if self._exporter is None:
+            expected = answerer.answer(answerer.replica(module), self._example).outputs
+        else:
+            expected = self._exporter.sampler.example_answer.outputs
+        inputs: dict[str, Any] = {
+            name: np.asarray(self._example[name], spec.dtype, order="C")
+            for name, spec in engine.inputs.items()
+        }
+        # Host arrays would leave the execution with buffers that a caller on the GPU never needs.
+        if any(device.type == "cuda" for device in self._graph._devices.values()):
+            inputs = {name: to_tensor(array, f"cuda:{engine.device}") for name, array in inputs.items()}
+        with contextlib.ExitStack() as stack:
+            # The first call needs this thread's execution anyway.
+            keeps = self._stands_in and not self.pads_calls
+            execution = (
+                engine._execution_for_thread() if keeps else stack.enter_context(engine.create_execution())
+            )
+            outputs = execution.run(inputs)
+            found = {
+                name: one if isinstance(one, np.ndarray) else to_array(one) for name, one in outputs.items()
+            }
+        judge_example(engine, entry, found, expected)

@@ -1,0 +1,131 @@
+"""On a miss: studies what a module does, and takes the answers that its entry will store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from tensoracle.core import BuildError
+from tensoracle.runtime.graphs.checked_shapes import answer_each, plan_shapes
+from tensoracle.runtime.graphs.made_up import MadeUp, make_up
+from tensoracle.runtime.graphs.references import (
+    DEFAULT_LIMITS,
+    Arrays,
+    Reference,
+    References,
+    distance,
+    resized,
+    shapes_of,
+)
+from tensoracle.runtime.graphs.rows import independent_rows
+from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
+from tensoracle.runtime.graphs.torch.effects import Effects
+from tensoracle.runtime.graphs.torch.like_example import choose_values
+from tensoracle.runtime.graphs.torch.steadiness import steady_answer
+from tensoracle.runtime.graphs.torch.structure import first_difference
+from tensoracle.runtime.graphs.torch.trace import Trace
+from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes
+
+# A choice's operands are moved by this part of the limit, and the output may be off by this many times the result.
+_JITTER, _SLACK = 1 / 3, 3
+# Beyond one for each profile, an entry has about so many samples.
+_USUAL_SAMPLES = 8
+
+
+class ModuleSampler:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        answerer: Answerer,
+        sizes: VaryingSizes,
+        example: Arrays,
+        verify: Sequence[Arrays],
+    ) -> None:
+        """`example` has shapes that the engine takes. Raises BuildError for a module that no engine can stand for."""
+        self._module, self._answerer, self._sizes, self._verify = module, answerer, sizes, verify
+        self._label, self._shapes = type(module).__name__, shapes_of(example)
+        self._makes_choices = False
+        try:
+            self.example_answer = self._run(example)
+        except BuildError:
+            raise
+        except Exception as error:
+            error.add_note(f"tensoracle called {self._label} on its example, with the shapes {self._shapes}")
+            raise
+        if not self.example_answer.outputs:
+            raise BuildError(f"{self._label} returns no tensor, so the engine would have no output")
+        self.values = choose_values(
+            lambda inputs: self._run(inputs).outputs, example, self.example_answer.outputs
+        )
+        if self.values is None and not verify:
+            raise BuildError(
+                f"{self._label} fails on every made-up input that was tried, and an entry does not store the "
+                "example, which may be private. Give inputs that it may store, as in verify=[{'x': x}].",
+                kind="reference",
+            )
+        made = self.made_up(self._shapes)
+        first, self.trace, self.effects = steady_answer(answerer, module, made.inputs)
+        self.layout = first.layout
+        self._first = Reference(made.inputs, first.outputs, draws=made.draws)
+        self._require_layout(self.example_answer.layout)
+
+    def made_up(self, shapes: Shapes, seed: int = 0) -> MadeUp:
+        if self.values is None:
+            return MadeUp({name: resized(array, shapes[name]) for name, array in self._verify[0].items()}, {})
+        return make_up(self.values, shapes, seed, len(self._sizes.profiles) + _USUAL_SAMPLES)
+
+    def _run(self, inputs: Arrays, jitter: float = 0) -> Answer:
+        effects = Effects(self._answerer.written, jitter=jitter)
+        answer = self._answerer.answer(self._answerer.replica(self._module), inputs, [effects])
+        self._makes_choices |= effects.makes_choices
+        return answer
+
+    def _require_layout(self, layout: CallLayout) -> None:
+        if layout.result != self.layout.result:
+            raise BuildError(
+                "the module's {} is {} for the example and {} for other inputs, but only tensors can vary in an "
+                "engine's result. Return it as a tensor, or leave it out.".format(
+                    *first_difference(self.layout.result, layout.result, "result")
+                ),
+                kind="unsteady",
+            )
+        structures = ({name: own[0] for name, own in one.updated.items()} for one in (layout, self.layout))
+        if layout.written.keys() != self.layout.written.keys() or next(structures) != next(structures):
+            names = {*layout.written, *layout.updated, *self.layout.written, *self.layout.updated}
+            raise BuildError(
+                f"{self._label} changes its arguments {sorted(names)} in one way for the example and in another for "
+                "other inputs, but only tensors' values can vary in an engine. Return what it changes as a tensor.",
+                kind="unsteady",
+            )
+
+    def outputs(self, inputs: Arrays) -> Arrays:
+        """Raises what the module raises, and BuildError if its answer has another structure than the first."""
+        answer = self._run(inputs)
+        self._require_layout(answer.layout)
+        return answer.outputs
+
+    def trace_at(self, shapes: Shapes) -> Trace:
+        trace, inputs = Trace(with_places=True), self.made_up(shapes).inputs
+        self._answerer.answer(self._answerer.replica(self._module), inputs, [Effects(set()), trace])
+        return trace
+
+    def _slack(self, sample: Reference, precision: str) -> Mapping[str, float]:
+        """Made-up inputs can bring scores so close that rounding decides which of them wins."""
+        moved = self._run(sample.inputs, _JITTER * DEFAULT_LIMITS[precision]).outputs
+        return {name: _SLACK * distance(moved[name], array) for name, array in sample.outputs.items()}
+
+    def references(self, precision: str, suspects: Sequence[Shapes]) -> References:
+        """Raises BuildError."""
+        seeds = iter(range(1, 1 << 20))
+
+        def answer_at(shapes: Shapes) -> Reference:
+            made = self.made_up(shapes, next(seeds))
+            return Reference(made.inputs, self.outputs(made.inputs), draws=made.draws)
+
+        choices = plan_shapes(self._sizes, self._shapes, suspects)
+        samples = [self._first, *answer_each(answer_at, choices, [self._shapes])]
+        rows = independent_rows(self.outputs, self._sizes, samples)
+        if self._makes_choices:
+            samples = [replace(sample, slack=self._slack(sample, precision)) for sample in samples]
+        samples[1:1] = (Reference(inputs, self.outputs(inputs)) for inputs in self._verify)
+        return References(samples, "the module in fp32", precision, rows)

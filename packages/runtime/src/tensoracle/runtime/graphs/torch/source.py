@@ -1,0 +1,45 @@
+"""A module as the source of an engine that is running: it answers shapes that are new to the engine."""
+
+import logging
+from collections.abc import Mapping
+
+from tensoracle.runtime.graphs.made_up import Values, make_up
+from tensoracle.runtime.graphs.references import Arrays, Reference
+from tensoracle.runtime.graphs.torch.answering import Answerer
+from tensoracle.runtime.graphs.torch.like_example import choose_values
+from tensoracle.runtime.graphs.torch.operators import OperatorMode
+from tensoracle.runtime.graphs.torch.watch import ModuleWatch
+from tensoracle.runtime.graphs.varying import Shapes
+
+_log = logging.getLogger("tensoracle")
+
+
+class ModuleSource:
+    """A LiveSource. It has no answer once the module is gone, or is no longer the engine's."""
+
+    def __init__(
+        self, watch: ModuleWatch, answerer: Answerer, example: Arrays, values: Mapping[str, Values] | None
+    ) -> None:
+        """`values` are chosen when they are first needed, unless a build has done so."""
+        self._watch, self._answerer, self._example, self._values = watch, answerer, example, values
+
+    def __call__(self, shapes: Shapes, seed: int, has_stored_rows: bool) -> Reference | None:
+        module = self._watch.module()
+        if module is None or self._watch.change():
+            return None
+
+        def run(inputs: Arrays) -> Arrays:
+            return self._answerer.answer(self._answerer.replica(module), inputs, [OperatorMode()]).outputs
+
+        try:
+            self._values = self._values or choose_values(run, self._example, run(self._example))
+            if not self._values:
+                return None
+            inputs = make_up(self._values, shapes, seed).inputs
+            reference = Reference(inputs, run(inputs))
+        # The module is the caller's code. It need not take made-up inputs of every shape.
+        except Exception as error:
+            _log.info("%s gave no answer to made-up inputs of %s: %s", type(module).__name__, shapes, error)
+            return None
+        # Another thread may have changed it meanwhile.
+        return None if self._watch.change() else reference

@@ -1,0 +1,53 @@
+"""The call that an entry stores of its module: made-up inputs, the trace of their run, and the answer.
+
+Repeating it shows a change that the key cannot see, such as in an environment variable or another file's constant.
+"""
+
+import json
+from typing import Any
+
+import torch
+
+from tensoracle.core import _native
+from tensoracle.runtime.graphs.references import SAME_ANSWER, distance, stored_references
+from tensoracle.runtime.graphs.torch.answering import Answer, Answerer
+from tensoracle.runtime.graphs.torch.trace import Trace
+
+
+def module_notes(entry: _native.Entry) -> dict[str, Any]:
+    """The "trace" of the stored call, its digest "without_tables", and the inputs that are "written" to."""
+    notes: dict[str, dict[str, Any]] = json.loads(entry.describe())["build"].get("notes", {})
+    return notes.get("module", {})
+
+
+def repeat_stored_call(
+    entry: _native.Entry, answerer: Answerer, module: torch.nn.Module, *, may_have_cached: bool = False
+) -> Answer | str:
+    """The module's answer if it does what it did for the entry, and otherwise how it differs.
+
+    With `may_have_cached`, it need not compute again the tables that do not depend on its inputs.
+    """
+    stored, notes = next(stored_references(entry), None), module_notes(entry)
+    if stored is None or not notes:
+        return "the entry has no stored call"
+    expected, layouts = stored
+    # A process's first call may fill a cache outside the module, which the stored trace found full.
+    for with_places in (False, True):
+        trace = Trace(with_places=with_places)
+        try:
+            answer = answerer.answer(answerer.replica(module), expected.inputs, [trace])
+        # The module is the caller's code.
+        except Exception as error:
+            return f"it now fails on the stored inputs, with {type(error).__name__}"
+        difference = trace.difference_from(notes["trace"])
+        if not difference or (may_have_cached and trace.digest_without_tables() == notes["without_tables"]):
+            break
+    else:
+        return str(difference)
+    if answer.outputs.keys() != layouts.keys():
+        return f"its outputs are now {list(answer.outputs)}"
+    for name, (shape, step) in layouts.items():
+        found = answer.outputs[name]
+        if found.shape != shape or distance(found.reshape(-1)[::step], expected.outputs[name]) > SAME_ANSWER:
+            return f"its answer to the stored inputs has changed in {name!r}"
+    return answer

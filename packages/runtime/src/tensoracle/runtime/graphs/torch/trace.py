@@ -1,0 +1,184 @@
+"""What a module does in one run: its torch calls, with their constant arguments, operands and shapes.
+
+No digest of code can see all that a module reads, and one answer shows little: a limit that moves from 10 to 50
+changes no answer below 10. It does change a call. So an entry keeps a digest of each call beside its stored answer.
+The trace is the same on every device.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import re
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensoracle.core import _native
+from tensoracle.runtime.graphs.torch.answering import tensors_in
+from tensoracle.runtime.graphs.torch.identity import describe_tensor
+from tensoracle.runtime.graphs.torch.in_fp32 import name_of
+from tensoracle.runtime.graphs.torch.places import calling_line
+from tensoracle.runtime.graphs.torch.structure import Named
+
+# They copy on one device what they leave in place on another.
+_MOVES = {"to", "cpu", "cuda", "contiguous", "pin_memory", "type_as", "as_tensor", "detach", "data"}
+_PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, np.generic)
+# An operand that a call made, or a constant from outside the module.
+_OPERAND = re.compile(r"#(\d+)(\.\d+)?|<[^>]*>")
+_LONGEST_SHOWN = 160
+# An integer among a call's arguments, which may be a size.
+_SIZE = re.compile(r"(?<![\w#.])-?\d+(?![\w.])")
+
+
+@dataclass(frozen=True)
+class TracedCall:
+    name: str
+    arguments: str
+    """A tensor that an earlier call made is `#` and that call's number."""
+    shapes: str
+    place: str
+    uses_inputs: bool
+
+    @property
+    def stored(self) -> str:
+        digest = hashlib.sha256(f"{self.name}({self.arguments}){self.shapes}".encode()).hexdigest()
+        return f"{self.name}:{digest[:10]}"
+
+    def __str__(self) -> str:
+        shown = (
+            self.arguments
+            if len(self.arguments) <= _LONGEST_SHOWN
+            else f"{self.arguments[:_LONGEST_SHOWN]}..."
+        )
+        return f"{self.name}({shown})" + (f" at {self.place}" if self.place else "")
+
+
+def _describe_constant(tensor: torch.Tensor) -> str:
+    """A tensor from outside the module. Code may have computed it on either device, so floats are only summed up."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
+        return f"<{describe_tensor(tensor)}>"
+    values = tensor.detach().double().flatten()
+    finite = values.nan_to_num(0, 0, 0)
+    weights = torch.arange(1, len(values) + 1, dtype=values.dtype, device=values.device).sqrt()
+    sums = ((part * weights).sum() for part in (finite.clamp(min=0), finite.clamp(max=0), finite != values))
+    return f"<{tensor.dtype}{list(tensor.shape)} {' '.join(f'{float(one):.5g}' for one in sums)}>"
+
+
+class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """An observer of one run. Finding each call's line, `with_places`, takes longer."""
+
+    def __init__(self, *, with_places: bool = False) -> None:
+        super().__init__()
+        self.calls: list[TracedCall] = []
+        self._with_places = with_places
+        self._weights: dict[int, str] = {}
+        self._from_inputs: set[str] = set()
+        # An id may come again once its tensor is gone, and to hold every activation would take too much memory.
+        self._labels: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
+
+    @contextlib.contextmanager
+    def observe(self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        # Held until the end, since the module may drop one.
+        named = [*module.named_parameters(), *module.named_buffers(), *inputs.items()]
+        self._weights = {id(tensor): name for name, tensor in named}
+        self._from_inputs = set(inputs)
+        with self:
+            yield
+
+    def conclude(self, outputs: Named) -> None:
+        self.calls.append(
+            TracedCall("return", self._describe([tensor for _, tensor in outputs]), "", "", True)
+        )
+        self._labels.clear()
+
+    def _label(self, tensor: torch.Tensor, label: str) -> None:
+        if id(tensor) not in self._weights:
+            self._labels[id(tensor)] = weakref.ref(tensor), label
+
+    def _describe(self, value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            if id(value) in self._weights:
+                return self._weights[id(value)]
+            if id(value) not in self._labels or self._labels[id(value)][0]() is not value:
+                self._label(value, _describe_constant(value))
+            return self._labels[id(value)][1]
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if isinstance(value, list | tuple | range):
+            return f"[{', '.join(map(self._describe, value))}]"
+        if isinstance(value, slice):
+            return ":".join(map(self._describe, (value.start, value.stop, value.step)))
+        if isinstance(value, np.ndarray):
+            return f"<{value.dtype}{list(value.shape)} {_native.digest_bytes(value.tobytes())[:32]}>"
+        return type(value).__name__
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        kinds: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        name, made = name_of(function), tensors_in(result)
+        # Questions, as of a size or a device, count through the calls that their answers lead to.
+        if not made and name != "__setitem__":
+            return result
+        source = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        if name in _MOVES and source is not None and source.dtype == made[0].dtype:
+            self._label(made[0], self._describe(source))
+            return result
+        keywords = (f"{key}={self._describe(one)}" for key, one in (kwargs or {}).items() if key != "device")
+        arguments = ", ".join([*map(self._describe, args), *keywords])
+        shapes = "".join(str(list(tensor.shape)) for tensor in made if not tensor.is_nested)
+        place = calling_line() if self._with_places else ""
+        uses_inputs = not self._from_inputs.isdisjoint(map(self._describe, tensors_in([args, kwargs])))
+        self.calls.append(TracedCall(name.replace(" ", "_"), arguments, shapes, place, uses_inputs))
+        for index, tensor in enumerate(made or tensors_in(source)):
+            self._label(tensor, label := f"#{len(self.calls)}" + (f".{index}" if index else ""))
+            if uses_inputs:
+                self._from_inputs.add(label)
+        return result
+
+    def stored(self) -> str:
+        """What an entry keeps: each call's name and digest."""
+        return " ".join(call.stored for call in self.calls)
+
+    def digest_without_tables(self) -> str:
+        """That of the calls that use the inputs. It stays the same once the module has cached what the others make."""
+        kept = {number: call for number, call in enumerate(self.calls, 1) if call.uses_inputs}
+        renumbered = {str(number): f"#{place}" for place, number in enumerate(kept)}
+
+        def operand(match: re.Match[str]) -> str:
+            return renumbered[match[1]] + (match[2] or "") if match[1] in renumbered else "table"
+
+        texts = (
+            f"{call.name}({_OPERAND.sub(operand, call.arguments)}){call.shapes}" for call in kept.values()
+        )
+        return hashlib.sha256("".join(texts).encode()).hexdigest()[:32]
+
+    def difference_from(self, stored: str) -> str | None:
+        """The first call that is not the stored one."""
+        for number, (call, earlier) in enumerate(zip(self.calls, stored.split(), strict=False), 1):
+            if call.stored != earlier:
+                name = earlier.rpartition(":")[0]
+                was = "had other arguments" if name == call.name else f"was {name}"
+                return f"its torch call {number} {was}, and is now {call}"
+        return None
+
+    def branch_from(self, other: "Trace") -> TracedCall | None:
+        """The first call that differs from the other run's in more than sizes. One that has a place is preferred."""
+        pairs = list(itertools.zip_longest(self.calls, other.calls))
+        for pair in pairs:
+            if len({call and (call.name, _SIZE.sub("", call.arguments)) for call in pair}) > 1:
+                return next((call for call in pair if call and call.place), None)
+        sizes = [set(_SIZE.findall(" ".join(call.shapes for call in run.calls))) for run in (self, other)]
+        for own, others in pairs:
+            numbers = zip(_SIZE.findall(own.arguments), _SIZE.findall(others.arguments), strict=True)
+            if any(one != two and not (one in sizes[0] and two in sizes[1]) for one, two in numbers):
+                return own
+        return None

@@ -1,0 +1,120 @@
+"""Whether a module still computes what its engine was built from."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tensoracle.core import _native
+from tensoracle.runtime.graphs.torch.answering import Answerer
+from tensoracle.runtime.graphs.torch.identity import describe_tensors
+from tensoracle.runtime.graphs.torch.replica import own_tensors
+from tensoracle.runtime.graphs.torch.snapshot import ModuleSnapshot
+from tensoracle.runtime.graphs.torch.stored_call import repeat_stored_call
+from tensoracle.runtime.graphs.torch.weight_probe import WeightProbe
+
+TensorFacts = Mapping[str, Mapping[str, str]]
+"""As `describe_tensors` gives them."""
+
+_watches: "weakref.WeakSet[ModuleWatch]" = weakref.WeakSet()
+_listing = threading.Lock()
+os.register_at_fork(
+    before=_listing.acquire, after_in_parent=_listing.release, after_in_child=_listing.release
+)
+
+
+def _note_step(optimizer: Any, *arguments: object) -> None:
+    """A fused optimiser writes to its weights without raising their versions."""
+    if not _watches or torch.compiler.is_compiling():
+        return
+    stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    with _listing:
+        watches = list(_watches)
+    for watch in watches:
+        watch._stepped |= not stepped.isdisjoint(watch._weight_ids)
+
+
+register_optimizer_step_post_hook(_note_step)
+
+
+def _changed_tensor(present: TensorFacts, built_from: TensorFacts) -> str | None:
+    """The stored call judges one that is new or gone, or a buffer of another shape: it may be unused, or a cache."""
+    for kind, texts in present.items():
+        for name, text in texts.items():
+            earlier = built_from[kind].get(name, text)
+            if earlier != text and (
+                kind == "weights" or earlier.rpartition(" ")[0] == text.rpartition(" ")[0]
+            ):
+                return f"its {kind[:-1]} {name!r} has other values"
+    return None
+
+
+def _tables(module: torch.nn.Module) -> dict[str, torch.Size]:
+    """A module that fills or grows a cache, such as of rotary positions, has others afterwards."""
+    return {name: tensor.shape for name, tensor in own_tensors(module).items()}
+
+
+class ModuleWatch:
+    """It does not keep the module alive. A quick look suffices while nothing is touched. After that the weights are
+    hashed and the entry's stored call is repeated, so that a move or a filled cache counts as no change.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, built_from: TensorFacts, answerer: Answerer, entry: _native.Entry
+    ) -> None:
+        self._module = weakref.ref(module)
+        self._built_from, self._answerer, self._entry = built_from, answerer, entry
+        self._examining = threading.RLock()
+        self._change: str | None = None
+        self._tensors, self._stepped, self._first_tables = built_from, False, _tables(module)
+        self._seen = self._look(module)
+        with _listing:
+            _watches.add(self)
+
+    def _look(self, module: torch.nn.Module) -> tuple[ModuleSnapshot, WeightProbe]:
+        """They are kept as one value, so that no thread pairs the probe of some tensors with a snapshot of others."""
+        self._weight_ids = set(map(id, module.parameters()))
+        return ModuleSnapshot(module), WeightProbe([*module.parameters(), *module.buffers()])
+
+    def module(self) -> torch.nn.Module | None:
+        """None once it has been deleted, or emptied by a move to the meta device."""
+        module = self._module()
+        return None if module is None or any(weight.is_meta for weight in module.parameters()) else module
+
+    def change(self) -> str | None:
+        """How the module differs now, if it does. One that is gone has not changed."""
+        module, seen = self._module(), self._seen
+        if module is None:
+            return self._change
+        if not self._stepped and seen[0].holds(module) and seen[1].holds():
+            return self._change
+        with self._examining:
+            if self._seen is seen or self._stepped:
+                self._examine(module)
+            return self._change
+
+    def _examine(self, module: torch.nn.Module) -> None:
+        (before, probe), stepped, self._stepped = self._seen, self._stepped, False
+        try:
+            # First, so that a change during the examination shows at the next call.
+            now, _ = seen = self._look(module)
+            if self.module() is not None:
+                untouched = not stepped and now.of_weights == before.of_weights and probe.holds(always=True)
+                tensors = self._tensors if untouched else describe_tensors(module)
+                if tensors != self._tensors or now.of_the_rest != before.of_the_rest:
+                    outcome = _changed_tensor(tensors, self._built_from)
+                    found = outcome or repeat_stored_call(
+                        self._entry,
+                        self._answerer,
+                        module,
+                        may_have_cached=_tables(module) != self._first_tables,
+                    )
+                    self._tensors, self._change = tensors, found if isinstance(found, str) else None
+            self._seen = seen
+        except BaseException:
+            self._stepped |= stepped
+            raise

@@ -1,0 +1,1 @@
+"""What makes an engine stand in for a PyTorch module. These files import torch."""
