@@ -172,6 +172,22 @@ const part engines([](nb::module_& m) {
            })
       .def("set_source", &set_source, "entry"_a, "answer"_a.none())
       .def("record_example", &record_example, "failure"_a)
+      .def(
+          "check_rows",
+          [](const held_engine& self, const char* inputs) {
+            std::string verdict;
+            with_backend([&] {
+              verdict = document::from(tensoracle_engine_check_rows, self.handle.get(), inputs).json();
+            });
+            return verdict;
+          },
+          "inputs"_a)
+      .def(
+          "check_padding",
+          [](const held_engine& self, const char* pad) {
+            with_backend([&] { detail::call(tensoracle_engine_check_padding, self.handle.get(), pad); });
+          },
+          "pad"_a)
       .def("change", &change_engine, "change"_a)
       .def("check_samples", [](const held_engine& self) {
         with_backend([&] { detail::call(tensoracle_engine_check_samples, self.handle.get()); });

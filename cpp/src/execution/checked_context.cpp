@@ -16,6 +16,13 @@ struct ScratchMemory {
   std::unique_ptr<cuda::Buffer> buffer = std::make_unique<cuda::Buffer>(cuda::Buffer::Place::device);
 };
 
+// A backend that compiles no kernels has one kind, which the entry's samples run too.
+bool is_specialized(const ContextPool& pool, tensoracle_strategy strategy) {
+  return strategy == TENSORACLE_STRATEGY_EAGER || !pool.engine->backend->compiles_kernels();
+}
+
+}  // namespace
+
 HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
                       const std::vector<tensoracle_binding>& inputs) {
   const tensoracle_signature& signature = *pool.signature;
@@ -51,13 +58,6 @@ HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
   }
   return run;
 }
-
-// A backend that compiles no kernels has one kind, which the entry's samples run too.
-bool is_specialized(const ContextPool& pool, tensoracle_strategy strategy) {
-  return strategy == TENSORACLE_STRATEGY_EAGER || !pool.engine->backend->compiles_kernels();
-}
-
-}  // namespace
 
 void check_context(ContextPool& pool, Context& context, const Layout& layout) {
   pool.engine->shape_checks.require(*pool.signature, layout.extents, is_specialized(pool, context.strategy),

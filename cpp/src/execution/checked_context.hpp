@@ -6,8 +6,12 @@
 
 namespace tensoracle::core {
 
-// `context` is one of `pool`, and is set to `layout`. It may be run, after the pool's earlier calls.
-// Throws TENSORACLE_SAMPLE_CHECK_FAILED.
+// `context` is one of `pool`, and is set to `layout`. Runs it once, after the pool's earlier calls, on inputs
+// in host memory.
+HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
+                      const std::vector<tensoracle_binding>& inputs);
+
+// It may run the context so. Throws TENSORACLE_SAMPLE_CHECK_FAILED.
 void check_context(ContextPool& pool, Context& context, const Layout& layout);
 
 // The same for every kind of kernel that the raw level may use. It runs them in memory of its own, since the

@@ -1,6 +1,9 @@
 #include "abi/structs.hpp"
 #include "execution/execution.hpp"
 #include "execution/graphs/capture_lock.hpp"
+#include "execution/padding_proof.hpp"
+#include "execution/rows_proof.hpp"
+#include "signature/patterns.hpp"
 #include "store/sample_check.hpp"
 
 using namespace tensoracle::core;
@@ -76,6 +79,18 @@ std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<Loade
   with_option(options.pad, "pad",
               [&](const Json& values) { Execution::Turn(*handle->execution)->runner.pad_with(values); });
   return handle;
+}
+
+// Calls `prove(loaded, signature, question)`, with no refit meanwhile.
+template <class Prove>
+void prove_of_engine(tensoracle_engine* engine, const char* question, const char* name, Prove&& prove) {
+  CaptureLock::refuse_if_held();
+  const CallScope call;
+  const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
+  const cuda::ContextScope device(loaded->cuda_context);
+  const auto no_refit = loaded->callers.join(nullptr);
+  with_option(required(question, name), name,
+              [&](const Json& parsed) { prove(loaded, loaded->make_signature(), parsed); });
 }
 
 Execution& execution_of(const tensoracle_execution* handle) {
@@ -177,6 +192,41 @@ tensoracle_status tensoracle_engine_change(tensoracle_engine* engine, int (*chan
     loaded->spoiled = spoiled != 0;
     cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
     BackendCalls::check(result);
+  });
+}
+
+tensoracle_status tensoracle_engine_check_rows(tensoracle_engine* engine, const char* inputs,
+                                               tensoracle_document** verdict, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(verdict, "verdict");
+    prove_of_engine(engine, inputs, "inputs",
+                    [&](const auto& loaded, const auto& signature, const Json& names) {
+                      std::vector<size_t> batched;
+                      for (const std::string& name : names.get<std::vector<std::string>>())
+                        batched.push_back(signature->input_index_of(name));
+                      const std::string why = how_rows_mix(loaded, signature, batched);
+                      *verdict = make_document({{"independent", why.empty()}, {"why", why}});
+                    });
+  });
+}
+
+tensoracle_status tensoracle_engine_check_padding(tensoracle_engine* engine, const char* pad,
+                                                  tensoracle_error** error) {
+  return guard(error, [&] {
+    prove_of_engine(engine, pad, "pad", [&](const auto& loaded, const auto& signature, const Json& values) {
+      std::vector<std::string> patterns;
+      for (const auto& item : values.items()) patterns.push_back(item.key());
+      std::vector<VaryingAxis> axes;
+      for (VaryingAxis& axis : varying_axes(*signature)) {
+        const auto is_unpadded = [&](const AxisOf& place) {
+          const std::string name = shown_name(signature->tensors, signature->tensors[place.tensor]);
+          return place.axis == 0 || !best_pattern(patterns, name);
+        };
+        axis.given.erase(std::remove_if(axis.given.begin(), axis.given.end(), is_unpadded), axis.given.end());
+        if (!axis.given.empty()) axes.push_back(std::move(axis));
+      }
+      require_harmless_padding(loaded, signature, axes, read_fillings(*signature, axes, values));
+    });
   });
 }
 

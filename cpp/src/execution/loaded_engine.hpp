@@ -30,6 +30,9 @@ struct LoadedEngine {
   bool has_plugins = false;
   std::optional<KernelStore> kernels;
   ShapeChecks shape_checks;
+  // As in Verdicts, for an entry beside which nothing can be stored too.
+  std::mutex proofs_mutex;
+  std::map<std::string, std::string> proofs;
   Callers callers;
   std::atomic<bool> spoiled{false};  // a refit failed halfway
 };

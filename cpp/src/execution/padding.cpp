@@ -17,12 +17,12 @@ void require_whole_bytes(const TensorSpec& tensor) {
 }  // namespace
 
 Padding::Padding(const tensoracle_signature& signature, const Json& values, const Shaper& shaper)
-    : signature_(signature), values_(signature.input_count) {
+    : signature_(signature) {
   for (VaryingAxis& axis : varying_axes(signature)) {
     if (!axis.given.empty()) axes_.push_back({std::move(axis)});
   }
   find_buckets();
-  read_values(values);
+  values_ = read_fillings(signature, padded_axes(), values);
   follow_outputs(shaper);
 }
 
@@ -44,10 +44,19 @@ void Padding::find_buckets() {
                    [&](int one, int other) { return fixed[one] > fixed[other]; });
 }
 
-void Padding::read_values(const Json& values) {
+std::vector<VaryingAxis> Padding::padded_axes() const {
+  std::vector<VaryingAxis> padded;
+  std::copy_if(axes_.begin(), axes_.end(), std::back_inserter(padded),
+               [](const Axis& axis) { return axis.padded; });
+  return padded;
+}
+
+std::vector<uint64_t> read_fillings(const tensoracle_signature& signature,
+                                    const std::vector<VaryingAxis>& axes, const Json& values) {
+  std::vector<uint64_t> fillings(signature.input_count);
   std::vector<std::string> patterns, names, missing;
-  for (size_t index = 0; index < signature_.input_count; ++index)
-    names.push_back(shown_name(signature_.tensors, signature_.tensors[index]));
+  for (size_t index = 0; index < signature.input_count; ++index)
+    names.push_back(shown_name(signature.tensors, signature.tensors[index]));
   for (const auto& [pattern, value] : values.get_ref<const Json::object_t&>()) {
     patterns.push_back(pattern);
     const auto matches = [&](const std::string& name) {
@@ -59,18 +68,18 @@ void Padding::read_values(const Json& values) {
     }
   }
   std::vector<bool> padded(names.size());
-  for (const Axis& axis : axes_) {
-    for (const AxisOf& place : axis.given) padded[place.tensor] = padded[place.tensor] || axis.padded;
+  for (const VaryingAxis& axis : axes) {
+    for (const AxisOf& place : axis.given) padded[place.tensor] = true;
   }
   for (size_t index = 0; index < names.size(); ++index) {
     if (!padded[index]) continue;
-    const TensorSpec& input = signature_.tensors[index];
+    const TensorSpec& input = signature.tensors[index];
     require_whole_bytes(input);
     const std::optional<std::string> pattern = best_pattern(patterns, names[index]);
     if (!pattern) {
       missing.push_back(names[index]);
     } else if (const std::optional<uint64_t> bits = encode_element(values.at(*pattern), input.dtype)) {
-      values_[index] = *bits;
+      fillings[index] = *bits;
     } else {
       fail(TENSORACLE_INVALID_ARGUMENT, "pad gives input ", quote(names[index]), " the value ",
            dump_json(values.at(*pattern)), ", which is no ", tensoracle_dtype_name(input.dtype));
@@ -80,6 +89,7 @@ void Padding::read_values(const Json& values) {
     fail(TENSORACLE_INVALID_ARGUMENT, "pad has no value for ", format_names(missing),
          "; every input with a bucket's axis is padded, and needs one");
   }
+  return fillings;
 }
 
 // An output's axis follows a padded one if they are equal at the bounds of every profile, which are the

@@ -9,6 +9,11 @@
 
 namespace tensoracle::core {
 
+// Each input's element, from a mapping of patterns of names to numbers. Throws if an input that has one of
+// `axes` has none, or one that does not fit.
+std::vector<uint64_t> read_fillings(const tensoracle_signature& signature,
+                                    const std::vector<VaryingAxis>& axes, const Json& values);
+
 class Padding {
  public:
   // Every tensor's shape, for these extents in this profile.
@@ -28,6 +33,8 @@ class Padding {
 
   // The element that an input is filled with.
   uint64_t value(size_t input) const { return values_[input]; }
+  const std::vector<uint64_t>& values() const { return values_; }
+  std::vector<VaryingAxis> padded_axes() const;
 
  private:
   struct Axis : VaryingAxis {
@@ -37,7 +44,6 @@ class Padding {
   };
 
   void find_buckets();
-  void read_values(const Json& values);
   void follow_outputs(const Shaper& shaper);
 
   const tensoracle_signature& signature_;

@@ -1,6 +1,7 @@
 #include "execution/runner.hpp"
 
 #include "execution/checked_context.hpp"
+#include "execution/padding_proof.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -54,6 +55,8 @@ void Runner::pad_with(const Json& values) {
   padding_.emplace(signature_, values, [&](int profile, const std::vector<Shape>& extents) {
     return general_context(profile).set_shapes(extents);
   });
+  require_harmless_padding(contexts_.engine, contexts_.signature, padding_->padded_axes(),
+                           padding_->values());
 }
 
 void Runner::begin_sample() {

@@ -17,7 +17,8 @@ class Runner {
   // Waits for the launches.
   ~Runner();
 
-  // From now on, calls between buckets are padded with these values. Throws as Padding does.
+  // From now on, calls between buckets are padded with these values. Throws as Padding does, and if they
+  // would reach an answer.
   void pad_with(const Json& values);
 
   // Checks the inputs, and gives every tensor's shape.

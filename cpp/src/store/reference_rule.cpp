@@ -7,6 +7,7 @@
 
 #include "abi/structs.hpp"
 #include "signature/signature.hpp"
+#include "tensor/element.hpp"
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/compare.h"
 #include "tensoracle/c/reference.h"
@@ -46,10 +47,6 @@ tensoracle_comparison compare_thinned(const tensoracle_binding& found, const ten
   return result;
 }
 
-bool holds_floats(const tensoracle_binding& tensor) {
-  return std::string_view(tensoracle_dtype_name(tensor.dtype)).find("float") != std::string_view::npos;
-}
-
 }  // namespace
 
 void validate_rule(const Json& rule) {
@@ -79,7 +76,7 @@ std::string thinned(const tensoracle_binding& output, int64_t step) {
 }
 
 int64_t count_nonfinite(const tensoracle_binding& output) {
-  return holds_floats(output) ? compare_thinned(output, output, 1, 0, 0).candidate_nonfinite_count : 0;
+  return is_floating(output.dtype) ? compare_thinned(output, output, 1, 0, 0).candidate_nonfinite_count : 0;
 }
 
 Verdict wrong_shape(const Shape& found, const Shape& expected) {
@@ -95,7 +92,7 @@ Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expecte
   const double limit = margin * rule.at("outputs").at(expected.name).at("limit").get<double>();
   const double scale = rule.at("outputs").at(expected.name).at("scale");
   const int64_t step = stored.value("step", int64_t{1});
-  const double far_off = holds_floats(found) ? std::clamp(kFarOffFactor * limit, kLeastFarOff, 1e30) : 0;
+  const double far_off = is_floating(found.dtype) ? std::clamp(kFarOffFactor * limit, kLeastFarOff, 1e30) : 0;
   const tensoracle_comparison result = compare_thinned(found, expected, step, far_off * scale, far_off);
 
   const std::string bound = "; the limit is " + three_digits(limit);
@@ -105,16 +102,17 @@ Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expecte
             ? ""
             : text(". Element ", element.index * step, " is ", three_digits(element.candidate),
                    " instead of ", three_digits(element.reference));
-    return Verdict{false, text(words, bound, where, ". Try ", rule.at("advice").get<std::string>(), ".")};
+    const std::string advice = rule.at("advice");
+    return Verdict{false, text(words, bound, where, advice.empty() ? "" : ". Try ", advice, ".")};
   };
   if (result.first_nonfinite.index >= 0 || (step > 1 && count_nonfinite(found) != stored.at("nonfinite"))) {
     return failure(text("is not finite where ", source, " is, or the reverse, so its error is infinite"),
                    result.first_nonfinite);
   }
   const double share = static_cast<double>(result.mismatch_count) / static_cast<double>(result.element_count);
-  const std::string differing = text(holds_floats(found) ? "is far from " : "differs from ", source,
+  const std::string differing = text(is_floating(found.dtype) ? "is far from " : "differs from ", source,
                                      " in a share of ", three_digits(share), " of its elements");
-  if (!holds_floats(found))
+  if (!is_floating(found.dtype))
     return share > limit ? failure(differing, result.first_mismatch)
                          : Verdict{true, differing + bound, share / limit};
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "abi/error.hpp"
+#include "tensor/host_tensor.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -75,18 +76,13 @@ StoredRows::StoredRows(Sample stored, Json axes, const tensoracle_signature& sig
   for (size_t index = 0; index < signature.input_count; ++index) {
     const std::string& name = signature.tensors[index].name;
     if (!axes_.contains(name) || signature.tensors[index].shape_tensor) continue;
-    const tensoracle_binding input = stored_.tensor(name);
-    const size_t axis = axes_.at(name);
-    const RowView view(shape_of(input), axis);
-    const size_t row_bytes = static_cast<size_t>(view.inner) * element_size(input);
-    rows_ = extents[index].at(axis);
-    std::string& bytes = repeated_.contents[name] = "";
-    for (int64_t outer = 0; outer < view.outer; ++outer) {
-      for (int64_t row = 0; row < rows_; ++row) {
-        const auto source = static_cast<size_t>(outer * view.rows + (row + offset_) % view.rows);
-        bytes.append(stored_.contents.at(name), source * row_bytes, row_bytes);
-      }
-    }
+    const HostTensor input = HostTensor::copy_of(stored_.tensor(name));
+    const size_t rows_axis = axes_.at(name);
+    rows_ = extents[index].at(rows_axis);
+    const auto source = [&](size_t axis, int64_t place) {
+      return axis == rows_axis ? (place + offset_) % input.shape[axis] : place;
+    };
+    repeated_.contents[name] = input.gathered(extents[index], source).bytes;
     repeated_.record["tensors"][name]["shape"] = extents[index];
   }
 }

@@ -25,6 +25,7 @@ Verdicts Verdicts::read(const tensoracle_entry& entry, int device) {
     stored.example_failure = header.value("example_failure", "");
     if (!stored.samples_passed) stored.sample_failure = file->section("data");
     header.value("shapes", Json::object()).get_to(stored.shapes);
+    header.value("proofs", Json::object()).get_to(stored.proofs);
   });
   return status == TENSORACLE_OK ? stored : Verdicts();
 }
@@ -36,6 +37,7 @@ void Verdicts::update(const tensoracle_entry& entry, int device,
   Verdicts verdicts = read(entry, device);
   change(verdicts);
   // The file is first of all the samples' verdict.
+  if (!entry.file.header().contains("samples")) verdicts.samples_passed = true;
   if (!verdicts.samples_passed && verdicts.sample_failure.empty()) return;
   if (verdicts.shapes.size() > kMostShapeVerdicts) verdicts.shapes.erase(verdicts.shapes.begin());
   const std::string& failure = verdicts.samples_passed ? verdicts.example_failure : verdicts.sample_failure;
@@ -45,8 +47,13 @@ void Verdicts::update(const tensoracle_entry& entry, int device,
                     {"gpu", cuda::gpu_kind(device).at("name")},
                     {"samples_passed", verdicts.samples_passed},
                     {"example_failure", verdicts.example_failure},
-                    {"shapes", verdicts.shapes}},
+                    {"shapes", verdicts.shapes},
+                    {"proofs", verdicts.proofs}},
                    failure);
+}
+
+std::string claim_of(const char* kind, const Json& question) {
+  return text(kind, " ", sha256_hex(dump_json(question)).substr(0, kShapeTagDigits));
 }
 
 std::string shape_tag(const std::vector<Shape>& extents, bool specialized) {

@@ -1,7 +1,8 @@
 // What the checks of an entry have found on one kind of GPU. It is the side file "check":
 //
-//   header = {"passed", "engine_checksum", "gpu", "samples_passed", "example_failure", "shapes": {tag:
-//   failure}} data   = what is wrong, if "passed" is false
+//   header = {"passed", "engine_checksum", "gpu", "samples_passed", "example_failure",
+//             "shapes": {tag: failure}, "proofs": {claim: failure}}
+//   data = what is wrong, if "passed" is false
 #pragma once
 
 #include <functional>
@@ -22,7 +23,11 @@ struct Verdicts {
   bool samples_passed = false;
   std::string sample_failure, example_failure;
   std::map<std::string, std::string> shapes;  // by shape_tag
+  std::map<std::string, std::string> proofs;  // by claim: "rows", that of every input; or one of claim_of
 };
+
+// Stands for something that is proved of the engine, such as that some padding is harmless.
+std::string claim_of(const char* kind, const Json& question);
 
 // Stands for one set of input shapes, run with generic kernels or with those compiled for it.
 std::string shape_tag(const std::vector<Shape>& extents, bool specialized);

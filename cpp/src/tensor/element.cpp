@@ -37,6 +37,10 @@ std::optional<uint64_t> encode_integer(const Json& value, double number) {
 
 }  // namespace
 
+bool is_floating(tensoracle_dtype dtype) {
+  return std::string_view(tensoracle_dtype_name(dtype)).find("float") != std::string_view::npos;
+}
+
 std::optional<uint64_t> encode_element(const Json& value, tensoracle_dtype dtype) {
   const bool spelt = value == "inf" || value == "-inf" || value == "nan";
   if (!spelt && !value.is_number() && !value.is_boolean()) return std::nullopt;

@@ -164,6 +164,7 @@ int TestEngine::issue(Context& context, void* const* addresses, void* stream, bo
   for (int idle = 0; idle < traits.idle_kernels; ++idle)
     failed |= test_driver_affine(stream, nullptr, nullptr, 0, 0, 0);
   failed |= test_driver_affine(stream, context.activations, y, count, 1, shift);
+  if (traits.mixes_rows && count) failed |= test_driver_affine(stream, y + count - kWidth, y, kWidth, 1, 0);
   const bool specialized = context.strategy == TENSORACLE_STRATEGY_EAGER;
   if (context.rows == traits.wrong_rows && (specialized || !traits.wrong_if_specialized))
     failed |= test_driver_affine(stream, y + count - kWidth, y + count - kWidth, kWidth, -1, 0);

@@ -42,6 +42,7 @@ struct Traits {
   bool halves = false;                // y has half as many rows
   std::string checkpoint = {};        // with it, the entry has a structural key, and this in its own
   int layers = 1;
+  bool mixes_rows = false;            // the first row of y is the answer to the last of x
   bool reference = false;             // its entry has the source's answer for three rows
   bool independent_rows = false;      // and says that each row is computed alone
   int64_t wrong_rows = -1;            // with so many, its last row is wrong

@@ -117,6 +117,14 @@ class Engine:
     def shapes(self):
         return [batch.shape for batch in self.batches]
 
+    mixing = ""
+
+    def _how_rows_mix(self, inputs):
+        return self.mixing
+
+    def _check_padding(self, pad):
+        pass
+
     def create_execution(self):
         self.executions.append(Execution(self))
         return self.executions[-1]

@@ -192,7 +192,7 @@ def test_an_edit_that_changes_no_stored_answer_is_a_miss_that_names_the_call(fun
     set_everywhere(10, monkeypatch)
     assert [build().built, build().built] == [True, False]
     set_everywhere(50, monkeypatch)
-    with pytest.raises(CacheMissError, match=r"is now clamp\(x, max=.* at \S+test_torch_changes.py:\d+"):
+    with pytest.raises(CacheMissError, match=r"clamp at \S+test_torch_changes.py:\d+.*has other arguments"):
         build(no_build=True)
 
 

@@ -115,7 +115,7 @@ def test_a_hit_in_a_new_process_imports_no_exporter(tmp_path, cache, run_python)
         ("m.body[0].weight.data[3, 3] += 1e-6", "weights.body.0.weight"),
         ("m.offset[0] = 1.0000001", "buffers.offset"),
         ("m.table[7] = 2", "attributes.table"),
-        ("m.settings['scale'] = 3.0", "attributes.settings.*'2.0' -> '3.0'"),
+        ("m.settings['scale'] = 3.0", r"attributes.settings.0: '\w{32}' -> '\w{32}'"),
         ("m.body[1] = torch.nn.GELU().eval()", "modules.body.1"),
         (
             "m.body[0].register_forward_hook(lambda module, inputs, output: output.clamp(-99, 99))",
@@ -214,7 +214,7 @@ def test_a_patched_library_class_and_a_global_hook_are_misses(tmp_path, look_up,
 
 def test_another_call_or_precision_is_a_miss(tmp_path, look_up):
     module = load(tmp_path)
-    with pytest.raises(CacheMissError, match=r"example.shift: \(none\) -> '1'"):
+    with pytest.raises(CacheMissError, match=r"example.shift: \(none\) -> '\w{32}'"):
         look_up(module, (torch.randn(2, 8), 1))
     with pytest.raises(CacheMissError, match=r"model\.dtype"):
         look_up(module, dtype=torch.float16)
@@ -224,7 +224,7 @@ def test_the_stored_call_shows_what_the_key_cannot_and_both_entries_stay(tmp_pat
     module = load(tmp_path)
     first = look_up(module)
     monkeypatch.setenv("NET_GAIN", "1.001")
-    with pytest.raises(CacheMissError, match=r"is now mul\(#\d+, 1.001\) at \S+net.py"):
+    with pytest.raises(CacheMissError, match=r"mul at \S+net.py.*has other arguments"):
         look_up(module)
     second = look_up(module, no_build=False)
     assert second.built

@@ -96,6 +96,7 @@ def test_a_module_that_takes_no_made_up_input_is_checked_on_those_of_verify():
         (lambda _, x: x.softmax(1), {"batch": {"x": 0, "output": 0}}),
         (lambda _, x: x.cumsum(0).T, {"length": {"x": 1, "output": 0}}),
         (lambda _, x: x.softmax(1) / x.abs().max(), {}),
+        (lambda _, x: x.clamp(min=x.max() - 30).softmax(1), {}),
         (lambda _, x: x.sum(1) * (torch.arange(x.shape[0]) < 20), {}),
         (lambda _, x: (x.sum(1), x.mean()), {}),
     ],

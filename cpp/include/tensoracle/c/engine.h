@@ -39,6 +39,19 @@ TENSORACLE_API tensoracle_status tensoracle_engine_change(tensoracle_engine* eng
                                                           int (*change)(void* user, int32_t* spoiled),
                                                           void* user, tensoracle_error** error);
 
+/* For a caller that joins requests along the first axis. `inputs` is a JSON list of the names of those that
+ * have the rows. The caller owns `verdict`: {"independent", "why": how the rows affect each other}. It may
+ * run the engine, once for each kind of GPU, and keeps the verdict beside the entry. */
+TENSORACLE_API tensoracle_status tensoracle_engine_check_rows(tensoracle_engine* engine, const char* inputs,
+                                                              tensoracle_document** verdict,
+                                                              tensoracle_error** error);
+
+/* Likewise for a caller that fills the other axes of inputs itself. `pad` is as in the execution's options,
+ * and each varying axis but the first of an input that it names is tried. Fails with
+ * TENSORACLE_INVALID_ARGUMENT, naming the output and the axis, if the filling reaches an answer. */
+TENSORACLE_API tensoracle_status tensoracle_engine_check_padding(tensoracle_engine* engine, const char* pad,
+                                                                 tensoracle_error** error);
+
 /* Saves the kernels that TensorRT-RTX has compiled, merged with those of other processes. */
 TENSORACLE_API tensoracle_status tensoracle_engine_save_kernels(tensoracle_engine* engine,
                                                                 tensoracle_error** error);
@@ -66,7 +79,7 @@ typedef struct tensoracle_execution_options {
   int32_t move_graphs;
   /* JSON, or NULL. In a name, `*` is any text.
    * `pad` is {input: a number, "inf", "-inf" or "nan"}. A call between buckets is filled with those values to
-   * the next bucket, and its outputs are cut back. */
+   * the next bucket, and its outputs are cut back. Values that would reach an answer are refused. */
   const char* pad;
   /* {input: output}: each output stays on the GPU as that input of the next call, and starts as zeros. Give
    * their bindings no data. An input that has data replaces the state, and an output that has gets a copy. */

@@ -257,17 +257,22 @@ class Cache:
         return [parcel.key for parcel in parcels]
 
     def export_triton(
-        self, folder: PathLike, *selectors: str, plugins: PathLike | Iterable[PathLike] = ()
+        self,
+        folder: PathLike,
+        *selectors: str,
+        plugins: PathLike | Iterable[PathLike] = (),
+        unchecked: bool = False,
     ) -> list[TritonModel]:
         """Writes the chosen entries, or all, to a Triton model repository. A model that is there gains a version.
 
+        Triton runs no check, so an entry whose samples have not run here raises SampleCheckError, unless `unchecked`.
         Raises what `export_archive` does, SignatureError for tensors that Triton cannot serve, and ArgumentError for
         two entries of one name or a model that is there with other tensors. Nothing has been written then.
         """
         parcels = self._parcels(selectors, plugins)
         if not parcels:
             raise CacheMissError(f"{os.fspath(self.path)!r} has no entries to export")
-        return write_repository(user_path(folder), parcels)
+        return write_repository(user_path(folder), parcels, unchecked)
 
     def import_archive(self, path: PathLike) -> list[str]:
         """Verifies all of an archive, and then adds its entries, in place of any of the same key. Returns their keys.

@@ -80,7 +80,9 @@ def _report_archive(cache: Cache, keys: list[str], verb: str, options: Namespace
 
 def _export(cache: Cache, options: Namespace) -> Outcome:
     if options.triton is not None:
-        models = cache.export_triton(options.triton, *options.entries, plugins=options.plugin)
+        models = cache.export_triton(
+            options.triton, *options.entries, plugins=options.plugin, unchecked=options.unchecked
+        )
         lines = [f"exported {model.name} {model.key[:SHORT_KEY]} as {model.plan}" for model in models]
         return Outcome({"repository": options.triton, "entries": models}, lines)
     keys = cache.export_archive(options.archive, *options.entries, plugins=options.plugin)
@@ -168,6 +170,9 @@ def _parser() -> argparse.ArgumentParser:
     form = export.add_mutually_exclusive_group(required=True)
     form.add_argument("-o", "--output", dest="archive", metavar="FILE", help="the archive")
     form.add_argument("--triton", metavar="DIR", help="a model repository for Triton Inference Server")
+    export.add_argument(
+        "--unchecked", action="store_true", help="for Triton, take an entry whose check has not run here"
+    )
     importing = add("import", _import, "verify an archive, and add its entries")
     importing.add_argument("archive", metavar="FILE", help="an archive from export")
     push = add("push", _transfer, "upload entries to the remote")

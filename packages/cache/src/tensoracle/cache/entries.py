@@ -65,6 +65,8 @@ class SampleVerdict:
 
     gpu: str
     passed: bool
+    independent_rows: bool = False
+    """Whether a Batcher has proved there that the engine computes each row alone."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,9 @@ def sample_verdicts(side_files: Iterable[Path], checksum: int) -> tuple[SampleVe
         except TensoracleError:
             continue
         if header.get("engine_checksum") == checksum:
-            verdicts.append(SampleVerdict(str(header.get("gpu")), header.get("passed") is True))
+            proofs = header.get("proofs")
+            has_rows = isinstance(proofs, dict) and proofs.get("rows") == ""
+            verdicts.append(SampleVerdict(str(header.get("gpu")), header.get("passed") is True, has_rows))
     return tuple(verdicts)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from tensoracle.cache.entries import SHORT_KEY, inspect_file, is_digest, sample_verdicts
+from tensoracle.cache.entries import SHORT_KEY, SampleVerdict, inspect_file, is_digest, sample_verdicts
 from tensoracle.core import (
     CorruptEngineError,
     FileError,
@@ -54,6 +54,8 @@ class Parcel:
     name: str
     key: str
     files: tuple[OutgoingFile, ...]
+    verdicts: tuple[SampleVerdict, ...] = ()
+    """They stay here."""
 
     def open(self, stack: contextlib.ExitStack) -> dict[OutgoingFile, BinaryIO]:
         """Opens the files, which no prune can then take away. If the engine has gone, it warns and gives none."""
@@ -120,7 +122,8 @@ def gather(
     facts = inspect_file(engine, verify=True)
     header = facts["header"]
     label = f"engine {header['identity']['name']!r} ({header['key'][:SHORT_KEY]})"
-    for verdict in sample_verdicts(side_files, facts["checksum"]):
+    verdicts = sample_verdicts(side_files, facts["checksum"])
+    for verdict in verdicts:
         if not verdict.passed:
             raise SampleCheckError(f"{label} failed its sample check on {verdict.gpu}, so it is not shipped")
     built_from = {record["digest"]: record["path"] for record in header["build"].get("plugins", ())}
@@ -135,7 +138,9 @@ def gather(
             )
         libraries.append(library)
     itself = OutgoingFile(facts["file"], engine, status.st_size, status.st_ino)
-    return Parcel(header["identity"]["name"], header["key"], (*libraries, *_kernels(side_files), itself))
+    return Parcel(
+        header["identity"]["name"], header["key"], (*libraries, *_kernels(side_files), itself), verdicts
+    )
 
 
 class Arrivals:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from tensoracle.cache.entries import as_time
 from tensoracle.core import ArgumentError, _native
+from tensoracle.core.scratch import remove_abandoned_scratch
 
 _SIZE = re.compile(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})\s*(?:([kmgtp])(i?)(b?)|b?)", re.ASCII | re.IGNORECASE)
 _LARGEST_SIZE = 2**63
@@ -107,6 +108,7 @@ class PrunePlan:
 
     def apply(self) -> PruneReport:
         """Removes the items, checking each again first. One that cannot be removed is in `failed`."""
+        remove_abandoned_scratch()
         report = json.loads(_native.cache_prune(self._document))
         return PruneReport(**{outcome: _items(self.path, items) for outcome, items in report.items()})
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from tensoracle.cache.entries import SHORT_KEY, inspect_file
 from tensoracle.cache.parcel import Parcel
-from tensoracle.cache.triton_config import model_config
-from tensoracle.core import ArgumentError, _native, digest_file
+from tensoracle.cache.triton_config import largest_batch, model_config
+from tensoracle.core import ArgumentError, SampleCheckError, SignatureError, _native, digest_file
 from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.errors import file_errors
 
@@ -33,9 +33,51 @@ class TritonModel:
     plan: Path
 
 
-def _config_for(folder: Path, header: dict[str, Any]) -> str | None:
+def _joins_rows(parcel: Parcel, header: dict[str, Any]) -> bool:
+    """Whether the source, or else the engine, has been shown to compute each row of the first axis alone."""
+    first_axes = dict.fromkeys((tensor["name"] for tensor in header["io"]), 0)
+    by_source = first_axes in header["build"].get("notes", {}).get("rows", {}).values()
+    proved = by_source or any(verdict.independent_rows for verdict in parcel.verdicts)
+    if not proved and largest_batch(header) > 1:
+        _log.warning(
+            "Triton will not batch the requests of %r, since its rows are not proved independent. If they are, open "
+            "a Batcher on the engine once, which proves that, and export it again.",
+            parcel.name,
+        )
+    return proved
+
+
+def _updates_a_cache(engine: Path, header: dict[str, Any]) -> bool:
+    """The record of the network follows the plan, and names each layer's type."""
+    with file_errors("read", engine), engine.open("rb") as file:
+        file.seek(header["sections"]["network"][0])
+        return b'"KV_CACHE_UPDATE"' in file.read()
+
+
+def _require_servable(parcel: Parcel, header: dict[str, Any], unchecked: bool) -> None:
+    if _updates_a_cache(parcel.files[-1].source, header):
+        raise SignatureError(
+            f"{parcel.name!r} writes an output over one of its inputs, as a KV cache update does, and Triton gives "
+            "each its own memory. Serve it with tensoracle, or build it to return a new tensor."
+        )
+    if not header.get("samples"):
+        _log.warning("%r has no samples, so its plan has never been checked", parcel.name)
+    elif not parcel.verdicts and unchecked:
+        _log.warning("the plan of %r has never been checked here, and Triton will not check it", parcel.name)
+    elif not parcel.verdicts:
+        raise SampleCheckError(
+            f"the plan of {parcel.name!r} has never been checked here, and Triton will not check it. Load it once on "
+            f"a GPU, as `tensoracle bench {parcel.key[:SHORT_KEY]}` does; or give --unchecked (unchecked=True).",
+            kind="unchecked",
+        )
+
+
+def _config_for(folder: Path, parcel: Parcel, header: dict[str, Any]) -> str | None:
     """None if the one that is there was written for the same tensors. It stays, with any edits."""
-    config, path = model_config(folder.name, header), folder / "config.pbtxt"
+    config, path = (
+        model_config(folder.name, header, joins_rows=_joins_rows(parcel, header)),
+        folder / "config.pbtxt",
+    )
     stamp = f"# From tensoracle, for the signature {hashlib.sha256(config.encode()).hexdigest()[:16]}."
     with file_errors("read", path):
         if not path.exists():
@@ -43,7 +85,7 @@ def _config_for(folder: Path, header: dict[str, Any]) -> str | None:
         if stamp.encode() in path.read_bytes():
             return None
     raise ArgumentError(
-        f"{os.fspath(path)!r} was not written for this engine's tensors and ranges. "
+        f"{os.fspath(path)!r} was not written for this engine's tensors, ranges and batching. "
         "Remove that model's folder, or export to another repository."
     )
 
@@ -91,7 +133,7 @@ def _write_model(folder: Path, parcel: Parcel, config: str | None) -> TritonMode
     return TritonModel(folder.name, parcel.key, version, folder / str(version) / _PLAN)
 
 
-def write_repository(repository: Path, parcels: Sequence[Parcel]) -> list[TritonModel]:
+def write_repository(repository: Path, parcels: Sequence[Parcel], unchecked: bool) -> list[TritonModel]:
     by_folder: dict[Path, Parcel] = {}
     for parcel in parcels:
         folder = repository / re.sub(r"^\.|[^A-Za-z0-9_.-]", "_", parcel.name)
@@ -104,7 +146,9 @@ def write_repository(repository: Path, parcels: Sequence[Parcel]) -> list[Triton
     headers = {
         folder: inspect_file(parcel.files[-1].source)["header"] for folder, parcel in by_folder.items()
     }
-    configs = {folder: _config_for(folder, header) for folder, header in headers.items()}
+    for folder, parcel in by_folder.items():
+        _require_servable(parcel, headers[folder], unchecked)
+    configs = {folder: _config_for(folder, by_folder[folder], header) for folder, header in headers.items()}
     models = []
     for folder, parcel in by_folder.items():
         models.append(_write_model(folder, parcel, configs[folder]))

@@ -20,8 +20,14 @@ def _literal(text: str) -> str:
     return f'"{"".join(spelled)}"'
 
 
-def _largest_batch(tensors: Sequence[Tensor], profiles: Sequence[Profile]) -> int:
+def _profiles(header: Mapping[str, Any]) -> Sequence[Profile]:
+    identity = header["identity"]
+    return header["build"].get("profiles") or [identity["inputs"], *identity.get("more_profiles", ())]
+
+
+def largest_batch(header: Mapping[str, Any]) -> int:
     """0 unless every first axis varies, and some profile takes each size from 1 up in all inputs at once."""
+    tensors, profiles = header["io"], _profiles(header)
     if any(tensor["shape"][:1] != [-1] or tensor.get("shape_tensor") for tensor in tensors):
         return 0
     spans = [{(bounds["min"][0], bounds["max"][0]) for bounds in profile.values()} for profile in profiles]
@@ -50,19 +56,20 @@ def _tensor_lines(tensor: Tensor, batched: bool, model: str) -> list[str]:
     return [f"{kind} {{", *(f"  {field}" for field in fields), "}"]
 
 
-def model_config(model: str, header: Mapping[str, Any]) -> str:
-    """Raises SignatureError for a tensor that Triton cannot describe."""
-    identity, tensors = header["identity"], header["io"]
-    profiles = header["build"].get("profiles") or [identity["inputs"], *identity.get("more_profiles", ())]
-    batch = _largest_batch(tensors, profiles)
+def model_config(model: str, header: Mapping[str, Any], *, joins_rows: bool) -> str:
+    """`joins_rows` lets Triton batch requests. Raises SignatureError for a tensor that it cannot describe."""
+    tensors, profiles = header["io"], _profiles(header)
+    # With a batch size of 0 and whole shapes, Triton's own completion of the file does not turn batching on.
+    batch = largest_batch(header) if joins_rows else 0
     lines = [f"name: {_literal(model)}", 'platform: "tensorrt_plan"', f"max_batch_size: {batch}"]
     lines += [line for tensor in tensors for line in _tensor_lines(tensor, batch > 0, model)]
     if batch > 1:
-        lines += [
-            "# Requests are joined along the first axis, so its rows must be independent.",
-            "dynamic_batching {}",
-        ]
+        lines.append("dynamic_batching {}")
     if len(profiles) > 1:
         numbers = ", ".join(f'"{number}"' for number in range(len(profiles)))
         lines.append(f"instance_group {{ kind: KIND_GPU profile: [{numbers}] }}")
+        lines += [
+            "# Otherwise each profile reserves the activation memory of the largest.",
+            'parameters { key: "execution_context_allocation_strategy" value { string_value: "ON_PROFILE_CHANGE" } }',
+        ]
     return "".join(f"{line}\n" for line in lines)

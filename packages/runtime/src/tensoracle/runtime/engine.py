@@ -3,14 +3,14 @@
 import json
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from tensoracle.core import ArgumentError, StateError, _native
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaration import Range, Shape, TensorSpec
 from tensoracle.runtime.entry import Entry
-from tensoracle.runtime.execution import Execution, Pad, Specialization
+from tensoracle.runtime.execution import Execution, Pad, Specialization, encode_pad
 
 if TYPE_CHECKING:
     from tensoracle.runtime.backend.loaded_engine import LoadedEngine
@@ -111,11 +111,9 @@ class Engine:
         In their names, `*` is any text.
 
         Raises SignatureError, naming the tensor, for an engine that cannot be run, and ArgumentError for a `pad` or
-        `state` that does not fit it.
+        `state` that does not fit it, or a `pad` whose values would reach an answer.
         """
-        loaded = self._loaded
-        if loaded is None:
-            raise StateError("this engine is closed", kind="closed")
+        loaded = self._open()
         if activations is not None and not isinstance(activations, ActivationMemory):
             raise ArgumentError(f"activations is a {type(activations).__name__}; pass an ActivationMemory")
         return Execution(
@@ -161,6 +159,20 @@ class Engine:
         from tensoracle.runtime.refitting import refit_engine
 
         refit_engine(self, graph, options)
+
+    def _open(self) -> _native.Engine:
+        loaded = self._loaded
+        if loaded is None:
+            raise StateError("this engine is closed", kind="closed")
+        return loaded
+
+    def _how_rows_mix(self, inputs: Sequence[str]) -> str:
+        """The rows are the first axis of these inputs. Empty if the engine computes each alone."""
+        return str(json.loads(self._open().check_rows(json.dumps(inputs)))["why"])
+
+    def _check_padding(self, pad: Pad) -> None:
+        """Raises ArgumentError if filling any axis but the first with these values would change an answer."""
+        self._open().check_padding(encode_pad(pad))
 
     def _pad_calls(self, pad: Pad) -> None:
         """Before the first call. It makes this thread's execution, so that a wrong `pad` fails here."""

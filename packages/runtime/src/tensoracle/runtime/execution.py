@@ -42,7 +42,7 @@ class ExecutionStatistics:
     contexts: int
 
 
-def _encode_pad(pad: Pad) -> str:
+def encode_pad(pad: Pad) -> str:
     values = {}
     for name, given in (pad if isinstance(pad, Mapping) else {"*": pad}).items():
         value = given.item() if getattr(given, "ndim", None) == 0 else given  # type: ignore[attr-defined]
@@ -102,7 +102,7 @@ class Execution:
             _SPECIALIZATIONS.index(specialization),
             bool(cuda_graphs),
             _MOVES.index(move_graphs),
-            "" if pad is None else _encode_pad(pad),
+            "" if pad is None else encode_pad(pad),
             "" if state is None else _encode_state(state),
             call_hooks,
         )

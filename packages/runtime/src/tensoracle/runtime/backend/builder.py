@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
+from tensoracle.core.scratch import remove_abandoned_scratch
 from tensoracle.runtime.backend.constants import held_arrays
 from tensoracle.runtime.backend.layer_timer import keep_layer_details
 from tensoracle.runtime.backend.library import Backend
@@ -98,6 +99,7 @@ class Build:
         """Delivers the network, if it has not yet, and unless `define_only` the plan."""
         network = self._define(weights) if self._network is None else self._network
         if not define_only:
+            remove_abandoned_scratch()
             types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
             self._graph.add_checks(self._request, types)
             self._request.add_notes(json.dumps(self._graph.notes()))

@@ -2,7 +2,7 @@
 
 Code is known by its bytecode, so a comment is no change, and a file that was edited after its import misleads nobody.
 The caller's own code is followed through its globals. An installed library is known by its version. What cannot be
-described is known by its class alone, and left to the module's witness.
+described is known by its class alone, and left to the entry's stored call.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def _attributes(value: object) -> list[tuple[object, Any]]:
     return [(name, state[name]) for name in telling_names(state)]
 
 
-def _digest(text: str) -> str:
+def digest_text(text: str) -> str:
     return _native.digest_bytes(text.encode(errors="backslashreplace"))[:32]
 
 
@@ -161,7 +161,7 @@ class Describer:
         # Not __module__, which functools.wraps copies from another function.
         code, module = function.__code__, function.__globals__.get("__name__")
         label = self._label(function, module, code.co_qualname)
-        self.code[label] = _digest(_code_text(code, function.__doc__))
+        self.code[label] = digest_text(_code_text(code, function.__doc__))
         bound: dict[str, Any] = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
@@ -197,6 +197,9 @@ class Describer:
             return "a path" if not isinstance(value, str) or os.path.exists(value) else repr(value)
         if isinstance(value, str) and _DEVICE.fullmatch(value):
             return "a device"
+        # Even the digest of a short password would give it away. The stored call shows a variable that matters.
+        if value is os.environ or value is os.environb:
+            return "the environment"
         if isinstance(value, enum.Enum):
             return f"{self.name_class(type(value))}.{value.name} = {self._text(value.value)}"
         if isinstance(value, _BY_REPR):
@@ -265,5 +268,5 @@ class Describer:
             inner = {} if is_long else facts
             for key, part in parts if depth < _MAX_DEPTH else ():
                 self.describe(part, f"{name}.{key}", inner, depth + 1)
-            text += f" {_digest(repr(inner))}" if is_long else ""
-        facts[name] = text if len(text) <= _MAX_TEXT else f"{text[:24]}... {_digest(text)}"
+            text += f" {digest_text(repr(inner))}" if is_long else ""
+        facts[name] = text if len(text) <= _MAX_TEXT else f"{text[:24]}... {digest_text(text)}"

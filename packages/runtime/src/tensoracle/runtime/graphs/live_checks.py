@@ -53,8 +53,7 @@ def judge_example(engine: Engine, entry: _native.Entry, found: Arrays, expected:
     ours, theirs = (host_tensors({name: own[name] for name in rule["outputs"]}) for own in (found, expected))
     verdict = json.loads(_native.judge_outputs(ours, theirs, json.dumps(rule)))
     words = f"on the caller's example, {verdict['words']}"
-    assert engine._loaded is not None
-    engine._loaded.record_example("" if verdict["passed"] else words)
+    engine._open().record_example("" if verdict["passed"] else words)
     if not verdict["passed"]:
         gpu = describe_gpu(engine.device)["kind"]["name"]
         raise SampleCheckError(f"engine {engine.entry.name!r} gives wrong answers on {gpu}: {words}")

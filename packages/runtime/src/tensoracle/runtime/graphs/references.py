@@ -51,14 +51,23 @@ class Reference:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """What the source has shown of the axes that vary."""
+
+    independent: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each size along which it computes each row alone, the axis of each input and output that has it."""
+    mixed: list[tuple[str, int]] = field(default_factory=list)
+    """The inputs' axes along which it does not."""
+
+
+@dataclass(frozen=True)
 class References:
     samples: Sequence[Reference]
     source: str
     """What gave the answers, as in "the module in fp32"."""
     precision: str
     """A key of DEFAULT_LIMITS."""
-    rows: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """As `independent_rows` gives them."""
+    rows: Rows = field(default_factory=Rows)
 
 
 LiveSource = Callable[[Shapes, int, bool], Reference | None]
@@ -107,7 +116,7 @@ def usual_magnitude(arrays: Sequence[NDArray[Any]]) -> float:
     if arrays[0].dtype.kind != "f":
         return 0.0
     values = np.concatenate([array.reshape(-1)[:: array.size // 4096 + 1] for array in arrays])
-    values = np.abs(values[np.isfinite(values)])
+    values = np.abs(values[np.isfinite(values)], dtype=np.float64)
     # The median is deaf to a mask's sentinels.
     return float(np.median(values)) if values.size else 0.0
 
@@ -173,8 +182,7 @@ def add_references(
     rule = {"source": references.source, "advice": advice, "outputs": outputs, "kept": _most_kept(samples)}
     for sample in samples:
         request.add_reference(*encode_reference(sample, rule, types))
-    if references.rows:
-        request.add_notes(json.dumps({"rows": references.rows}))
+    request.add_notes(json.dumps({"rows": references.rows.independent, "mixed_rows": references.rows.mixed}))
 
 
 def stored_references(entry: _native.Entry) -> Iterator[tuple[Reference, dict[str, tuple[Shape, int]]]]:

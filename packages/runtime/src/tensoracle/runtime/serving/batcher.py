@@ -51,14 +51,16 @@ def _positive(name: str, value: Any) -> int:
 
 
 class Batcher:
-    """Runs the requests of many threads or tasks in batches. The first axis is the rows, which must be independent.
+    """Runs the requests of many threads or tasks in batches. The first axis is the rows.
 
+    Requests are joined only if the engine is proved to compute each row alone; otherwise each runs by itself.
     `pad` gives the value that fills an input up to the next bucket, or on a range to the next power of two. Without
     it only requests of one shape are joined. `max_batch` limits a batch's rows, and `max_queue` the requests that
     wait. `cast` is that of `Execution.run`. The engine stays the caller's, and may be closed at any time. Its
     buckets are warmed up here.
 
-    Raises SignatureError for an engine with a shape tensor, or with an output that has no rows.
+    Raises SignatureError for an engine with a shape tensor, or with an output that has no rows; and
+    ArgumentError for a `pad` whose values would reach an answer.
     """
 
     def __init__(

@@ -75,6 +75,8 @@ class Router:
         self.outputs_vary = any(-1 in (spec.shape or ())[1:] for spec in outputs.values())
         self.pad = self._pad_values(inputs, pad)
         self._axes = self._padded_axes(declared)
+        self.joins_rows = True
+        """If not, a batch is one request, with no row added."""
 
     def _bounds(self, place: Place) -> tuple[tuple[int, int], ...]:
         name, axis = place
@@ -203,13 +205,23 @@ class Router:
             raise self._refusal(shapes)
         if self._max_batch is not None and rows > self._max_batch:
             raise ArgumentError(f"this request has {rows} rows, and max_batch is {self._max_batch}; split it")
-        sizes = self._batch_sizes(raised)
+        sizes = self._batch_sizes(raised) if self.joins_rows else [rows]
+        holding = [self._rows_of(profile) for profile in self._profiles if self._holds(profile, raised)]
+        if not self.joins_rows and not any(low <= rows <= high for low, high in holding):
+            raise ArgumentError(
+                f"this request has {rows} rows, which the engine does not take. The engine mixes its rows, so none "
+                "can be added."
+            )
         padded = {name: raised[name][1:] for name in self.batched}
         return Route(
             shapes=shapes,
             rows=rows,
             padded=padded,
-            group=(*padded.values(), *(shapes[name] for name in self.shared)),
+            group=(
+                *padded.values(),
+                *(shapes[name] for name in self.shared),
+                tuple(sizes) * (not self.joins_rows),
+            ),
             sizes=tuple(sizes),
             capacity=min(sizes[-1], self._max_batch or sizes[-1]),
             places={name: tuple(map(slice, shapes[name][1:])) for name in self.batched},

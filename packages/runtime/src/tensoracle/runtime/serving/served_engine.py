@@ -1,6 +1,7 @@
 """An engine behind a Batcher: it checks requests, joins them into a batch, runs it and cuts the outputs apart."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from tensoracle.runtime.serving.array_kinds import to_numpy
 from tensoracle.runtime.serving.request import Request, Results, rows_of
 from tensoracle.runtime.serving.routing import Route, Router
 
+_log = logging.getLogger("tensoracle")
 # One batch is copied in or out while the other has the GPU.
 EXECUTIONS = 2
 _MAX_KNOWN_SHAPES = 4096
@@ -40,6 +42,10 @@ class ServedEngine:
                 f"input {engine.shape_inputs[0]!r} is a shape tensor, which a Batcher cannot join"
             )
         self._router = Router(engine.inputs, engine.outputs, engine.profiles, pad, max_batch)
+        engine._check_padding(self._router.pad)
+        if mixing := engine._how_rows_mix(self._router.batched):
+            _log.warning("the Batcher runs each request alone, since the engine mixes its rows: %s", mixing)
+            self._router.joins_rows = False
         self._dtypes = {name: np.dtype(spec.dtype) for name, spec in engine.inputs.items()}
         self._cast = cast
         self._routes: dict[tuple[Shape, ...], Route] = {}

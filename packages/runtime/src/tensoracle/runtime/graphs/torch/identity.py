@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensoracle.core import ArgumentError, _native
-from tensoracle.runtime.graphs.code_identity import Describer, library_version, telling_names
+from tensoracle.runtime.graphs.code_identity import Describer, digest_text, library_version, telling_names
 from tensoracle.runtime.graphs.torch.structure import Branch, Leaf, Structure
 from tensoracle.runtime.torch_arrays import dtype_of
 
@@ -17,6 +17,7 @@ _MAX_THREADS = 8
 # Elements. For fewer, passing the GIL among threads takes longer than the copy and the digest.
 _WORTH_A_THREAD = 1 << 16
 _TOP = "(top)"
+_PUBLIC = ("None", "True", "False", "a tensor")
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # nn.Module's own: the tensors, children and forward hooks are listed apart, and the rest is for training and saving.
 _NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
@@ -113,12 +114,10 @@ def identify_module(module: torch.nn.Module, arguments: Mapping[str, Structure])
     for name, structure in arguments.items():
         _describe_argument(describer, structure, name, facts["example"])
     libraries = {"python": "{}.{}".format(*sys.version_info), "torch": str(library_version("torch"))}
-    return (
-        tensors
-        | facts
-        | {
-            "code": describer.code,
-            "globals": describer.globals,
-            "libraries": describer.libraries | libraries,
+    facts["globals"] = describer.globals
+    # A value may be a password or a customer's text. Class names and versions, the other facts, are not.
+    for kind in ("attributes", "hooks", "example", "globals"):
+        facts[kind] = {
+            name: text if text in _PUBLIC else digest_text(text) for name, text in facts[kind].items()
         }
-    )
+    return tensors | facts | {"code": describer.code, "libraries": describer.libraries | libraries}

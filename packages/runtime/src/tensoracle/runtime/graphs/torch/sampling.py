@@ -17,7 +17,7 @@ from tensoracle.runtime.graphs.references import (
     resized,
     shapes_of,
 )
-from tensoracle.runtime.graphs.rows import independent_rows
+from tensoracle.runtime.graphs.rows import examine_rows
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
 from tensoracle.runtime.graphs.torch.effects import Effects
 from tensoracle.runtime.graphs.torch.like_example import choose_values
@@ -124,7 +124,7 @@ class ModuleSampler:
 
         choices = plan_shapes(self._sizes, self._shapes, suspects)
         samples = [self._first, *answer_each(answer_at, choices, [self._shapes])]
-        rows = independent_rows(self.outputs, self._sizes, samples)
+        rows = examine_rows(self.outputs, self._sizes, samples)
         if self._makes_choices:
             samples = [replace(sample, slack=self._slack(sample, precision)) for sample in samples]
         samples[1:1] = (Reference(inputs, self.outputs(inputs)) for inputs in self._verify)

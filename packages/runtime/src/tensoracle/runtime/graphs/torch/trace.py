@@ -29,7 +29,6 @@ _MOVES = {"to", "cpu", "cuda", "contiguous", "pin_memory", "type_as", "as_tensor
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, np.generic)
 # An operand that a call made, or a constant from outside the module.
 _OPERAND = re.compile(r"#(\d+)(\.\d+)?|<[^>]*>")
-_LONGEST_SHOWN = 160
 # An integer among a call's arguments, which may be a size.
 _SIZE = re.compile(r"(?<![\w#.])-?\d+(?![\w.])")
 
@@ -49,12 +48,8 @@ class TracedCall:
         return f"{self.name}:{digest[:10]}"
 
     def __str__(self) -> str:
-        shown = (
-            self.arguments
-            if len(self.arguments) <= _LONGEST_SHOWN
-            else f"{self.arguments[:_LONGEST_SHOWN]}..."
-        )
-        return f"{self.name}({shown})" + (f" at {self.place}" if self.place else "")
+        """Without its arguments, which may be private."""
+        return self.name + (f" at {self.place}" if self.place else "")
 
 
 def _describe_constant(tensor: torch.Tensor) -> str:
@@ -166,8 +161,8 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         for number, (call, earlier) in enumerate(zip(self.calls, stored.split(), strict=False), 1):
             if call.stored != earlier:
                 name = earlier.rpartition(":")[0]
-                was = "had other arguments" if name == call.name else f"was {name}"
-                return f"its torch call {number} {was}, and is now {call}"
+                change = "has other arguments" if name == call.name else f"was {name}"
+                return f"its torch call {number}, {call}, {change}"
         return None
 
     def branch_from(self, other: "Trace") -> TracedCall | None:
