@@ -1,11 +1,13 @@
 """Runs the onnx package's own operator tests through tensoracle, and lists those that are not right, by cause.
 
 Workers build every case, and others then run them. One is replaced when TensorRT ends it. With no GPU it only builds.
+The engines are not checked against their models, so that it is the repairs that are tested, unless --verify is given.
 """
 
 import argparse
 import collections
 import contextlib
+import importlib
 import json
 import logging
 import multiprocessing
@@ -22,14 +24,16 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
 
-from tensoracle.core import ArgumentError, NoGpuError, SignatureError, TensoracleError
+from tensoracle.core import ArgumentError, NoGpuError, SampleCheckError, SignatureError, TensoracleError
 from tensoracle.runtime import active_backend, build_engine, from_onnx, load_engine, trt
 
 # Of the cases that are not an "expanded" copy of another, which spells its operator out in simpler ones.
-TARGET = 570
+TARGET = 630
 SECONDS_FOR_ONE = 45
 # Enough calls for the last to be a replay, where the engine allows one.
 CALLS = 4
+REFUSED_BY_CHECK = "refused by the check"
+ENDED = "TensorRT ended the process, or hung"
 
 
 def as_arrays(values):
@@ -39,12 +43,12 @@ def as_arrays(values):
     ]
 
 
-def build(name, path, inputs):
+def build(name, graph, inputs, verify):
     """Every size is fixed at the case's own, and so are the values of each input that proves to be a shape tensor."""
     declared = {}
     while True:
         try:
-            return build_engine(from_onnx(path), name=name, inputs=declared)
+            return build_engine(graph, name=name, inputs=declared, verify=None if verify else False)
         except TensoracleError as error:
             wanting = re.match(r"the network's input '(.*?)' (is a shape tensor|has the shape)", str(error))
             if not wanting or wanting[1] in declared or wanting[1] not in inputs:
@@ -83,15 +87,19 @@ def arrays_of(case):
     ]
 
 
-def build_case(case):
+def build_case(case, verify):
     if active_backend().is_rtx:
         # It needs none, and starting CUDA in every worker takes longer than the builds.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     onnx.save(case.model, path := f"{case.name}.onnx")
     try:
-        return "built", str(build(case.name, path, arrays_of(case)[0]).path)
+        inputs, expected = arrays_of(case)
+        has_doubles = any(array.dtype == np.float64 for array in (*inputs.values(), *expected.values()))
+        graph = from_onnx(path, dtype="float32" if has_doubles else None)
+        return "built", str(build(case.name, graph, inputs, verify).path)
     except TensoracleError as error:
-        return "not built", re.sub(r".* cannot import '.*?': ", "", str(error))
+        outcome = REFUSED_BY_CHECK if error.kind == "reference" else "not built"
+        return outcome, re.sub(r".* cannot import '.*?':\s*", "", str(error))
 
 
 def run_case(case, path):
@@ -105,6 +113,8 @@ def run_case(case, path):
                         return "wrong", f"{name}: {why}"
     except NoGpuError:
         return "built", ""
+    except SampleCheckError as error:
+        return REFUSED_BY_CHECK, str(error)
     except (ArgumentError, SignatureError) as error:
         return "refused", str(error)
     return "right", ""
@@ -154,14 +164,13 @@ def in_workers(names, work, jobs, when_ended):
     return outcomes
 
 
-def run_all(cases, jobs):
-    ended = "TensorRT ended the process, or hung"
+def run_all(cases, jobs, verify):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         os.environ["TENSORACLE_CACHE_DIR"] = folder
-        outcomes = in_workers(cases, lambda name: build_case(cases[name]), jobs, ("not built", ended))
+        outcomes = in_workers(cases, lambda name: build_case(cases[name], verify), jobs, ("failed", ENDED))
         built = {name: path for name, (outcome, path) in outcomes.items() if outcome == "built"}
         return outcomes | in_workers(
-            built, lambda name: run_case(cases[name], built[name]), jobs, ("failed", ended)
+            built, lambda name: run_case(cases[name], built[name]), jobs, ("failed", ENDED)
         )
 
 
@@ -172,6 +181,11 @@ def main():
     )
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--json", type=Path, help="also write each case's outcome here")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="check each engine as by default, and list those that the check refuses",
+    )
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
@@ -180,9 +194,14 @@ def main():
         for case in collect_testcases(None)
         if not arguments.names or case.name in arguments.names
     }
-    # Imported once, before the forks. It does not start CUDA.
+    # Imported once, before the forks. They do not start CUDA.
     version = trt.__version__
-    outcomes = run_all(cases, arguments.jobs)
+    for module in (
+        "tensoracle.convert.onnx",
+        *(("onnx.reference.ops", "onnxruntime") if arguments.verify else ()),
+    ):
+        importlib.import_module(module)
+    outcomes = run_all(cases, arguments.jobs, arguments.verify)
     if arguments.json:
         arguments.json.write_text(json.dumps(outcomes, indent=0))
     counts = collections.Counter(
@@ -197,7 +216,8 @@ def main():
     )
     if arguments.names:
         return 0 if all(outcomes.get(name, [""])[0] == "right" for name in arguments.names) else 1
-    return 0 if counts["right"] >= TARGET else 1
+    is_sound = not any(outcome in ("wrong", "failed") for outcome, _ in outcomes.values())
+    return 0 if is_sound and counts["right"] >= TARGET else 1
 
 
 if __name__ == "__main__":

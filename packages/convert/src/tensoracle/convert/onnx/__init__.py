@@ -1,14 +1,14 @@
-"""Rewrites of an ONNX model, and its answers in onnxruntime. It needs the `onnx` extra.
+"""Repairs and rewrites of an ONNX model, and its own answers. It needs the `onnx` extra.
 
 This is the part of `from_onnx` and `from_torch` that runs only on a miss. Those are the public interface.
 """
 
+from tensoracle.convert.onnx.checking.reference import reference_session
 from tensoracle.convert.onnx.cutting import cut_at
 from tensoracle.convert.onnx.element_types import coarsest_type, has_fp32_products
 from tensoracle.convert.onnx.files import copy_model, load_model, save_model
 from tensoracle.convert.onnx.forms import reform
 from tensoracle.convert.onnx.origins import take_origins
-from tensoracle.convert.onnx.reference import reference_session
 from tensoracle.convert.onnx.rewriting import rewrite
 
 __all__ = [

@@ -17,15 +17,14 @@ from tensoracle.convert.onnx.matching import (
     permutation,
     rank,
     same_leading_axes,
-    scalar,
     size,
 )
 from tensoracle.convert.onnx.padding_masks import unrepeated
+from tensoracle.convert.onnx.repairs.attention_forms import is_plain, zeroing_of
 
 # From (batch, token, head, width) to (batch, head, token, width), and back.
 HEADS = [0, 2, 1, 3]
 BOOL = ir.DataType.BOOL
-_WRITTEN_OUT = {"scale", "is_causal", "q_num_heads", "kv_num_heads"}
 
 
 def has_fp32_attention(model: ir.Model) -> bool:
@@ -80,27 +79,9 @@ def _lengths(node: ir.Node) -> object:
     return tuple(shape[2] for shape in shapes) if len(shapes) == 2 else node
 
 
-def _zeroing(result: ir.Value) -> ir.Node | None:
-    """The node that gives zeros to the queries that may see no key, as a module's export has one."""
-    choice = only_reader(result, "Where")
-    return choice if choice and operands(choice)[1] is result and scalar(operands(choice)[2]) == 0 else None
-
-
-def _sees_a_key(editor: Editor, node: ir.Node, mask: ir.Value, causal: ir.Value | None) -> ir.Value:
-    """For each query. The operator gives zeros to the others, where a softmax would give a mean."""
-    allowed = mask
-    if mask.dtype != BOOL:
-        allowed = editor.apply(node, "Not", editor.add(node, "IsInf", [mask], BOOL))
-    if causal:
-        allowed = editor.apply(node, "And", allowed, causal)
-    most = editor.apply(node, "ReduceMax", editor.cast(node, allowed, ir.DataType.INT32), [-1])
-    most.shape = ir.Shape([*mask.shape[:-1], 1]) if mask.shape and not causal else None
-    return editor.cast(node, most, BOOL)
-
-
 def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
     """Moves the zeroing of masked rows behind the output's projection, where it joins a kernel that runs anyway."""
-    if (choice := _zeroing(result)) is None:
+    if (choice := zeroing_of(result)) is None:
         return
     kept, merged = operands(choice)[0], only_reader(choice.outputs[0], "Transpose")
     if merged and is_constant(kept) and np.all(constant(kept)):
@@ -134,6 +115,7 @@ def write_out_attention(model: ir.Model) -> None:
     """Writes each Attention as its two products and its softmax.
 
     TensorRT fuses both forms, but only in this one can the kernel read and write the layout of the projections.
+    The repairs have already given zeros to each query that may see no key.
     """
     editor = Editor(model)
     masks: dict[ir.Value, ir.Value] = {}
@@ -141,12 +123,9 @@ def write_out_attention(model: ir.Model) -> None:
     for node in nodes_of(model, "Attention"):
         query, key, value, *given = operands(node)
         dtype, heads, width = query.dtype, size(query, 1), size(query, 3)
-        settings = {name for name, own in node.attributes.items() if own.value}
-        if any(node.inputs[4:]) or len(node.outputs) > 1 or settings - _WRITTEN_OUT:
+        if not is_plain(node, editor.opset):
             continue
         if not (dtype and heads and width and all(size(own, 1) and size(own, 3) for own in (key, value))):
-            continue
-        if any(mask.dtype not in (dtype, BOOL) for mask in given):
             continue
         key, value = (_for_each_query_head(editor, node, own, heads) for own in (key, value))
         turned = editor.apply(node, "Transpose", key, perm=[0, 1, 3, 2])
@@ -156,7 +135,7 @@ def write_out_attention(model: ir.Model) -> None:
             query, query.shape = editor.apply(node, "Mul", query, scale), query.shape
         scores = editor.apply(node, "MatMul", query, turned)
         triangle = None
-        if "is_causal" in settings:
+        if node.attributes.get_int("is_causal", 0):
             if (lengths := _lengths(node)) not in causal:
                 causal[lengths] = _causal(editor, node, scores)
             triangle = causal[lengths]
@@ -165,12 +144,6 @@ def write_out_attention(model: ir.Model) -> None:
                 masks[mask] = _additive(editor, node, unrepeated(mask), dtype)
             scores = editor.apply(node, "Add", scores, masks[mask])
         result = editor.apply(node, "MatMul", editor.apply(node, "Softmax", scores, axis=-1), value)
-        last = result
-        if given and not _zeroing(node.outputs[0]):
-            zero = editor.constant(ir.tensor(np.zeros((), dtype.numpy())), "unseen")
-            last = editor.add(
-                node, "Where", [_sees_a_key(editor, node, given[0], triangle), result, zero], dtype
-            )
-        editor.replace(node.outputs[0], last)
+        editor.replace(node.outputs[0], result)
         model.graph.remove(node, safe=True)
         _defer_zeroing(editor, result)

@@ -15,6 +15,7 @@ _MAX_STEM = 120
 class Editor:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
+        self.opset = model.opset_imports.get("", 1)
         self._taken: set[str | None] = set()
         for graph in model.graphs():
             self._taken.update(graph.initializers, (value.name for value in graph.inputs))

@@ -28,6 +28,16 @@ def _mapped(tensor: ir.TensorProtocol, map_file: Callable[[str], memoryview]) ->
     return ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), name=tensor.name)
 
 
+def _forget_negative_sizes(model: ir.Model) -> None:
+    """Some exporters write -1 for a size that varies."""
+    for graph in model.graphs():
+        for value in (*graph.inputs, *(result for node in graph for result in node.outputs)):
+            if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
+                value.shape = ir.Shape(
+                    [None if isinstance(size, int) and size < 0 else size for size in value.shape]
+                )
+
+
 @refusing_invalid()
 def load_model(path: Path) -> ir.Model:
     """The model at `path`, which `from_onnx` has accepted, with its local functions inlined. Raises BuildError."""
@@ -45,6 +55,7 @@ def load_model(path: Path) -> ir.Model:
                 if attribute.type == ir.AttributeType.TENSOR:
                     node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.as_tensor(), map_file))
     common.LiftConstantsToInitializersPass()(model)
+    _forget_negative_sizes(model)
     check_model(model)
     common.TopologicalSortPass()(model)
     return model

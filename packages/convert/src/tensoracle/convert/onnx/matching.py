@@ -21,6 +21,16 @@ def is_op(node: ir.Node | None, *ops: str) -> bool:
     return node is not None and not node.domain and node.op_type in ops
 
 
+def all_nodes_of(model: ir.Model, *ops: str) -> list[ir.Node]:
+    """Those of any type, in subgraphs too."""
+    return [node for node in model.graph.all_nodes() if is_op(node, *ops)]
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """None if it is left out."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """Its inputs, up to the first that is left out."""
     inputs = [*node.inputs, None]

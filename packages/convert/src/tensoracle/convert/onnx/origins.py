@@ -2,13 +2,17 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 
 _SCOPES, _STACK = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.stack_trace"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*(?:\n +(?P<code>(?!File ")\S.*))?')
+_CALL = "pkg.torch.onnx.fx_node"
+_ATEN = re.compile(r"target=torch\.ops\.aten\.(\w+)")
+# In a node's `meta`, which is not saved: the name of the aten operator that it was translated from.
+ATEN_OPERATOR = "tensoracle.aten_operator"
 # The attribute under which the export holds the caller's module.
 HOLDER = "compiled_module"
 
@@ -56,8 +60,19 @@ def take_origins(model: ir.Model) -> dict[str, str]:
             path = module_path(node)
             node.name = "/".join(["", *filter(None, path.split(".")), node.name or node.op_type])
             origins[node.name] = describe_place(path, parse_stack(node.metadata_props.get(_STACK, "")))
+        if call := _ATEN.search(node.metadata_props.get(_CALL, "")):
+            node.meta[ATEN_OPERATOR] = call[1]
         node.metadata_props.clear()
         node.doc_string = None
     for graph in model.graphs():
         graph.metadata_props.clear()
     return origins
+
+
+def describe_node(node: ir.Node, origins: Mapping[str, str]) -> str:
+    """For an error. `origins` is what `take_origins` returned, or is empty."""
+    if node.name and node.name in origins:
+        return f"the {node.op_type} in {origins[node.name]}"
+    if node.name:
+        return f"the {node.op_type} node {node.name!r}"
+    return f"the {node.op_type} that computes {next((one.name for one in node.outputs if one.name), '')!r}"

@@ -7,7 +7,7 @@ from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.matching import constant, is_op, made_by, operands, rank, scalar
 
 
-def _counts(value: ir.Value) -> bool:
+def counts(value: ir.Value) -> bool:
     """Whether its elements are 0, 1, 2 and so on."""
     while node := made_by(value, "Unsqueeze"):
         value = operands(node)[0]
@@ -25,7 +25,7 @@ def _is_place(coordinate: ir.Value, shape: ir.Shape, axis: int) -> bool:
     value = operands(column)[0]
     value = operands(spread)[0] if (spread := made_by(value, "Expand")) else value
     expected = [own if index == axis else 1 for index, own in enumerate(shape)]
-    return value.shape == expected and not shape.is_unknown_dim(axis) and _counts(value)
+    return value.shape == expected and not shape.is_unknown_dim(axis) and counts(value)
 
 
 def _are_places(indices: ir.Value, shape: ir.Shape) -> bool:
@@ -64,7 +64,7 @@ def _always(value: ir.Value) -> bool:
     if (truths := constant(value)) is not None:
         return bool(truths.all())
     if comparison := made_by(value, "GreaterOrEqual"):
-        return _counts(operands(comparison)[0]) and scalar(operands(comparison)[1]) == 0
+        return counts(operands(comparison)[0]) and scalar(operands(comparison)[1]) == 0
     both = made_by(value, "And")
     return both is not None and all(map(_always, operands(both)))
 

@@ -3,7 +3,7 @@
 A change to what one of them does needs a new version in tensoracle.runtime.graphs.rewrites, or old engines stay hits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -14,21 +14,33 @@ from tensoracle.convert.onnx.cutting import cut_at
 from tensoracle.convert.onnx.element_types import FLOAT, FLOATS, infer_types
 from tensoracle.convert.onnx.masks import clamp_masks
 from tensoracle.convert.onnx.precision import change_precision
+from tensoracle.convert.onnx.repairs import repair
 from tensoracle.convert.onnx.selection import select_nodes
 
 
-def rewrite(
+def prepare(
     model: ir.Model,
     *,
-    dtype: str | None = None,
-    keep_fp32: Sequence[str] = (),
-    accumulate: str | None = None,
     outputs: Sequence[str] = (),
-) -> None:
-    """Changes `model` as `from_onnx` describes. Raises ArgumentError for a name that the model lacks."""
+    origins: Mapping[str, str] | None = None,
+    may_round_doubles: bool = False,
+) -> bool:
+    """The first half of `rewrite`: it cuts and repairs. Returns whether there was anything to repair."""
     infer_types(model)
     if outputs:
         cut_at(model, outputs)
+    common.RemoveUnusedNodesPass()(model)
+    repaired = repair(model, origins or {}, may_round_doubles=may_round_doubles)
+    if repaired:
+        common.RemoveUnusedNodesPass()(model)
+        infer_types(model)
+    return repaired
+
+
+def set_precision(
+    model: ir.Model, *, dtype: str | None = None, keep_fp32: Sequence[str] = (), accumulate: str | None = None
+) -> None:
+    """The second half of `rewrite`."""
     if dtype or keep_fp32:
         kept, target = select_nodes(model, keep_fp32), FLOATS[dtype] if dtype else None
         if target not in (None, FLOAT):
@@ -38,3 +50,25 @@ def rewrite(
     if accumulate:
         accumulate_in_fp32(model)
     common.RemoveUnusedNodesPass()(model)
+
+
+def rewrite(
+    model: ir.Model,
+    *,
+    dtype: str | None = None,
+    keep_fp32: Sequence[str] = (),
+    accumulate: str | None = None,
+    outputs: Sequence[str] = (),
+    default_dtype: str | None = None,
+    origins: Mapping[str, str] | None = None,
+) -> bool:
+    """Changes `model` as `from_onnx` describes. Returns whether there was anything to repair.
+
+    `default_dtype` stands in for a `dtype` that the caller did not give, and unlike that does not allow rounding
+    float64. `origins` has the nodes' places in a module.
+
+    Raises ArgumentError for a name that the model lacks, and BuildError for what cannot be repaired.
+    """
+    repaired = prepare(model, outputs=outputs, origins=origins, may_round_doubles=dtype is not None)
+    set_precision(model, dtype=dtype or default_dtype, keep_fp32=keep_fp32, accumulate=accumulate)
+    return repaired

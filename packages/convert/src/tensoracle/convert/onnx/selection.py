@@ -12,14 +12,23 @@ from tensoracle.convert.onnx.origins import module_path
 from tensoracle.core import ArgumentError
 
 _log = logging.getLogger("tensoracle")
+_FORMER_NAMES = "tensoracle.former_names"
 
 
 def _names(node: ir.Node) -> list[str]:
-    """Its operator, its own name and its results', and the dotted path of each module around it."""
+    """Its operator, its own name and its results', the dotted path of each module around it, and what it inherited."""
     name = node.name or ""
     modules = name.split("/")[1:-1] if name.startswith("/") else module_path(node).split(".")
     paths = [".".join(modules[:count]) for count in range(1, len(modules) + 1)]
-    return list(filter(None, [node.op_type, name, *paths, *(value.name for value in node.outputs)]))
+    results = (value.name for value in node.outputs)
+    return list(filter(None, [node.op_type, name, *paths, *results, *node.meta.get(_FORMER_NAMES, ())]))
+
+
+def inherit_names(node: ir.Node, served: ir.Node) -> None:
+    """From now on, a pattern that names `served` as it is now selects both nodes."""
+    if _FORMER_NAMES not in served.meta:
+        served.meta[_FORMER_NAMES] = tuple(_names(served))
+    node.meta[_FORMER_NAMES] = served.meta[_FORMER_NAMES]
 
 
 def select_nodes(model: ir.Model, patterns: Sequence[str]) -> set[ir.Node]:

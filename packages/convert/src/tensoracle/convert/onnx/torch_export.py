@@ -215,7 +215,7 @@ def export_module(
             _name_axes(model, shapes, varying)
             origins, source = take_origins(model), model.clone()
             # PyTorch runs a 16-bit module's long sums in fp32 too.
-            rewrite(model, **{"dtype": half_type(model), **rewrites})
+            rewrite(model, default_dtype=half_type(model), origins=origins, **rewrites)
             # One that has stayed in fp32 has no fused kernel, and TensorRT-RTX's builder can crash on it.
             if not has_fp32_attention(model):
                 break

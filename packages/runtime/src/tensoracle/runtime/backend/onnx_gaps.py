@@ -98,15 +98,11 @@ def warn_of_doubles(names: Sequence[str]) -> str:
     )
 
 
-def warn_of_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[str]:
-    """A line for each way in which the engine's inputs and outputs may differ from what the model means."""
-    doubles = dict.fromkeys(port.name for port in (*inputs, *outputs) if port.dtype == "float64")
-    lines = [warn_of_doubles(list(doubles))] if doubles else []
-    if shapeless := [
-        repr(port.name) for port in inputs if not port.has_shape and port.dtype not in _NEAREST_TYPE
-    ]:
-        lines.append(
-            f"The model declares no shape for {', '.join(shapeless)}, and TensorRT takes such an input to be one "
-            "number. For a tensor, declare its axes in the model, with a name for each that varies."
-        )
-    return lines
+def warn_of_shapeless(inputs: Sequence[Port]) -> list[str]:
+    """A line if the model declares no shape for some of them."""
+    names = [repr(port.name) for port in inputs if not port.has_shape and port.dtype not in _NEAREST_TYPE]
+    line = (
+        f"The model declares no shape for {', '.join(names)}, and TensorRT takes such an input to be one number. "
+        "For a tensor, declare its axes in the model, with a name for each that varies."
+    )
+    return [line] if names else []

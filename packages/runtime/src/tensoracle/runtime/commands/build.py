@@ -75,15 +75,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("ONNX models")
     add_rewrites(group)
-    add = group.add_argument
-    add(
+    exclusive = group.add_mutually_exclusive_group().add_argument
+    exclusive(
         "--verify",
         **repeated,
         nargs="?",
         metavar="INPUTS",
-        help="check the engine against onnxruntime, on these saved inputs or on made-up ones; repeatable",
+        help="run the check now, if there is a GPU; on these saved inputs, in place of made-up ones; repeatable",
     )
-    add("--tolerance", type=float, metavar="ERROR", help="the relative error that --verify allows")
+    exclusive("--no-verify", action="store_true", help="do not check the engine against the model")
+    add = group.add_argument
+    add("--tolerance", type=float, metavar="ERROR", help="the relative error that the check allows")
     add(
         "--tune",
         action="store_true",
@@ -227,7 +229,8 @@ def execute(options: argparse.Namespace) -> Outcome:
         if key in EngineOptions.__annotations__ and value is not None
     }
     given["dims"] = parse_dims(options.dims)
-    given["verify"] = [_read(file) for file in options.verify if file] or bool(options.verify) or None
+    verify = [_read(file) for file in options.verify if file] or bool(options.verify) or None
+    given["verify"] = False if options.no_verify else verify
     try:
         with user_code(options.graph):
             entry = build_engine(

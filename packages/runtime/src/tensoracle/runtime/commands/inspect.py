@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from tensoracle.runtime.backend.onnx_gaps import (
     INT8_RECIPE,
     explain_operators,
     explain_types,
-    warn_of_ports,
+    warn_of_shapeless,
 )
+from tensoracle.runtime.backend.onnx_parser import parse_model
 from tensoracle.runtime.backend.shape_probe import ShapeProbe
 from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
 from tensoracle.runtime.graphs.dims import Axes, Bounds, axis_name, format_axes, terms_of
@@ -77,12 +79,32 @@ def _size_flags(axes: Axes, bounds: Mapping[str, Bounds], values: Mapping[str, i
     ]
 
 
+def _probe(graph: OnnxGraph, notes: list[str]) -> ShapeProbe:
+    """Without the converter, of the file as it is. Adds to `notes`."""
+    try:
+        return ShapeProbe(graph)
+    except BackendError as error:
+        if error.kind != "not_installed" or graph.rewrites.outputs:
+            raise
+        notes.append(str(error))
+        return ShapeProbe(lambda network: parse_model(network, graph.path, graph._source()))
+
+
+def _lacking(graph: OnnxGraph, nodes: Sequence[Node]) -> dict[str, list[Node]]:
+    """By operator, the nodes that the backend has no layer for, and that the repairs do not write in other ones."""
+    lacking = ShapeProbe.lacking(nodes)
+    if lacking:
+        with contextlib.suppress(BuildError, BackendError):
+            left = {node.op_type for node in graph._rewrite().model.graph.all_nodes()}
+            return {operator: own for operator, own in lacking.items() if operator in left}
+    return lacking
+
+
 def _suggest(path: str, outline: Outline, cut: list[str], notes: list[str]) -> list[str] | None:
     """The words of a `build` line, or None if TensorRT cannot import the model. Adds to `notes`."""
     axes = {port.name: port.axes for port in outline.inputs}
-    graph: OnnxGraph = from_onnx(path, outputs=cut or None)
     try:
-        probe = ShapeProbe(graph)
+        probe = _probe(from_onnx(path, outputs=cut or None), notes)
     except (BuildError, BackendError) as error:
         notes += str(error).splitlines()
         return None
@@ -107,7 +129,7 @@ def _described(port: Port) -> dict[str, Any]:
 def execute(options: argparse.Namespace) -> Outcome:
     graph, backend = from_onnx(options.model), active_backend()
     outline, nodes = read_model(graph.path, outline_of), read_model(graph.path, nodes_of)
-    lacking = ShapeProbe.lacking(nodes)
+    lacking = _lacking(graph, nodes)
     notes = explain_types(outline)
     needed = [node for node in needed_nodes(nodes, outline) if node.operator in lacking]
     cut = _cut_before(needed, nodes, outline) if needed else []
@@ -115,7 +137,7 @@ def execute(options: argparse.Namespace) -> Outcome:
     hopeless = notes or (needed and not cut) or INT8_RECIPE in ways
     words = None if hopeless else _suggest(options.model, outline, cut, notes)
     notes[:0] = [line for text in ways for line in text.splitlines()]
-    notes[:0] = warn_of_ports(outline.inputs, outline.outputs)
+    notes[:0] = warn_of_shapeless(outline.inputs)
 
     size = sum(file.stat().st_size for file in graph.graph_files)
     operators = collections.Counter(node.operator for node in nodes)

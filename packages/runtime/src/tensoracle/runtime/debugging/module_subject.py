@@ -23,7 +23,11 @@ class ModuleSubject(OnnxSubject):
         asked = opened._graph.rewrites.asked()
         exported = self._export(asked | {"accumulate": None})
         super().__init__(
-            exported.source, {"dtype": half_type(exported.source), **asked}, runner, exported.origins, form
+            exported.source,
+            {"default_dtype": half_type(exported.source), **asked},
+            runner,
+            exported.origins,
+            form,
         )
 
     def _export(self, rewrites: Mapping[str, Any]) -> Any:

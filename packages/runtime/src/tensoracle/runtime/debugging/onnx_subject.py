@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx import coarsest_type, reference_session, reform, rewrite, save_model
+from tensoracle.convert.onnx import coarsest_type, reference_session, reform, save_model
+from tensoracle.convert.onnx.checking.reference import widen
 from tensoracle.convert.onnx.element_types import BFLOAT16, FLOAT16, infer_types
 from tensoracle.convert.onnx.excerpts import add_gauges, excerpt, operands
 from tensoracle.convert.onnx.masks import clamp_masks
-from tensoracle.convert.onnx.reference import widen
+from tensoracle.convert.onnx.rewriting import prepare, set_precision
 from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.safetensors_writer import write_safetensors
 from tensoracle.runtime.debugging.flow import Flow, Node
-from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Gauge, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
+from tensoracle.runtime.graphs.formed import AS_WRITTEN
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.profiling.records import module_of
 
@@ -102,7 +104,9 @@ class OnnxSubject(Subject):
         self._rewrites, self._runner, self._form = dict(rewrites), runner, form
         self._accumulate = self._rewrites.pop("accumulate", None)
         # Cutting first leaves out the nodes that the engine does not have.
-        rewrite(model, outputs=self._rewrites.pop("outputs", ()))
+        outputs, default_dtype = self._rewrites.pop("outputs", ()), self._rewrites.pop("default_dtype", None)
+        prepare(model, outputs=outputs, origins=origins, may_round_doubles="dtype" in rewrites)
+        self._rewrites.setdefault("dtype", default_dtype)
         self._model = model
         self.flow = _flow_of(model, _names(model.graph.outputs), origins)
         self._rewritten = functools.lru_cache(2)(self._rewrite)
@@ -119,7 +123,7 @@ class OnnxSubject(Subject):
     def _rewrite(self, patterns: tuple[str, ...]) -> ir.Model:
         model: ir.Model = self._model.clone()
         nodes = list(model.graph)
-        rewrite(model, keep_fp32=patterns, **self._rewrites)
+        set_precision(model, keep_fp32=patterns, **self._rewrites)
         infer_types(model)
         self._narrow[patterns] = {
             ours

@@ -22,7 +22,8 @@ from tensoracle.runtime.debugging.errors import Measurement, has_nonfinite, meas
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
-from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Excerpt, Gauge, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Excerpt, Gauge, Subject
+from tensoracle.runtime.graphs.formed import AS_WRITTEN
 from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays, limits_of
 
 _log = logging.getLogger("tensoracle")

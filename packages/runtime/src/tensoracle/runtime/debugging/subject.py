@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.graphs.references import Arrays
 
-AS_WRITTEN = "as_written"
-
 
 class Candidate(Protocol):
     """An engine under test."""

@@ -16,11 +16,11 @@ from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.shape_probe import _empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
-from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
 from tensoracle.runtime.declaration import EngineOptions, Profile, Range
 from tensoracle.runtime.device_arrays import to_host
-from tensoracle.runtime.graphs.formed import DEFAULT_FORM, parse_tune
+from tensoracle.runtime.graphs.formed import AS_WRITTEN, DEFAULT_FORM, parse_tune
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx_model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx_verification import Verification
@@ -107,7 +107,7 @@ def _prepare_onnx(
         # It checks the shapes against the model's and the declared ones.
         with _in_debugs_words():
             Verification(inputs, outline, profiles or [{}])
-    cases = cases or [Verification(True, outline, profiles)._make_up()]
+    cases = cases or [Verification(True, outline, profiles).make_up()]
     return _onnx_subject(graph, profiles, parse_tune(options.get("tune")), engines), cases
 
 

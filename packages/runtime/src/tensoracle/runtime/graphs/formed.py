@@ -10,9 +10,9 @@ from tensoracle.core import ArgumentError
 from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.graphs.rewrites import converter
 
-DEFAULT_FORM = "default"
+DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
-FORMS = (DEFAULT_FORM, "as_written", "joined", "fp32_sums")
+FORMS = (DEFAULT_FORM, AS_WRITTEN, "joined", "fp32_sums")
 _VERSION = 5
 
 
@@ -32,6 +32,8 @@ class Rewritten:
     """After every rewrite but `accumulate`, whose casts would hide the patterns that a form looks for."""
     accumulate: str | None
     source: Source
+    is_repaired: bool = True
+    """False if it is known that the model needed no repair."""
 
     def _in_form(self, form: str) -> Any:
         model = self.model.clone()

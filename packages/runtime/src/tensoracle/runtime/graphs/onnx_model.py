@@ -1,5 +1,7 @@
 """An ONNX model as a graph."""
 
+import contextlib
+import json
 import logging
 import os
 import reprlib
@@ -7,27 +9,29 @@ import resource
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from tensoracle.core import ArgumentError, Weights
+from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.core.paths import PathLike, path_list
-from tensoracle.runtime.backend.onnx_gaps import warn_of_ports
+from tensoracle.runtime.backend.onnx_gaps import warn_of_shapeless
 from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.declaration import EngineOptions, Profile
 from tensoracle.runtime.graphs.dims import resolve_profiles
-from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten, identify_form
-from tensoracle.runtime.graphs.onnx_verification import Verification
+from tensoracle.runtime.graphs.formed import AS_WRITTEN, DEFAULT_FORM, Rewritten, identify_form
+from tensoracle.runtime.graphs.onnx_verification import Session, Verification
 from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.graphs.references import References, identify_check
+from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, References, identify_check
 from tensoracle.runtime.graphs.rewrites import AUTO, Rewrites, converter
 from tensoracle.runtime.onnx_files import OnnxError, model_files, read_model
 from tensoracle.runtime.onnx_outline import Outline, is_placeholder, outline_of
 
 _log = logging.getLogger("tensoracle")
 _SPARE_DESCRIPTORS = 512
+# The noise that finds near ties, as a share of the check's limit. A sound engine's own error is about a tenth of it.
+_JITTER_SHARE = 1 / 3
 _TAKES = "the name of an ONNX file, a ModelProto or torch's ONNXProgram"
 
 
@@ -65,13 +69,19 @@ class OnnxGraph:
         return self.graph_files[0]
 
     def __call__(self, network: Any, weights: object = None) -> Any:
-        """Adds the model to `network`, and returns the parser, which owns the weights.
+        """Adds the repaired model to `network`, and returns the parser, which owns the weights.
 
         The network of `open_engine` keeps the parser alive. With one of your own, keep it until the build ends.
         """
+        return self._add_to(network, self._rewrite())[0]
+
+    def _add_to(self, network: Any, rewritten: Rewritten) -> tuple[Any, Mapping[str, object]]:
+        """Returns the parser, and what `Graph.define` returns."""
         if self.rewrites.asked():
-            return self._rewrite().add_to(network, DEFAULT_FORM)[0]
-        return parse_model(network, self.path, self._source())
+            return rewritten.add_to(network, DEFAULT_FORM)
+        if rewritten.is_repaired:
+            return rewritten.add_to(network, AS_WRITTEN)
+        return parse_model(network, self.path, rewritten.source), {}
 
     def _source(self) -> Source:
         # Otherwise the engine would hold data that is not in its identity.
@@ -85,10 +95,10 @@ class OnnxGraph:
 
     def _rewrite(self) -> Rewritten:
         source, asked = self._source(), self.rewrites.asked()
-        convert = converter(f"from_onnx's {next(iter(asked))}=" if asked else "tune=", "onnx")
+        convert = converter("building an engine from an ONNX model", "onnx")
         model = convert.load_model(self.path)
-        convert.rewrite(model, **asked | {"accumulate": None})
-        return Rewritten(model, self.rewrites.accumulate, source)
+        is_repaired = convert.rewrite(model, origins=self._origins, **asked | {"accumulate": None})
+        return Rewritten(model, self.rewrites.accumulate, source, is_repaired)
 
 
 class OpenedOnnx(Graph):
@@ -99,8 +109,7 @@ class OpenedOnnx(Graph):
         self._graph, self.graph_version, self.graph_files = graph, graph.graph_version, graph.graph_files
         self._outline = outline = read_model(graph.path, outline_of)
         self._outputs = graph.rewrites.outputs or tuple(port.name for port in outline.outputs)
-        kept = [port for port in outline.outputs if port.name in self._outputs]
-        for line in warn_of_ports(outline.inputs, kept):
+        for line in warn_of_shapeless(outline.inputs):
             _log.warning("%s", line)
 
         own_names = {self.network_name(port.name): port.name for port in outline.inputs}
@@ -115,18 +124,24 @@ class OpenedOnnx(Graph):
             for profile in self._own_profiles
         ]
         verify = options.get("verify")
-        if AUTO in graph.rewrites.keep_fp32 or self.tune is True:
-            if verify is False:
-                option = "tune=True" if self.tune is True else "keep_fp32='auto'"
-                raise ArgumentError(f"{option} acts when the check fails, so it cannot have verify=False")
-            verify = True if verify is None else verify
-        self._verification = None
-        if verify is not None and verify is not False:
-            self._verification = Verification(verify, outline, self._own_profiles)
-        elif self.limits:
+        if verify is False and (AUTO in graph.rewrites.keep_fp32 or self.tune is True):
+            option = "tune=True" if self.tune is True else "keep_fp32='auto'"
+            raise ArgumentError(f"{option} acts when the check fails, so it cannot have verify=False")
+        if verify is False and self.limits:
             raise ArgumentError(
-                "tolerance is the limit of verify's check; give verify=True, or inputs to verify on"
+                "tolerance is the limit of the check, which verify=False turns off; give one of them"
             )
+        self.verification = (
+            None if verify is False else Verification(verify, outline, self._own_profiles, self.network_name)
+        )
+        self._asks_for_check = bool(
+            (verify is not None and verify is not False)
+            or self.limits
+            or self.tune is True
+            or AUTO in graph.rewrites.keep_fp32
+        )
+        self._has_own_version = options.get("graph_version") is not None
+        self._has_samples = bool(options.get("samples"))
         self._precision: str | None = None
 
     def network_name(self, input_name: str) -> str:
@@ -137,14 +152,30 @@ class OpenedOnnx(Graph):
         return f"__{input_name}" if passed_through else input_name
 
     def identify(self) -> Mapping[str, object]:
-        facts = self._graph.rewrites.identify()
-        if facts or self.tune:
+        facts = self._graph.rewrites.identify(has_own_version=self._has_own_version)
+        if self._graph.rewrites.declared() or self.tune:
             facts |= identify_form(self.tune)
         if _ties_placeholders(self._outline, self._own_profiles):
             facts["unnamed_axes"] = "independent"
-        if self._verification:
-            facts |= {"verify": self._verification.identify()} | identify_check(self.limits)
+        if self.verification and not self._check_is_outside_key():
+            facts |= {"verify": self.verification.identify()} | identify_check(self.limits)
         return facts
+
+    def _check_is_outside_key(self) -> bool:
+        """With the caller's own `graph_version`, an entry from before the check was the default stays a hit."""
+        return self._has_own_version and not self._asks_for_check
+
+    def notes(self) -> Mapping[str, object]:
+        return {
+            **super().notes(),
+            **({"verify": bool(self.verification)} if self._check_is_outside_key() else {}),
+        }
+
+    def disowns(self, entry: _native.Entry) -> str | None:
+        if not self._check_is_outside_key():
+            return None
+        verify = json.loads(entry.describe())["build"].get("notes", {}).get("verify")
+        return None if verify in (None, bool(self.verification)) else f"it was built with verify={verify}"
 
     def _rewrite(self) -> Rewritten:
         rewritten = self._graph._rewrite()
@@ -152,23 +183,37 @@ class OpenedOnnx(Graph):
         return rewritten
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        if self.tune or self._graph.rewrites.asked():
+        if self.tune:
             return self._define_rewritten(network)
-        self._graph(network)
-        return {}
+        return self._graph._add_to(network, self._rewrite())[1]
 
-    def references(self) -> References | None:
-        if self._verification is None:
-            return None
-        convert = converter("verify=", "onnx")
-        converter("verify=", "onnx", "onnxruntime")
+    @contextlib.contextmanager
+    def source(self) -> Iterator[Session]:
+        """The model's own answers, for `verification`. Raises BuildError, or BackendError without the `onnx` extra."""
+        convert = converter("checking an ONNX model's engine", "onnx")
+        converter("checking an ONNX model's engine", "onnx", "onnxruntime")
+        jitter = DEFAULT_LIMITS[self.precision()] * _JITTER_SHARE
         model = convert.load_model(self._graph.path)
         if self._graph.rewrites.outputs:
             convert.cut_at(model, self._outputs)
-        precision = self._precision or convert.coarsest_type(model)
-        with convert.reference_session(model) as run:
-            samples = self._verification.answers(run, self.network_name)
-        return References(samples, "the model in onnxruntime", precision)
+        with convert.reference_session(model, jitter) as session:
+            yield session
+
+    def precision(self) -> str:
+        """The coarsest type that the engine computes in."""
+        return self._precision or self._rewrite().precision()
+
+    def references(self) -> References | None:
+        if self.verification is None:
+            return None
+        try:
+            with self.source() as run:
+                return References(self.verification.answers(run), run.source, self.precision())
+        except BuildError as error:
+            if error.kind != "reference" or self._asks_for_check or not self._has_samples:
+                raise
+            _log.info("the engine is checked on its samples alone, since %s", error)
+            return None
 
 
 class _OwnedFolder:
@@ -215,10 +260,14 @@ def from_onnx(
 
     `dtype` is "float16" or "bfloat16" to compute in; inputs and outputs keep their types. `keep_fp32` exempts
     operator types, and nodes by pattern; "auto" finds them if the check fails. `accumulate="float32"` sums matrix
-    products in fp32. `outputs` names the tensors to cut the graph at. These need the `onnx` extra on a miss.
+    products in fp32. `outputs` names the tensors to cut the graph at.
+
+    A miss needs the `onnx` extra: it repairs what TensorRT would get wrong, and stores the model's own answers to check
+    the engine against, unless the open has `verify=False`.
 
     Raises MissingFileError, or OnnxError for a file that is no whole model or whose external data is outside its
-    folder. A node that TensorRT cannot import raises BuildError when the engine is built.
+    folder. A node that TensorRT cannot import, a random draw, or float64 work with no `dtype` raises BuildError when
+    the engine is built.
     """
     rewrites = Rewrites.parse(dtype, keep_fp32, accumulate, outputs)
     if type(path).__name__ in ("ModelProto", "ONNXProgram"):

@@ -10,6 +10,8 @@ from tensoracle.core import ArgumentError, BackendError
 
 # Raise a rewrite's version when it would make another network of the same model.
 _VERSIONS = {"dtype": 3, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
+# The same for the repairs, which every model gets.
+_REPAIRS_VERSION = 1
 AUTO = "auto"
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
@@ -64,13 +66,15 @@ class Rewrites:
         )
 
     def asked(self) -> dict[str, Any]:
-        """The keywords of the converter's `rewrite`. Empty if the model stays as it is."""
+        """The keywords of the converter's `rewrite`. Empty if the model is only repaired."""
         kept = (*(pattern for pattern in self.keep_fp32 if pattern != AUTO), *self.found)
-        return {name: value for name, value in (self._declared() | {"keep_fp32": kept}).items() if value}
+        return {name: value for name, value in (self.declared() | {"keep_fp32": kept}).items() if value}
 
-    def _declared(self) -> dict[str, Any]:
+    def declared(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value and name != "found"}
 
-    def identify(self) -> dict[str, object]:
-        asked = self._declared()
-        return asked | {"rewrite_versions": {name: _VERSIONS[name] for name in asked}} if asked else {}
+    def identify(self, *, has_own_version: bool = False) -> dict[str, object]:
+        """With the caller's own `graph_version`, an entry from before the repairs stays a hit."""
+        asked = self.declared()
+        versions = {"rewrite_versions": {name: _VERSIONS[name] for name in asked}} if asked else {}
+        return asked | versions | ({} if has_own_version else {"repairs_version": _REPAIRS_VERSION})

@@ -13,10 +13,10 @@ from tensoracle.runtime import (
     EngineOptions,
     active_backend,
     build_engine,
-    from_onnx,
     load_engine,
     open_engine,
 )
+from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.backend.plugin_registry import holds_plugins
 from tensoracle.runtime.commands.self_test.cases import Case, all_cases
 from tensoracle.runtime.engine import Engine
@@ -28,13 +28,18 @@ _CALLS = 6
 
 def _declare(case: Case, folder: Path, settings: EngineOptions) -> tuple[Any, EngineOptions]:
     def function(network: Any, weights: Weights) -> None:
-        assert callable(case.graph)
-        case.graph(network, weights)
+        # The parser alone, since `from_onnx` needs the `onnx` extra, which the self-test does not.
+        if isinstance(case.graph, Path):
+            parse_model(network, case.graph, Source(case.graph.name, case.graph, {}))
+        else:
+            case.graph(network, weights)
 
     options = settings | {"inputs": case.inputs, "cache_dir": folder, "cache_layers": [], "remote": False}
     if case.weights:
         options["weights"] = folder / "weights.safetensors"
-    return from_onnx(case.graph) if isinstance(case.graph, Path) else function, options
+    if isinstance(case.graph, Path):
+        options["graph_version"], options["graph_files"] = "1", [case.graph]
+    return function, options
 
 
 def build(case: Case, folder: Path, settings: EngineOptions) -> dict[str, Any]:

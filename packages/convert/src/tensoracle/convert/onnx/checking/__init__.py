@@ -1,0 +1,1 @@
+"""What an engine is checked against: a model's own answers, and inputs that it accepts."""

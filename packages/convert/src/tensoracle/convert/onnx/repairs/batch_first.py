@@ -1,0 +1,39 @@
+"""LSTM<layout=1>(x, ...) -> Transpose(LSTM<layout=0>(Transpose(x), ...)), and likewise RNN and GRU.
+
+TensorRT's parser ignores `layout`, and so takes the batch for the sequence.
+"""
+
+import onnx_ir as ir
+
+from tensoracle.convert.onnx.editing import Editor
+from tensoracle.convert.onnx.inserting import Inserter
+from tensoracle.convert.onnx.matching import all_nodes_of
+
+RECURRENT = ("RNN", "GRU", "LSTM")
+# The sequence, and the first hidden and cell states.
+_BATCHED_OPERANDS = (0, 5, 6)
+_SWAP = [1, 0, 2]
+# From (step, direction, batch, hidden) to (batch, step, direction, hidden).
+_BATCH_TO_FRONT = [2, 0, 1, 3]
+
+
+def _swapped(new: Inserter, value: ir.Value) -> ir.Value:
+    result = new("Transpose", value, perm=_SWAP)
+    result.shape = value.shape and ir.Shape([value.shape[axis] for axis in _SWAP])
+    return result
+
+
+def put_steps_first(model: ir.Model) -> bool:
+    nodes = [node for node in all_nodes_of(model, *RECURRENT) if node.attributes.get_int("layout", 0)]
+    if not nodes:
+        return False
+    editor = Editor(model)
+    for node in nodes:
+        new = Inserter(editor, node)
+        given = [
+            _swapped(new, value) if value and index in _BATCHED_OPERANDS else value
+            for index, value in enumerate(node.inputs)
+        ]
+        steps, *states = new.repeat(given, layout=0)
+        new.replace([new("Transpose", steps, perm=_BATCH_TO_FRONT), *(_swapped(new, one) for one in states)])
+    return True
