@@ -75,10 +75,10 @@ def test_runtime(alone):
 
 def test_a_rewritten_and_checked_model_is_a_hit_with_the_runtime_alone(alone, tmp_path):
     path = scaling(tmp_path / "m.onnx")
-    build_engine(from_onnx(path, dtype="float16"), name="m", verify=True)
-    assert (
-        "hit" in alone("runtime", RTX, "[rtx]").run("tensoracle", "build", path, "--fp16", "--verify").split()
-    )
+    build_engine(from_onnx(path, dtype="float16"), name="m")
+    environment = alone("runtime", RTX, "[rtx]")
+    assert "hit" in environment.run("tensoracle", "build", path, "--fp16").split()
+    assert "install tensoracle-runtime[onnx]" in environment.run("tensoracle", "inspect", path)
 
 
 def test_runtime_from_a_git_url_finds_its_core_there(uv, tmp_path):

@@ -41,7 +41,7 @@ def in_fp16(tmp_path, plants=None, keep=None, **shape):
 def lower_for_upper(model):
     for node in model.graph.node:
         if node.op_type == "Trilu":
-            node.attribute.append(onnx.helper.make_attribute("upper", 0))
+            node.attribute[0].i = 0
 
 
 def test_a_sound_model_is_sound_although_its_mask_is_beyond_fp16(engines, tmp_path):

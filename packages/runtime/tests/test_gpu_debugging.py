@@ -46,7 +46,9 @@ def test_a_sound_model_is_sound(architecture):
 
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
-def test_triu_pos_in_a_larger_model_is_tensorrts_fault(tmp_path, dtype):
+def test_triu_pos_in_a_larger_model_is_tensorrts_fault(tmp_path, monkeypatch, dtype):
+    # Without its repair, the parser takes the lower triangle.
+    monkeypatch.setattr("tensoracle.convert.onnx.repairs.name_triangles", lambda _: False)
     found = debug(
         from_onnx(residual(tmp_path / "m.onnx", {6: "triu"}), dtype=dtype), X | TRIU, fault_dir=tmp_path
     )

@@ -244,7 +244,7 @@ def test_a_file_for_each_tensor_may_pass_the_limit_on_open_files(tmp_path, run_p
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         print(build_engine(from_onnx(model), name="m").built, "onnx" in sys.modules)
     """
-    assert run_python(code, model=str(model))[0] == "True False"
+    assert [run_python(code, model=str(model))[0] for _ in range(2)] == ["True True", "False False"]
 
 
 @pytest.mark.network

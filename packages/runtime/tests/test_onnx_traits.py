@@ -77,8 +77,8 @@ def test_axes_with_a_placeholder_for_a_name_are_independent(tmp_path, name):
         None,
     )
     # Only the engines that were wrong get another key.
-    assert ("model" in entry.identity) == bool(name)
-    assert "model" not in build_engine(graph, name="m", inputs={"x": (1, 3, 4, 4)}).identity
+    assert ("unnamed_axes" in entry.identity["model"]) == bool(name)
+    assert "unnamed_axes" not in build_engine(graph, name="m", inputs={"x": (1, 3, 4, 4)}).identity["model"]
 
 
 @pytest.mark.gpu
@@ -111,21 +111,6 @@ def test_an_operator_that_the_backend_lacks_is_named_with_its_node_and_the_ways_
 def test_such_an_operator_does_no_harm_if_no_output_needs_it(tmp_path):
     text = DETECTOR.replace("int64[n,3] keep", "float[1,20,4] boxes")
     assert build_engine(from_onnx(written(tmp_path / "m.onnx", text, most=np.array([10]))), name="m").built
-
-
-def test_each_float64_input_and_output_is_named_in_a_warning(tmp_path, caplog):
-    path = written(
-        tmp_path / "m.onnx",
-        "g (double[3] t) => (double[3] dt) { dt = Sub(t, start) }",
-        start=np.array([1.7e9]),
-    )
-    for _ in range(2):
-        caplog.clear()
-        build_engine(from_onnx(path), name="m")
-        assert any(
-            level == logging.WARNING and "no float64, so 't', 'dt' are float32" in text
-            for _, level, text in caplog.record_tuples
-        )
 
 
 @pytest.mark.parametrize(("shape", "warned"), [("[]", True), ("", False), ("[1]", False)])

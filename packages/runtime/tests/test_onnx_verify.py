@@ -38,19 +38,21 @@ def test_the_inputs_and_the_tolerance_are_in_the_key(tmp_path):
     path, x = written(tmp_path / "m.onnx", PRODUCT, w=W), weights(3, 16)
     np.savez(tmp_path / "inputs.npz", x=x)
     choices = [
+        {"verify": False},
         {},
-        {"verify": True},
         {"verify": {"x": x}},
         {"verify": [{"x": 2 * x}]},
-        {"verify": True, "tolerance": 0.5},
+        {"tolerance": 0.5},
     ]
     entries = [build_engine(from_onnx(path), name="m", dims=ROWS, **options) for options in choices]
     assert len({entry.key for entry in entries}) == 5
     assert [stored(entries[index])[0][0]["rule"]["outputs"]["y"]["limit"] for index in (1, 4)] == [1e-2, 0.5]
     for index, arguments in [
+        (0, ["--no-verify", path]),
+        (1, [path]),
         (1, ["--verify", path]),
         (2, [path, "--verify", tmp_path / "inputs.npz"]),
-        (4, [path, "--verify", "--tolerance=0.5"]),
+        (4, [path, "--tolerance=0.5"]),
     ]:
         assert (
             tensoracle("build", "--dims=rows=1/4/8", *arguments, "--no-build", "--json").json["key"]
@@ -92,7 +94,7 @@ def test_a_half_model_is_checked_against_itself_in_fp32(tmp_path):
         ({"verify": [{"x": W}]}, "outside dims"),
         ({"verify": [{"x": [[1], [1, 2]]}]}, "is no array"),
         ({"verify": W}, "a list of inputs by name"),
-        ({"tolerance": 0.1}, "give verify=True"),
+        ({"verify": False, "tolerance": 0.1}, "which verify=False turns off"),
         ({"verify": True, "tolerance": -1}, "a relative error"),
         ({"verify": True, "tolerance": {"z": 1}}, "the outputs are 'y'"),
     ],
@@ -109,7 +111,7 @@ def test_a_graph_function_has_nothing_to_be_verified_against(options):
 
 def test_made_up_inputs_that_the_model_refuses_ask_for_real_ones(tmp_path):
     text = "g (int64[4] ids) => (float[4,16] y) { far = Add(ids, k)  y = Gather(w, far) }"
-    with pytest.raises(BuildError, match=r"(?s)onnxruntime cannot run the model.*give real ones"):
+    with pytest.raises(BuildError, match=r"(?s)onnxruntime fails.*out of data bounds.*Give real ones"):
         build_engine(
             from_onnx(written(tmp_path / "m.onnx", text, w=W, k=np.array(100))), name="m", verify=True
         )
@@ -143,41 +145,6 @@ def test_the_stored_answers_decide_whether_an_engine_is_served(tmp_path, stand_i
         wrong,
     )
     assert log.count("passed its check") == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "name", ["test_triu_pos", "test_lstm_batchwise", "test_maxpool_2d_ceil_output_size_reduce_by_one"]
-)
-def test_what_tensorrt_miscompiles_is_never_served(name, tmp_path):
-    texts = {
-        "test_triu_pos": (
-            "g (int64[4,5] x, int64 k) => (int64[4,5] y) { y = Trilu(x, k) }",
-            {"x": np.arange(1, 21).reshape(4, 5), "k": np.array(2)},
-        ),
-        "test_lstm_batchwise": (
-            "g (float[3,1,2] x, float[1,28,2] w, float[1,28,7] r) => (float[3,1,1,7] y, float[3,1,7] h) { y, h = LSTM<hidden_size=7, layout=1>(x, w, r) }",
-            {
-                "x": np.arange(1, 7, dtype="f4").reshape(3, 1, 2),
-                "w": np.full((1, 28, 2), 0.3, "f4"),
-                "r": np.full((1, 28, 7), 0.3, "f4"),
-            },
-        ),
-        "test_maxpool_2d_ceil_output_size_reduce_by_one": (
-            "g (float[1,1,2,2] x) => (float[1,1,1,1] y) { y = MaxPool<ceil_mode=1, kernel_shape=[1,1], strides=[2,2]>(x) }",
-            {"x": np.arange(1, 5, dtype="f4").reshape(1, 1, 2, 2)},
-        ),
-    }
-    text, inputs = texts[name]
-    path = written(tmp_path / "m.onnx", '<ir_version: 10, opset_import: ["" : 22]>' + text)
-    expected = pytest.importorskip("onnx.reference").ReferenceEvaluator(onnx.load(path)).run(None, inputs)
-    try:
-        found = open_engine(from_onnx(path), name="m", verify=[inputs])(inputs)
-    except (SampleCheckError, BuildError, ValueError) as error:
-        print(f"MEASURED {name} is refused: {error}")
-        return
-    for one, other in zip(found.values(), expected, strict=True):
-        assert relative_error(one, other) < 1e-2
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 """Pool<ceil_mode=1>(x) -> Slice(Pool<ceil_mode=1>(x)), to the windows that start before the end of x.
 
 ONNX drops a last window that would start in the padding, and TensorRT keeps it. That window may also reach past the
-padding, and no average counts those places:
+padding. An average does not count those places in onnxruntime or PyTorch, so the padding is made explicit:
 
     AveragePool<ceil_mode=1, count_include_pad=1, pads>(x)  ->  AveragePool<ceil_mode=1>(Pad(x, pads))
 """

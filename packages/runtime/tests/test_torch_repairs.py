@@ -1,0 +1,99 @@
+"""The repairs, as a PyTorch module meets them."""
+
+import numpy as np
+import pytest
+from torch_models import TEXT_AXES, make_case, torch
+
+from tensoracle.convert.onnx import reference_session, reform
+from tensoracle.core import BuildError
+from tensoracle.runtime import compile_module, from_torch
+from tensoracle.runtime.graphs.torch_opening import OpenedModule
+
+nn = torch.nn
+IDS = torch.tensor([[1, 2], [3, 4], [5, 6]])
+BAD_IDS = torch.tensor([[1, 2], [3, -1], [10, 6]])
+SIZES = {"axes": TEXT_AXES, "dims": {"batch": (1, 3, 8), "length": (1, 2, 8)}}
+
+
+def rewritten(module, example, dims=None, **keywords):
+    opened = OpenedModule(from_torch(module.eval(), example, **keywords), {"name": "m", "dims": dims})
+    opened.identify()
+    return opened.rewritten().model
+
+
+def answer(model, **inputs):
+    with reference_session(model) as run:
+        return list(run({name: tensor.numpy() for name, tensor in inputs.items()}).values())
+
+
+class Lookups(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.gru = nn.Embedding(10, 4), nn.GRU(4, 4, batch_first=True)
+        self.table = nn.Parameter(torch.randn(10, 4))
+
+    def forward(self, ids):
+        steps = self.gru(self.embedding(ids))[0]
+        return steps[torch.arange(ids.shape[0]), steps[..., 0].argmax(1)], self.table[ids].amax(1)
+
+
+def assert_only_bad_rows_are_nan(module, found):
+    """An embedding rejects a negative id, and `table[ids]` counts it from the end."""
+    with torch.no_grad():
+        first, second = module(BAD_IDS % 10)
+    first[1:], second[2:] = torch.nan, torch.nan
+    for one, expected in zip(found, (first, second), strict=True):
+        np.testing.assert_allclose(one, expected, atol=5e-3)
+
+
+def test_an_id_that_pytorch_rejects_gives_nan_in_its_row():
+    module = Lookups()
+    assert_only_bad_rows_are_nan(module, answer(rewritten(module, IDS, **SIZES), ids=BAD_IDS))
+
+
+@pytest.mark.gpu
+def test_an_id_that_pytorch_rejects_gives_nan_in_its_row_on_the_gpu():
+    module = Lookups().eval()
+    assert_only_bad_rows_are_nan(module, [one.cpu() for one in compile_module(module, IDS, **SIZES)(BAD_IDS)])
+
+
+def test_bert_keeps_its_faster_forms_and_its_other_rows():
+    case = make_case("bert", small=True)
+    inputs = case.make_inputs(4, 32)
+    model = rewritten(case.module, inputs, dtype="float16", **case.options)
+    reform(model, "default")
+    operators = [node.op_type for node in model.graph]
+    assert {"Attention", "GatherND"}.isdisjoint(operators)
+    # The looked-up rows, and the pooled output. The hidden states get their NaN for free.
+    assert sum(node.op_type == "Where" and "nan" in str(node) for node in model.graph) == 2
+    inputs["input_ids"][2, 5] = 100
+    for output in answer(model, **inputs):
+        assert np.isnan(output.reshape(4, -1)).any(1).tolist() == [False, False, True, False]
+
+
+class Sampler(nn.Module):
+    def forward(self, logits):
+        return (logits - torch.rand_like(logits).log().neg().log()).argmax(-1)
+
+
+def test_a_draw_is_refused_with_its_line_although_the_example_hides_it():
+    with pytest.raises(BuildError, match=r"test_torch_repairs.py:\d+.*rand_like") as caught:
+        rewritten(Sampler(), torch.tensor([[0.0, 90]]))
+    assert caught.value.kind == "random"
+
+
+class Age(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2).half()
+
+    def forward(self, now):
+        return self.layer((now.double() - 1.79e9).to(self.layer.weight.dtype))
+
+
+def test_float64_is_refused_with_its_line_and_a_half_modules_own_type_is_no_leave():
+    now = IDS + 1_790_000_000
+    with pytest.raises(BuildError, match=r"the Sub in .*test_torch_repairs.py:\d+.*now.double") as caught:
+        rewritten(Age(), now)
+    assert caught.value.kind == "float64"
+    assert "DOUBLE" not in str(rewritten(Age(), now, dtype="float16"))
