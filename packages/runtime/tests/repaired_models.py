@@ -57,7 +57,9 @@ def noise(*shape, seed=0):
 def by_evaluator(case):
     """For what onnxruntime lacks."""
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {case.opset}]>' + case.text)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in case.constants.items())
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(array, name) for name, array in case.constants.items()
+    )
     case.expected = ReferenceEvaluator(model).run(None, case.inputs)
     return case
 
@@ -72,10 +74,16 @@ def attention(operands="", attributes="", declared="", opset=23, **inputs):
 def gru(steps, attributes="", rest="", opset=19, batch=3, **inputs):
     """`steps` is a number, or None for a length that varies."""
     count = 2 if "bidirectional" in attributes else 1
-    declared = ", int32[b] lengths" * ("lengths" in inputs) + f", float[{count},b,5] first" * ("first" in inputs)
+    declared = ", int32[b] lengths" * ("lengths" in inputs) + f", float[{count},b,5] first" * (
+        "first" in inputs
+    )
     text = f"""g (float[{steps or "t"},b,4] x{declared}) => (float[?,{count},b,5] y, float[{count},b,5] h) {{
         y, h = GRU<hidden_size=5{attributes}>(x, w, r, bias{rest}) }}"""
-    constants = {"w": noise(count, 15, 4) / 2, "r": noise(count, 15, 5, seed=1) / 2, "bias": noise(count, 30, seed=2)}
+    constants = {
+        "w": noise(count, 15, 4) / 2,
+        "r": noise(count, 15, 5, seed=1) / 2,
+        "bias": noise(count, 30, seed=2),
+    }
     dims = BATCH | ({} if steps else {"t": (1, 8, 16)})
     return Case(text, {"x": noise(steps or 11, batch, 4), **inputs}, constants, dims=dims, opset=opset)
 
@@ -83,7 +91,12 @@ def gru(steps, attributes="", rest="", opset=19, batch=3, **inputs):
 def batch_first(operator, gates):
     text = f"""g (float[b,4,2] x, float[b,1,5] first) => (float[b,4,1,5] y, float[b,1,5] h) {{
         y, h = {operator}<hidden_size=5, layout=1>(x, w, r, "", "", first) }}"""
-    case = Case(text, {"x": noise(3, 4, 2), "first": noise(3, 1, 5)}, {"w": noise(1, 5 * gates, 2), "r": noise(1, 5 * gates, 5) / 2}, dims=BATCH)
+    case = Case(
+        text,
+        {"x": noise(3, 4, 2), "first": noise(3, 1, 5)},
+        {"w": noise(1, 5 * gates, 2), "r": noise(1, 5 * gates, 5) / 2},
+        dims=BATCH,
+    )
     # onnxruntime has only the other layout.
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 19]>
         g (float[4,3,2] x, float[1,3,5] first, float[1,?,2] w, float[1,?,5] r) => (float[?,?,?,?] y, float[?,?,?] h) {{
@@ -111,19 +124,27 @@ OPERATORS = {
         expected=[np.triu(SQUARE, 2)],
     ),
     "a query that sees no key": attention(", m", declared=", bool[b,1,4,6] m", m=SEES),
-    "an infinite mask": attention(", m", declared=", float[b,1,4,6] m", m=np.where(SEES, noise(3, 1, 4, 6), -np.inf).astype("f4")),
+    "an infinite mask": attention(
+        ", m", declared=", float[b,1,4,6] m", m=np.where(SEES, noise(3, 1, 4, 6), -np.inf).astype("f4")
+    ),
     "a causal flag and a mask": attention(", m", "<is_causal=1>", ", bool[b,1,4,6] m", m=SEES),
     "a short mask": attention(", m", declared=", bool[b,1,4,5] m", opset=24, m=SEES[..., :5]),
     "padded keys": attention(', "", "", "", n', "<is_causal=1>", ", int64[b] n", 24, n=np.array([6, 2, 5])),
     "a batch-first LSTM": batch_first("LSTM", 4),
     "a batch-first RNN": batch_first("RNN", 1),
-    "a maximum in ceil mode": pooling("MaxPool<ceil_mode=1, kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]>", 5, 6),
+    "a maximum in ceil mode": pooling(
+        "MaxPool<ceil_mode=1, kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1]>", 5, 6
+    ),
     "an average in ceil mode": pooling(
-        "AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[3,3], strides=[3,3], pads=[1,1,1,1]>", 5, 6
+        "AveragePool<ceil_mode=1, count_include_pad=1, kernel_shape=[3,3], strides=[3,3], pads=[1,1,1,1]>",
+        5,
+        6,
     ),
 }
 if "left_window_size" in onnx.defs.get_schema("Attention").attributes:
-    OPERATORS["a window of no width"] = attention(attributes="<left_window_size=0, right_window_size=1>", opset=25)
+    OPERATORS["a window of no width"] = attention(
+        attributes="<left_window_size=0, right_window_size=1>", opset=25
+    )
 if "mode" in onnx.defs.get_schema("SpaceToDepth").attributes:
     OPERATORS["space to depth by channel"] = by_evaluator(
         Case(
@@ -175,7 +196,12 @@ def looping(ids, expected):
     text = """g (int64[3] ids) => (float[4] y) {
         y = Loop(three, yes, zeros) <body = body (int64 turn, bool go, float[4] total) => (bool on, float[4] more) {
             on = Identity(go)  id = Gather(ids, turn)  row = Gather(table, id)  more = Add(total, row) }> }"""
-    return Case(text, {"ids": np.array(ids)}, {"table": TABLE, "three": np.array(3), "yes": True, "zeros": np.zeros(4, "f4")}, [expected])
+    return Case(
+        text,
+        {"ids": np.array(ids)},
+        {"table": TABLE, "three": np.array(3), "yes": True, "zeros": np.zeros(4, "f4")},
+        [expected],
+    )
 
 
 def positions(length, expected):
@@ -187,9 +213,15 @@ def positions(length, expected):
 
 BAD_INDICES = {
     "an embedding": after_lookup("float[b,2,4]", "y = MatMul(e, w)", ROWS @ noise(4, 4), w=noise(4, 4)),
-    "behind a maximum": after_lookup("float[b,2,4]", "y = Max(e, zero)", with_bad_rows(ROWS.clip(0)), zero=np.float32(0)),
-    "behind a pick": after_lookup("float[b,4]", "y = Gather<axis=1>(e, first)", with_bad_rows(ROWS[:, 0]), first=np.array(0)),
-    "behind an argmax": after_lookup("int64[b,2]", "y = ArgMax<axis=2, keepdims=0>(e)", with_bad_rows(ROWS.argmax(2), LEAST)),
+    "behind a maximum": after_lookup(
+        "float[b,2,4]", "y = Max(e, zero)", with_bad_rows(ROWS.clip(0)), zero=np.float32(0)
+    ),
+    "behind a pick": after_lookup(
+        "float[b,4]", "y = Gather<axis=1>(e, first)", with_bad_rows(ROWS[:, 0]), first=np.array(0)
+    ),
+    "behind an argmax": after_lookup(
+        "int64[b,2]", "y = ArgMax<axis=2, keepdims=0>(e)", with_bad_rows(ROWS.argmax(2), LEAST)
+    ),
     "behind steps that come first": after_lookup(
         "float[b,4]",
         "t = Transpose<perm=[1,0,2]>(e)  y = ReduceMax<keepdims=0>(t, steps)",
@@ -206,8 +238,12 @@ BAD_INDICES = {
         [np.int32([7, -(2**31), -(2**31)])],
         BATCH,
     ),
-    "elements": indexing("y = GatherElements<axis=1>(x, i)", with_bad_rows(np.take_along_axis(X, IDS % 10, 1), rows=(1, 1))),
-    "tuples": indexing("y = GatherND(x, i)", [X[0, 9], NAN, X[2, 0]], np.array([[0, 9], [3, 0], [-1, 0]]), "float[b]"),
+    "elements": indexing(
+        "y = GatherElements<axis=1>(x, i)", with_bad_rows(np.take_along_axis(X, IDS % 10, 1), rows=(1, 1))
+    ),
+    "tuples": indexing(
+        "y = GatherND(x, i)", [X[0, 9], NAN, X[2, 0]], np.array([[0, 9], [3, 0], [-1, 0]]), "float[b]"
+    ),
     "a scatter": indexing(
         "n = Neg(x)  u = Slice(n, start, end, axes)  y = ScatterElements<axis=1>(x, i, u)",
         scattered(),
@@ -215,14 +251,18 @@ BAD_INDICES = {
         end=np.array([2]),
         axes=np.array([1]),
     ),
-    "a scatter of rows": indexing("n = Neg(x)  y = ScatterND(x, i, n)", np.full((3, 10), NAN), np.array([[0], [1 << 20], [1]])),
+    "a scatter of rows": indexing(
+        "n = Neg(x)  y = ScatterND(x, i, n)", np.full((3, 10), NAN), np.array([[0], [1 << 20], [1]])
+    ),
     "positions past the table": positions(12, np.concatenate([TABLE, np.full((2, 4), NAN)])),
     "in a loop": looping([1, 10, 2], np.full(4, NAN)),
 }
 GOOD_INDICES = {
     "in a loop": looping([1, -1, 2], TABLE[[1, -1, 2]].sum(0)),
     "positions": positions(10, TABLE),
-    "a scatter of rows": indexing("n = Neg(x)  y = ScatterND(x, i, n)", -X[[0, 2, 1]], np.array([[0], [-1], [1]])),
+    "a scatter of rows": indexing(
+        "n = Neg(x)  y = ScatterND(x, i, n)", -X[[0, 2, 1]], np.array([[0], [-1], [1]])
+    ),
 }
 
 STAMPS = 1_790_000_000 + np.arange(4.0)

@@ -53,7 +53,9 @@ def test_a_miss_needs_the_extra_and_a_hit_and_the_self_test_do_not(tmp_path, run
         except BackendError as error:
             print(error)
     """
-    status, reason, error = run_python(code, first=WITHOUT_THE_EXTRA, path=str(path), dims=ROWS)[0].splitlines()
+    status, reason, error = run_python(code, first=WITHOUT_THE_EXTRA, path=str(path), dims=ROWS)[
+        0
+    ].splitlines()
     assert (status, reason) == ("passed", "hit")
     assert "install tensoracle-runtime[onnx]" in error
 
@@ -64,13 +66,17 @@ def test_only_the_callers_own_version_keeps_the_key_from_before_the_repairs(tmp_
 
     def as_earlier(version):
         """Such an entry had the file's content and a version in its key, and nothing else of the model."""
-        return build_engine(lambda *both: graph(*both), **options, graph_version=version, graph_files=graph.graph_files)
+        return build_engine(
+            lambda *both: graph(*both), **options, graph_version=version, graph_files=graph.graph_files
+        )
 
     as_earlier(graph.graph_version)
     earlier = as_earlier("1")
     for verify in (None, False):
         assert build_engine(graph, **options, verify=verify).built
-        assert build_engine(graph, **options, verify=verify, graph_version="1", no_build=True).key == earlier.key
+        assert (
+            build_engine(graph, **options, verify=verify, graph_version="1", no_build=True).key == earlier.key
+        )
 
 
 @pytest.mark.parametrize("order", [(None, False), (False, None)])
@@ -93,9 +99,14 @@ def test_the_evaluator_answers_where_onnxruntime_cannot(tmp_path):
 
 def test_a_custom_operator_needs_samples_or_no_check(tmp_path):
     text = '<ir_version: 9, opset_import: ["" : 19, "mine" : 1]> g (float[4] x) => (float[4] y) { y = mine.Twice(x) }'
-    path, samples = written(tmp_path / "m.onnx", text), [Sample({"x": np.ones(4, "f4")}, {"y": np.full(4, 2, "f4")})]
+    path, samples = (
+        written(tmp_path / "m.onnx", text),
+        [Sample({"x": np.ones(4, "f4")}, {"y": np.full(4, 2, "f4")})],
+    )
     for options in ({}, {"samples": samples, "verify": True}):
-        with pytest.raises(BuildError, match=r"(?s)neither onnxruntime nor .* Give samples .* verify=False.*Twice"):
+        with pytest.raises(
+            BuildError, match=r"(?s)neither onnxruntime nor .* Give samples .* verify=False.*Twice"
+        ):
             references(path, **options)
     assert references(path, samples=samples) is references(path, verify=False) is None
 
@@ -109,8 +120,14 @@ def test_a_custom_operator_needs_samples_or_no_check(tmp_path):
         ("(int64[64] a, int64[64] b) => (int64[64] y) { y = Div(a, b) }", {}),
         ("(int64[64] i) => (float[64,16] y) { k = Sub(i, one)  j = Add(k, last)  y = Gather(w, j) }", {}),
         ("(float[n,2] x, int64[64] i) => (float[64,2] y) { y = Gather(x, i) }", {"dims": {"n": (1, 4, 8)}}),
-        ("(float[t,9] x, int64[9] n) => (float[t,9] y) { y = ReverseSequence(x, n) }", {"dims": {"t": (1, 4, 8)}}),
-        ("(float[12] x, int64[2] to) => (float[?,?] y) { y = Reshape(x, to) }", {"inputs": {"to": Range((3, 4), (3, 4), (3, 4))}}),
+        (
+            "(float[t,9] x, int64[9] n) => (float[t,9] y) { y = ReverseSequence(x, n) }",
+            {"dims": {"t": (1, 4, 8)}},
+        ),
+        (
+            "(float[12] x, int64[2] to) => (float[?,?] y) { y = Reshape(x, to) }",
+            {"inputs": {"to": Range((3, 4), (3, 4), (3, 4))}},
+        ),
     ],
     ids=["log", "acos", "acosh", "a divisor", "an offset", "a varying table", "lengths", "a shape tensor"],
 )
@@ -138,7 +155,9 @@ def test_an_answer_at_any_shape_has_fresh_values_that_its_seed_decides(tmp_path)
 
 
 def test_near_ties_loosen_the_limits_of_the_outputs_that_they_decide_and_no_others(tmp_path):
-    opened = OpenedOnnx(from_onnx(detector(tmp_path), dtype="float16"), {"name": "m", "dims": {"rows": (1, 16, 32)}})
+    opened = OpenedOnnx(
+        from_onnx(detector(tmp_path), dtype="float16"), {"name": "m", "dims": {"rows": (1, 16, 32)}}
+    )
     (tmp_path / "half").mkdir()
     engine, needed = NumpyEngine(save_model(opened.rewritten().model, tmp_path / "half")), False
     for sample in opened.references().samples:
@@ -168,7 +187,9 @@ def test_a_comparison_that_an_engine_makes_exactly_gets_no_slack(tmp_path, nodes
 
 @pytest.mark.gpu
 def test_a_detector_passes_the_default_check(tmp_path):
-    with open_engine(from_onnx(detector(tmp_path), dtype="float16"), name="m", dims={"rows": (1, 16, 32)}) as engine:
+    with open_engine(
+        from_onnx(detector(tmp_path), dtype="float16"), name="m", dims={"rows": (1, 16, 32)}
+    ) as engine:
         x = weights(2, 300, 16, scale=1)
         assert relative_error(engine(x=x)["scores"], 1 / (1 + np.exp(-x @ W @ weights(16, 1, seed=1)))) < 1e-2
 

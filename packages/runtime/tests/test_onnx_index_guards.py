@@ -5,7 +5,20 @@ import time
 import numpy as np
 import pytest
 from onnx_models import written
-from repaired_models import BAD_INDICES, BATCH, GOOD_INDICES, IDS, NAN, ROWS, TABLE, Case, X, after_lookup, noise, with_bad_rows
+from repaired_models import (
+    BAD_INDICES,
+    BATCH,
+    GOOD_INDICES,
+    IDS,
+    NAN,
+    ROWS,
+    TABLE,
+    Case,
+    X,
+    after_lookup,
+    noise,
+    with_bad_rows,
+)
 
 from tensoracle.convert.onnx import load_model, rewrite
 from tensoracle.core import BuildError
@@ -36,7 +49,9 @@ def test_rows_that_were_merged_are_told_apart(tmp_path, batch):
         all = Reshape(ids, flat)  e = Gather(table, all)  r = Relu(e)  y = Reshape(r, rows) }}"""
     constants = {"table": TABLE, "flat": np.array([-1]), "rows": np.array([-1, 8])}
     expected = with_bad_rows(ROWS.clip(0).reshape(3, 8))
-    Case(text, {"ids": IDS}, constants, [expected], BATCH if batch == "b" else None).assert_right_without_a_gpu(tmp_path)
+    Case(
+        text, {"ids": IDS}, constants, [expected], BATCH if batch == "b" else None
+    ).assert_right_without_a_gpu(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +71,9 @@ def test_an_index_that_every_row_depends_on_marks_them_all_although_the_sizes_ag
 def test_only_the_outputs_that_depend_on_it_are_marked(tmp_path):
     text = "g (int64[3] i, float[3,10] x) => (int8[3] y, float[3,10] z) { e = Gather(t, i)  y = Cast<to=3>(e)  z = Relu(x) }"
     expected = [np.int8([6, -128, 5]), X.clip(0)]
-    Case(text, {"i": np.array([1, 2, 0]), "x": X}, {"t": np.float32([5, 6])}, expected).assert_right_without_a_gpu(tmp_path)
+    Case(
+        text, {"i": np.array([1, 2, 0]), "x": X}, {"t": np.float32([5, 6])}, expected
+    ).assert_right_without_a_gpu(tmp_path)
 
 
 @pytest.mark.parametrize(("index", "expected"), [(3, TABLE[3]), (10, np.full(4, NAN))])
@@ -65,7 +82,9 @@ def test_in_a_branch(tmp_path, index, expected):
         then_branch = a () => (float[4] p) { p = Gather(table, i) }, else_branch = b () => (float[4] q) { q = Neg(ones) }> }"""
     constants = {"table": TABLE, "ones": np.ones(4, "f4")}
     for taken, result in ((True, expected), (False, -constants["ones"])):
-        Case(text, {"i": np.array(index), "c": np.array(taken)}, constants, [result]).assert_right_without_a_gpu(tmp_path)
+        Case(
+            text, {"i": np.array(index), "c": np.array(taken)}, constants, [result]
+        ).assert_right_without_a_gpu(tmp_path)
 
 
 @pytest.mark.parametrize(("last", "expected"), [(3, TABLE[[1, 3]].cumsum(0)), (10, np.full((2, 4), NAN))])
@@ -81,7 +100,11 @@ def test_a_cache_is_not_written_past_its_end(tmp_path):
     text = "g (float[2,1,4,8] past, float[2,1,2,8] new, int64[2] at) => (float[2,1,4,8] y) { y = TensorScatter(past, new, at) }"
     expected = np.zeros((2, 1, 4, 8))
     expected[0, :, 2:], expected[1, :, :2] = 1, NAN
-    inputs = {"past": np.zeros((2, 1, 4, 8), "f4"), "new": np.ones((2, 1, 2, 8), "f4"), "at": np.array([2, 3])}
+    inputs = {
+        "past": np.zeros((2, 1, 4, 8), "f4"),
+        "new": np.ones((2, 1, 2, 8), "f4"),
+        "at": np.array([2, 3]),
+    }
     Case(text, inputs, expected=[expected], opset=24).assert_right_without_a_gpu(tmp_path)
 
 
@@ -103,28 +126,47 @@ def test_a_cache_is_not_written_past_its_end(tmp_path):
 )
 def test_indices_that_are_sure_to_be_valid_get_no_guard(tmp_path, nodes, is_guarded):
     numbers = {"zero": 0, "one": 1, "nine": 9, "two": [2]}
-    path = written(tmp_path / "m.onnx", f"g (float[b,10] x, int64[b] i) => (float[] y) {{ {nodes} }}", table=TABLE, **numbers)
+    path = written(
+        tmp_path / "m.onnx",
+        f"g (float[b,10] x, int64[b] i) => (float[] y) {{ {nodes} }}",
+        table=TABLE,
+        **numbers,
+    )
     assert rewrite(load_model(path)) == is_guarded
 
 
 def test_a_guarded_embedding_is_in_16_bits_and_its_output_needs_no_mark(tmp_path):
     model = load_model(BAD_INDICES["an embedding"].write(tmp_path))
     rewrite(model, dtype="float16")
-    floats = [(node.op_type, node.outputs[0].dtype.name) for node in model.graph if node.outputs[0].dtype.is_floating_point()]
+    floats = [
+        (node.op_type, node.outputs[0].dtype.name)
+        for node in model.graph
+        if node.outputs[0].dtype.is_floating_point()
+    ]
     assert floats == [("Gather", "FLOAT16"), ("Where", "FLOAT16"), ("MatMul", "FLOAT16"), ("Cast", "FLOAT")]
 
 
 def test_a_model_whose_outputs_could_not_show_it_is_refused(tmp_path):
     case = after_lookup("bool[b,2,4]", "y = Less(e, zero)", None, zero=np.float32(0))
-    with pytest.raises(BuildError, match=r"the Gather that computes 'e' .* no value to spare.* clip the indices") as caught:
+    with pytest.raises(
+        BuildError, match=r"the Gather that computes 'e' .* no value to spare.* clip the indices"
+    ) as caught:
         build_engine(from_onnx(case.write(tmp_path)), name="m", dims=BATCH)
     assert caught.value.kind == "index"
 
 
 def test_the_time_is_about_linear_in_the_number_of_lookups(tmp_path):
     def seconds(count):
-        nodes = "".join(f"e{n} = Gather(table, i)  s{n} = Add(x{n}, e{n})  x{n + 1} = Relu(s{n})  " for n in range(count))
-        model = load_model(written(tmp_path / "m.onnx", f"g (float[b,4] x0, int64[b] i) => (float[b,4] x{count}) {{ {nodes} }}", table=noise(9, 4)))
+        nodes = "".join(
+            f"e{n} = Gather(table, i)  s{n} = Add(x{n}, e{n})  x{n + 1} = Relu(s{n})  " for n in range(count)
+        )
+        model = load_model(
+            written(
+                tmp_path / "m.onnx",
+                f"g (float[b,4] x0, int64[b] i) => (float[b,4] x{count}) {{ {nodes} }}",
+                table=noise(9, 4),
+            )
+        )
         start = time.process_time()
         assert rewrite(model)
         return time.process_time() - start

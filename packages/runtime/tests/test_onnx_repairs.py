@@ -3,7 +3,19 @@
 import numpy as np
 import pytest
 from onnx_models import onnx, tensoracle, written
-from repaired_models import DOUBLES, GRUS, LENGTHS, OPERATORS, STAMPS, Case, attention, by_evaluator, gru, noise, pooling
+from repaired_models import (
+    DOUBLES,
+    GRUS,
+    LENGTHS,
+    OPERATORS,
+    STAMPS,
+    Case,
+    attention,
+    by_evaluator,
+    gru,
+    noise,
+    pooling,
+)
 
 from tensoracle.convert.onnx import load_model, reform, rewrite
 from tensoracle.core import BuildError
@@ -34,7 +46,10 @@ def test_a_gru_is_written_out(tmp_path, name, dtype):
 @pytest.mark.parametrize(
     "case",
     [
-        gru(None, ', activations=["HardSigmoid","Relu"], activation_alpha=[0.3], activation_beta=[0.4], clip=1.5'),
+        gru(
+            None,
+            ', activations=["HardSigmoid","Relu"], activation_alpha=[0.3], activation_beta=[0.4], clip=1.5',
+        ),
         gru(4, rest=", lengths", lengths=np.minimum(LENGTHS, 4)),
         gru(None, opset=7),
         gru(None, ', direction="reverse"', ", lengths", opset=12, lengths=LENGTHS),
@@ -47,7 +62,10 @@ def test_a_grus_rarer_forms(tmp_path, case):
 
 def test_a_gru_that_cannot_be_written_out_is_refused_by_name(tmp_path):
     case = gru(3, ', activations=["Sigmoid","Affine"]')
-    with pytest.raises(BuildError, match=r"the GRU that computes 'y' .* its activation is Affine. Export the model with one of"):
+    with pytest.raises(
+        BuildError,
+        match=r"the GRU that computes 'y' .* its activation is Affine. Export the model with one of",
+    ):
         build_engine(from_onnx(case.write(tmp_path)), name="m", dims=case.dims, verify=False)
 
 
@@ -79,13 +97,17 @@ def test_a_subgraph_is_repaired_too(tmp_path):
 
 def test_a_where_that_is_not_the_masks_own_does_not_stand_for_it(tmp_path):
     case = OPERATORS["a query that sees no key"]
-    text = case.text.replace("y = Attention(q, k, v, m)", "a = Attention(q, k, v, m)  c = Less(q, zero)  y = Where(c, a, zero)")
+    text = case.text.replace(
+        "y = Attention(q, k, v, m)", "a = Attention(q, k, v, m)  c = Less(q, zero)  y = Where(c, a, zero)"
+    )
     other = Case(text, case.inputs, {"zero": np.array(0, "f4")}, dims=case.dims, opset=23)
     by_evaluator(other).assert_right_without_a_gpu(tmp_path, "float16")
 
 
 def test_an_operator_that_the_backend_lacks_is_written_out_and_inspect_knows(tmp_path):
-    text = "g (float[3,5] x, int64[3] t) => (float y) { y = NegativeLogLikelihoodLoss<ignore_index=-100>(x, t) }"
+    text = (
+        "g (float[3,5] x, int64[3] t) => (float y) { y = NegativeLogLikelihoodLoss<ignore_index=-100>(x, t) }"
+    )
     case = Case(text, {"x": noise(3, 5), "t": np.array([4, -100, 0])})
     case.assert_right_without_a_gpu(tmp_path)
     found = tensoracle("inspect", case.write(tmp_path), "--json").json
@@ -126,11 +148,15 @@ def test_a_file_that_needs_no_repair_is_parsed_as_it_is(tmp_path, monkeypatch, n
 
 
 def test_a_size_of_minus_one_varies(tmp_path):
-    model = onnx.load(written(tmp_path / "m.onnx", "g (int64[b] i) => (float[b,4] y) { y = Gather(t, i) }", t=noise(9, 4)))
+    model = onnx.load(
+        written(tmp_path / "m.onnx", "g (int64[b] i) => (float[b,4] y) { y = Gather(t, i) }", t=noise(9, 4))
+    )
     for port in (*model.graph.input, *model.graph.output):
         port.type.tensor_type.shape.dim[0].dim_value = -1
     onnx.save(model, tmp_path / "m.onnx")
-    assert build_engine(from_onnx(tmp_path / "m.onnx", dtype="float16"), name="m", dims={"batch": (1, 2, 4)}).built
+    assert build_engine(
+        from_onnx(tmp_path / "m.onnx", dtype="float16"), name="m", dims={"batch": (1, 2, 4)}
+    ).built
 
 
 @pytest.mark.parametrize(
@@ -171,11 +197,17 @@ def test_float64_that_loses_nothing_just_works(tmp_path, name):
     ("text", "words"),
     [
         ("(double[4] t) => (double[4] y) { y = Sub(t, start) }", "the Sub that computes 'y'"),
-        ("(int64[4] t) => (float[4] y) { d = Cast<to=11>(t)  s = Sub(d, start)  y = Cast<to=1>(s) }", "the Sub"),
+        (
+            "(int64[4] t) => (float[4] y) { d = Cast<to=11>(t)  s = Sub(d, start)  y = Cast<to=1>(s) }",
+            "the Sub",
+        ),
         ("(int64[4] t) => (bool[4] y) { d = Cast<to=11>(t)  y = Less(d, start) }", "the Less"),
         ("(double[4] t) => (int64[4] y) { y = Cast<to=7>(t) }", "the Cast"),
         ("(double[4] t) => (double[4] y) { y = Neg(t) }", "the output 'y' is float64"),
-        ("(float[b] x) => (float[4] y) { s = Shape(x)  d = Cast<to=11>(s)  e = Add(d, start)  y = Cast<to=1>(e) }", "the Add"),
+        (
+            "(float[b] x) => (float[4] y) { s = Shape(x)  d = Cast<to=11>(s)  e = Add(d, start)  y = Cast<to=1>(e) }",
+            "the Add",
+        ),
     ],
 )
 def test_float64_work_on_the_inputs_needs_a_dtype(tmp_path, text, words):
@@ -188,7 +220,9 @@ def test_float64_work_on_the_inputs_needs_a_dtype(tmp_path, text, words):
 
 
 def test_with_a_dtype_float64_products_are_computed_in_it(tmp_path):
-    path = written(tmp_path / "m.onnx", "g (double[2,4] x) => (double[2,4] y) { y = MatMul(x, w) }", w=np.eye(4))
+    path = written(
+        tmp_path / "m.onnx", "g (double[2,4] x) => (double[2,4] y) { y = MatMul(x, w) }", w=np.eye(4)
+    )
     model = load_model(path)
     rewrite(model, dtype="float16")
     assert [node.outputs[0].dtype.name for node in model.graph if node.op_type == "MatMul"] == ["FLOAT16"]

@@ -4,7 +4,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from onnx_models import onnx, relative_error, stored, tensoracle, weights, written
+from onnx_models import relative_error, stored, tensoracle, weights, written
 from small_graphs import ROWS as AFFINE_ROWS
 from small_graphs import affine
 

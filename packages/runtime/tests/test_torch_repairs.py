@@ -97,3 +97,26 @@ def test_float64_is_refused_with_its_line_and_a_half_modules_own_type_is_no_leav
         rewritten(Age(), now)
     assert caught.value.kind == "float64"
     assert "DOUBLE" not in str(rewritten(Age(), now, dtype="float16"))
+
+
+class Assignments(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(10, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def forward(self, ids):
+        hidden = self.layer(self.embedding(ids))
+        picked, shifted = hidden.clone(), hidden.clone()
+        picked[torch.arange(ids.shape[0]), ids[:, 0]] = 1
+        shifted[:, 1:] = hidden[:, :-1]
+        return picked, shifted
+
+
+@pytest.mark.parametrize(("row", "spoilt"), [([1, 1, 10, 3], [True, True]), ([4, 1, 2, 3], [True, False])])
+def test_rows_are_followed_through_attention_and_assignments(row, spoilt):
+    dims = {"batch": (1, 3, 8), "length": (3, 4, 8)}
+    model = rewritten(Assignments(), torch.zeros(3, 4, dtype=torch.int64), axes=TEXT_AXES, dims=dims)
+    outputs = answer(model, ids=torch.tensor([[1, 0, 2, 3], row, [2, 1, 3, 4]]))
+    found = [np.isnan(output.reshape(3, -1)).any(1).tolist() for output in outputs]
+    assert found == [[False, own, False] for own in spoilt]

@@ -25,6 +25,7 @@ from tensoracle.convert.onnx.matching import (
     scalar,
     size,
 )
+from tensoracle.convert.onnx.padding_masks import unrepeated
 from tensoracle.convert.onnx.repairs.function_bodies import write_out
 
 _PLAIN_ATTRIBUTES = {"scale", "is_causal", "q_num_heads", "kv_num_heads", "softmax_precision"}
@@ -82,10 +83,11 @@ def _tells_who_sees(condition: ir.Value, mask: ir.Value) -> bool:
         return False
     allowed = _uncast(operands(most)[0])
     if mask.dtype == BOOL:
-        return allowed is mask
+        return unrepeated(allowed) is unrepeated(mask)
     negation = made_by(allowed, "Not")
     infinite = negation and made_by(operands(negation)[0], "IsInf")
-    return infinite is not None and mask in (operands(infinite)[0], _uncast(operands(infinite)[0]))
+    tested = [operands(infinite)[0], _uncast(operands(infinite)[0])] if infinite else []
+    return unrepeated(mask) in map(unrepeated, tested)
 
 
 def _needs_zeros(node: ir.Node, mask: ir.Value) -> bool:

@@ -6,8 +6,9 @@ An output that the NaN is not sure to reach, as behind a Relu or an ArgMax, is m
     y  ->  Where(Any(bad) in that row, NaN or the least integer, y)
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -29,15 +30,16 @@ from tensoracle.convert.onnx.repairs.indices.marks import can_mark, mark
 from tensoracle.convert.onnx.repairs.indices.spread import Effect, spread
 from tensoracle.core import BuildError
 
+_Item = TypeVar("_Item")
+
 
 @dataclass(frozen=True)
-class _Guard:
-    lookup: Lookup
+class _Suspect:
+    """A node of the main graph that may meet a bad index."""
+
     node: ir.Node
-    """In the main graph: the lookup's own, or the one that it is inside."""
-    bad: ir.Value
-    """Flags, in the main graph."""
-    row_axis: int | None = None
+    lookup: Lookup
+    """The node's own, or the first in its subgraphs."""
 
 
 def _may_be_bad(lookup: Lookup, flow: Dataflow) -> bool:
@@ -49,51 +51,50 @@ def _may_be_bad(lookup: Lookup, flow: Dataflow) -> bool:
     return is_weights and is_floating and lookup.indices in flow.from_sizes
 
 
-def _guards_in(
-    graph: ir.Graph, editor: Editor, lookups: Mapping[ir.Node, Lookup], flow: Dataflow
-) -> list[_Guard]:
-    guards = []
-    for node in list(graph):
-        if lookup := lookups.get(node):
-            row_axis = lookup.row_axis if lookup.indices in flow.from_values else None
-            guards.append(
-                _Guard(lookup, node, redirect_bad_indices(Inserter(editor, node), lookup), row_axis)
-            )
-        inner = {body: _guards_in(body, editor, lookups, flow) for body in subgraphs(node)}
-        if first := next((guard for own in inner.values() for guard in own), None):
-            flags = {body: [guard.bad for guard in own] for body, own in inner.items()}
-            bad = report_from_subgraphs(editor, node, flags)
-            guards.append(_Guard(first.lookup, bad.producer() or node, bad))
-    return guards
+def _first_lookup(node: ir.Node, lookups: Mapping[ir.Node, Lookup]) -> Lookup | None:
+    nodes = [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+    return next((lookups[one] for one in nodes if one in lookups), None)
 
 
-def _seeds(guards: list[_Guard]) -> dict[ir.Value, Effect]:
+def _seeds(suspects: list[_Suspect], flow: Dataflow) -> dict[ir.Value, Effect]:
     seeds = {}
-    for number, guard in enumerate(guards):
-        bit, is_own = 1 << number, guard.node is guard.lookup.node
-        for result in guard.node.outputs:
-            seeds[result] = effect = Effect(bit, sure=bit if is_own and can_give_nan(guard.lookup) else 0)
-            if guard.row_axis is None:
-                effect.mixed = bit
+    for number, suspect in enumerate(suspects):
+        bit, lookup = 1 << number, suspect.lookup
+        is_own = suspect.node is lookup.node
+        for result in suspect.node.outputs:
+            seeds[result] = effect = Effect(bit, sure=bit if is_own and can_give_nan(lookup) else 0)
+            if is_own and lookup.row_axis is not None and lookup.indices in flow.from_values:
+                effect.rows[lookup.row_axis] = bit
             else:
-                effect.rows[guard.row_axis] = bit
+                effect.mixed = bit
     return seeds
 
 
-def _members(lookups: int, guards: list[_Guard]) -> list[_Guard]:
-    return [guard for number, guard in enumerate(guards) if lookups >> number & 1]
+def _redirect(node: ir.Node, editor: Editor, lookups: Mapping[ir.Node, Lookup]) -> ir.Value | None:
+    """Makes the bad indices of the node and its subgraphs harmless. Returns their flags, if it may have any."""
+    if node in lookups:
+        return redirect_bad_indices(Inserter(editor, node), lookups[node])
+    flags = {
+        body: [bad for inner in list(body) if (bad := _redirect(inner, editor, lookups))]
+        for body in subgraphs(node)
+    }
+    return report_from_subgraphs(editor, node, flags) if any(flags.values()) else None
+
+
+def _members(bits: int, items: Sequence[_Item]) -> list[_Item]:
+    return [item for number, item in enumerate(items) if bits >> number & 1]
 
 
 def _refuse_unmarkable(
-    guards: list[_Guard], outputs: Mapping[ir.Value, Effect], origins: Mapping[str, str]
+    suspects: list[_Suspect], outputs: Iterable[tuple[ir.Value, Effect]], origins: Mapping[str, str]
 ) -> None:
     reached = shown = 0
-    for output, effect in outputs.items():
+    for output, effect in outputs:
         reached |= effect.reached
         shown |= effect.reached if can_mark(output) or made_by(output, "TensorScatter") else 0
-    for guard in _members(reached & ~shown, guards):
+    for suspect in _members(reached & ~shown, suspects):
         raise BuildError(
-            f"{describe_node(guard.lookup.node, origins)} takes indices that may be outside its table. An engine "
+            f"{describe_node(suspect.lookup.node, origins)} takes indices that may be outside its table. An engine "
             "shows that with NaN or the least integer, but the outputs that depend on it are of types such as bool "
             "and uint8, which have no value to spare. Return a float or a signed integer, or clip the indices.",
             kind="index",
@@ -109,22 +110,24 @@ def guard_indices(model: ir.Model, origins: Mapping[str, str]) -> bool:
     lookups = {one.node: one for one in found if _may_be_bad(one, flow) and not bounds.is_in_range(one)}
     if not lookups:
         return False
-    editor, graph = Editor(model), model.graph
-    guards = _guards_in(graph, editor, lookups, flow)
-    effects, harmful = spread(graph, _seeds(guards), Folder(model, Dataflow(model)))
-    outputs = {output: effects[output] for output in graph.outputs if output in effects}
-    _refuse_unmarkable(guards, outputs, origins)
+    graph = model.graph
+    suspects = [_Suspect(node, first) for node in graph if (first := _first_lookup(node, lookups))]
+    effects, harmful = spread(graph, _seeds(suspects, flow), Folder(model, flow))
+    # By position, since the guards may put other values there.
+    reached = {index: effects[output] for index, output in enumerate(graph.outputs) if output in effects}
+    _refuse_unmarkable(
+        suspects, ((graph.outputs[index], effect) for index, effect in reached.items()), origins
+    )
 
+    editor = Editor(model)
+    flags = [bad for suspect in suspects if (bad := _redirect(suspect.node, editor, lookups))]
     giving_nan = 0
-    for output, effect in outputs.items():
-        sure = effect.sure & ~harmful
+    for index, effect in reached.items():
+        output, sure = graph.outputs[index], effect.sure & ~harmful
         giving_nan |= sure
         if (unsure := effect.reached & ~sure) and can_mark(output) and (last := output.producer()):
-            by_row, whole = (
-                [guard.bad for guard in _members(unsure & own, guards)]
-                for own in (effect.by_row, ~effect.by_row)
-            )
+            by_row, whole = (_members(unsure & own, flags) for own in (effect.by_row, ~effect.by_row))
             mark(Inserter(editor, last, graph), output, by_row, whole)
-    for guard in _members(giving_nan, guards):
-        give_nan(Inserter(editor, guard.node), guard.lookup, guard.bad)
+    for suspect, bad in _members(giving_nan, list(zip(suspects, flags, strict=True))):
+        give_nan(Inserter(editor, suspect.node), suspect.lookup, bad)
     return True

@@ -50,15 +50,13 @@ def starts_with_own_row(tuples: ir.Value) -> bool:
     first = operands(joined)[0]
     while (node := made_by(first, "Unsqueeze", "Expand")) and not _is_column(first):
         first = operands(node)[0]
-    return _is_column(first) and (rank(first) or 0) >= leading - 1 and counts(first)
+    # With fewer axes, it would be broadcast along the rows.
+    return _is_column(first) and (rank(first) or 0) >= leading - 1
 
 
 def _is_column(value: ir.Value) -> bool:
-    return (
-        bool(value.shape and all(one == 1 for one in value.shape[1:]))
-        and not made_by(value, "Expand")
-        and counts(value)
-    )
+    """Whether it holds 0, 1, 2 and so on along its first axis."""
+    return bool(value.shape and all(one == 1 for one in value.shape[1:])) and counts(value)
 
 
 def _row_axis(node: ir.Node, indices: ir.Value, axis: int, *, has_tuples: bool) -> int | None:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.dataflow import subgraphs
 from tensoracle.convert.onnx.folding import Folder
-from tensoracle.convert.onnx.matching import is_op, operand, operands, permutation, rank
+from tensoracle.convert.onnx.matching import is_op, operand, operands, permutation, rank, size
 from tensoracle.convert.onnx.repairs.batch_first import RECURRENT
 from tensoracle.convert.onnx.repairs.indices.lookups import starts_with_own_row
 
@@ -95,11 +95,6 @@ def _through_listed_axes(node: ir.Node, result: ir.Value, axis: int, folder: Fol
 
 def _through_gather(node: ir.Node, index: int, axis: int) -> Place:
     table, indices = operands(node)
-    if is_op(node, "GatherND"):
-        keeps_rows = (
-            index == 1 or node.attributes.get_int("batch_dims", 0) > 0 or starts_with_own_row(indices)
-        )
-        return 0 if axis == 0 and keeps_rows else Gone.MIXED
     along = _counted([node.attributes.get_int("axis", 0)], rank(table))
     if index == 1:
         return axis + along[0] if along else Gone.LOST
@@ -107,6 +102,23 @@ def _through_gather(node: ir.Node, index: int, axis: int) -> Place:
         return axis
     count = rank(indices)
     return Gone.MIXED if axis == along[0] else Gone.LOST if count is None else axis + count - 1
+
+
+def _through_tuples(node: ir.Node, index: int, axis: int) -> Place:
+    """A GatherND or a ScatterND. The axes of the table behind those that a tuple indexes are carried along."""
+    indices, shared = operands(node)[1], node.attributes.get_int("batch_dims", 0)
+    count, width, writes = rank(indices), size(indices, -1), is_op(node, "ScatterND")
+    if (
+        (index, writes) in ((0, True), (1, False))
+        or axis < shared
+        or (axis == 0 and starts_with_own_row(indices))
+    ):
+        return axis
+    if count and width and index == 0 and axis >= shared + width:
+        return axis - shared - width + count - 1
+    if count and width and index == 2 and axis >= count - 1:
+        return axis - (count - 1) + width
+    return Gone.MIXED
 
 
 def _through_einsum(node: ir.Node, index: int, axis: int) -> Place:
@@ -127,7 +139,9 @@ def follow_rows(node: ir.Node, index: int, result: ir.Value, axis: int, folder: 
     if op == "Transpose":
         order = permutation(node) or list(range(count or 0))[::-1]
         return order.index(axis) if axis in order else Gone.LOST
-    if op in ("Gather", "GatherND"):
+    if op in ("GatherND", "ScatterND"):
+        return _through_tuples(node, index, axis)
+    if op == "Gather":
         return _through_gather(node, index, axis)
     if op == "Einsum":
         return _through_einsum(node, index, axis)
@@ -145,8 +159,6 @@ def follow_rows(node: ir.Node, index: int, result: ir.Value, axis: int, folder: 
         return _without(
             _counted([node.attributes.get_int("axis", _ALONG_AN_AXIS[op])], count), axis, keeps_them=True
         )
-    if op == "ScatterND":
-        return 0 if axis == 0 and (index == 0 or starts_with_own_row(operands(node)[1])) else Gone.MIXED
     if op == "Gemm" and index < 2:
         summed = 1 - index if not node.attributes.get_int(f"trans{'AB'[index]}", 0) else index
         return Gone.MIXED if axis == summed else index

@@ -62,6 +62,8 @@ class Effect:
     """Those for which one row of the indices may affect several rows."""
     rows: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """For an axis, those whose rows lie along it."""
+    lost: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    """For the name of a size, those whose rows were last seen along an axis of that size."""
 
     def settle(self) -> None:
         """Rows that arrive along two axes have been mixed, as in `x @ x.T`."""
@@ -92,6 +94,11 @@ def _captured(node: ir.Node) -> Iterator[ir.Value]:
             )
 
 
+def _size_names(value: ir.Value | None) -> list[str | None]:
+    sizes = value.shape if value is not None and value.shape is not None else ()
+    return [None if isinstance(size, int) else size.value for size in sizes]
+
+
 def _pass_on(
     node: ir.Node, index: int, given: Effect, effects: dict[ir.Value, Effect], folder: Folder
 ) -> None:
@@ -101,12 +108,21 @@ def _pass_on(
         effect.mixed |= given.mixed
         if result is node.outputs[0] and _keeps_nan(node):
             effect.sure |= given.sure
+        lost = list(given.lost.items())
         for axis, lookups in given.rows.items():
             place = follow_rows(node, index, result, axis, folder)
             if isinstance(place, int):
                 effect.rows[place] |= lookups
             elif place == Gone.MIXED:
                 effect.mixed |= lookups
+            else:
+                lost += [(name, lookups) for name in _size_names(node.inputs[index])[axis : axis + 1] if name]
+        names = _size_names(result)
+        for name, lookups in lost:
+            if names.count(name) == 1:
+                effect.rows[names.index(name)] |= lookups
+            else:
+                effect.lost[name] |= lookups
 
 
 def spread(
