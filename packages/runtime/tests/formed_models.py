@@ -23,7 +23,7 @@ def checked_form(path, inputs, form="default", **rewrites):
 
 def assert_runs_alike(path, inputs, dtype, dims):
     with (
-        open_engine(from_onnx(path, dtype=dtype), name="m", dims=dims) as engine,
+        open_engine(from_onnx(path, dtype=dtype), name="m", dims=dims, verify=False) as engine,
         reference_session(load_model(path)) as source,
     ):
         assert relative_error(engine(inputs)["y"], source(inputs)["y"]) < (

@@ -223,7 +223,7 @@ def test_accumulate_puts_casts_around_products_and_the_weights_stay_small(tmp_pa
 
 def test_each_rewrite_is_in_the_key_and_the_command_agrees(tmp_path):
     path = written(tmp_path / "m.onnx", LAYERS, w=W)
-    assert "model" not in build_engine(from_onnx(path), name="m").identity
+    assert "rewrite_versions" not in build_engine(from_onnx(path), name="m").identity["model"]
     for flags, rewrites in [
         ("--fp16", {"dtype": np.float16}),
         ("--bf16", {"dtype": "bfloat16"}),

@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensoracle.convert.onnx.dataflow import Dataflow, subgraphs
+from tensoracle.convert.onnx.dependence import Dataflow, subgraphs
 from tensoracle.convert.onnx.matching import constant, is_op, made_by
 
 RANDOM = (

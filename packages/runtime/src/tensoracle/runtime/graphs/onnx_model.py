@@ -112,7 +112,8 @@ class OpenedOnnx(Graph):
         for line in warn_of_shapeless(outline.inputs):
             _log.warning("%s", line)
 
-        own_names = {self.network_name(port.name): port.name for port in outline.inputs}
+        network_names = {port.name: self.network_name(port.name) for port in outline.inputs}
+        own_names = {theirs: own for own, theirs in network_names.items()}
         declared = [
             {own_names.get(name, name): bounds for name, bounds in own.items()} for own in self.profiles
         ]
@@ -132,7 +133,7 @@ class OpenedOnnx(Graph):
                 "tolerance is the limit of the check, which verify=False turns off; give one of them"
             )
         self.verification = (
-            None if verify is False else Verification(verify, outline, self._own_profiles, self.network_name)
+            None if verify is False else Verification(verify, outline, self._own_profiles, network_names)
         )
         self._asks_for_check = bool(
             (verify is not None and verify is not False)

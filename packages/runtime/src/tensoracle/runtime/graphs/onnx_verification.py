@@ -1,14 +1,14 @@
 """The inputs on which an ONNX model's engine is checked: those of `verify=`, or made-up ones."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from tensoracle.core import BuildError
 from tensoracle.runtime.declaration import Profile
-from tensoracle.runtime.graphs.made_up import ATTEMPTS, MadeUpPort, Role, choose, make_up
+from tensoracle.runtime.graphs.onnx_inputs import ATTEMPTS, MadeUpPort, Role, choose, make_up
 from tensoracle.runtime.graphs.references import (
     Arrays,
     Reference,
@@ -52,10 +52,14 @@ class Verification:
         verify: object,
         outline: Outline,
         profiles: Sequence[Profile],
-        network_name: Callable[[str], str] = str,
+        network_names: Mapping[str, str] | None = None,
     ) -> None:
-        """Raises ArgumentError for inputs that the model or the profiles do not take."""
-        self._ports, self._network_name = outline.inputs, network_name
+        """`network_names` has TensorRT's name for each input.
+
+        Raises ArgumentError for inputs that the model or the profiles do not take.
+        """
+        self._ports = outline.inputs
+        self._network_names = network_names or {port.name: port.name for port in self._ports}
         shape_tensors = [port.name for port in self._ports if _gives_values(port, profiles[0])]
         self._values = [
             {name: profile[name].opt for name in shape_tensors if name in profile} for profile in profiles
@@ -132,7 +136,7 @@ class Verification:
 
     def _reference(self, run: Session, inputs: Arrays, outputs: Arrays | None = None) -> Reference:
         outputs = run(inputs) if outputs is None else outputs
-        named = {self._network_name(name): array for name, array in inputs.items()}
+        named = {self._network_names[name]: array for name, array in inputs.items()}
         return Reference(named, outputs, run.slack(inputs, outputs))
 
     def answer_at(self, run: Session, shapes: Shapes, seed: int) -> Reference:
@@ -142,7 +146,7 @@ class Verification:
         the model may need their like, so the first of them are cut or repeated instead.
         """
         shapes = {
-            name: shapes.get(name, shapes.get(self._network_name(name), own))
+            name: shapes.get(name, shapes.get(self._network_names[name], own))
             for name, own in self._fixed.items()
         }
         if self._given:

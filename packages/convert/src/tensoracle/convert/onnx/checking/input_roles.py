@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import MOVING
+from tensoracle.convert.onnx.dependence import MOVING
 from tensoracle.convert.onnx.matching import is_op, size
 from tensoracle.convert.onnx.repairs.indices.lookups import lookup_of
 

@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensoracle.convert.onnx.dataflow import MOVING, Dataflow
+from tensoracle.convert.onnx.dependence import MOVING, Dataflow
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOAT
 from tensoracle.convert.onnx.inserting import Inserter

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from tensoracle.convert.onnx.dataflow import MOVING, Dataflow, reads_values
+from tensoracle.convert.onnx.dependence import MOVING, Dataflow, reads_values
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOAT, FLOATS
 from tensoracle.convert.onnx.folding import Folder

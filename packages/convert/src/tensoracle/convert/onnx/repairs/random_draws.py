@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import Dataflow
+from tensoracle.convert.onnx.dependence import Dataflow
 from tensoracle.convert.onnx.folding import RANDOM
 from tensoracle.convert.onnx.matching import all_nodes_of, operand, scalar
 from tensoracle.convert.onnx.origins import describe_node

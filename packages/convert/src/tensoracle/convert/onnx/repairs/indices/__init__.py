@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import Dataflow, subgraphs
+from tensoracle.convert.onnx.dependence import Dataflow, subgraphs
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.folding import Folder
 from tensoracle.convert.onnx.inserting import Inserter

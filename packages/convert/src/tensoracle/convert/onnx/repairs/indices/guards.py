@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import state_count, subgraphs
+from tensoracle.convert.onnx.dependence import state_count, subgraphs
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOATS
 from tensoracle.convert.onnx.inserting import INT32, INT64, Inserter

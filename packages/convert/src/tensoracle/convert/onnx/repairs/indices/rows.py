@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import subgraphs
+from tensoracle.convert.onnx.dependence import subgraphs
 from tensoracle.convert.onnx.folding import Folder
 from tensoracle.convert.onnx.matching import is_op, operand, operands, permutation, rank, size
 from tensoracle.convert.onnx.repairs.batch_first import RECURRENT

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import reads_values, subgraphs
+from tensoracle.convert.onnx.dependence import reads_values, subgraphs
 from tensoracle.convert.onnx.element_types import FLOATS
 from tensoracle.convert.onnx.folding import Folder
 from tensoracle.convert.onnx.matching import is_op, operands, scalar
