@@ -200,3 +200,9 @@ def test_a_fault_that_no_repair_knows_is_refused_by_default(tmp_path, monkeypatc
     graph = from_onnx(written(tmp_path / "m.onnx", "g (float[4,5] x) => (float[4,5] y) { y = Trilu(x) }"))
     with pytest.raises(SampleCheckError, match="gives wrong answers"):
         open_engine(graph, name="m")
+
+
+def test_a_shape_tensor_whose_value_looks_like_its_shape_keeps_that_value(tmp_path):
+    text = "g (float[4] x, int64[1] k) => (float[?] y, int64[?] i) { y, i = TopK(x, k) }"
+    opened = OpenedOnnx(from_onnx(written(tmp_path / "m.onnx", text)), {"name": "m", "inputs": {"k": (1,)}})
+    assert {opened.verification.make_up(seed=seed)["k"].item() for seed in range(8)} == {1}

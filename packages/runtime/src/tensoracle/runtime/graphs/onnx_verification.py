@@ -38,7 +38,10 @@ def _gives_values(port: Port, profile: Profile) -> bool:
     """Whether its Range is one of values, as a shape tensor's is."""
     bounds = profile.get(port.name)
     fixed = all(isinstance(size, int) for size in port.axes)
-    return bounds is not None and fixed and "int" in port.dtype and not bounds.min == bounds.max == port.axes
+    if bounds is None or not fixed or "int" not in port.dtype:
+        return False
+    # For one element, (1,) may be its shape or its value. A value of 1 suits both.
+    return port.axes == (1,) or not bounds.min == bounds.max == port.axes
 
 
 def _count_nonfinite(outputs: Arrays) -> int:
