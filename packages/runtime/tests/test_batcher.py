@@ -436,3 +436,11 @@ def test_it_drives_real_executions(run_affine):
         batcher.submit({"x": requests[0]})
         """
     )
+
+
+def test_requests_run_alone_and_with_no_added_row_if_the_engine_mixes_rows(engine, caplog):
+    engine.mixing = "output 'total' differs"
+    requests = [tokens(rows, 16, seed) for seed, rows in enumerate((3, 3, 1, 2))]
+    assert all_right(queued(engine, requests), requests)
+    assert sorted(engine.shapes) == [(1, 16), (2, 16), (3, 16), (3, 16)]
+    assert "output 'total' differs" in caplog.text

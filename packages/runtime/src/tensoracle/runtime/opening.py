@@ -45,7 +45,7 @@ from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.entry import Entry, describe_entry
 from tensoracle.runtime.graphs.function import FunctionGraph, GraphFunction
 from tensoracle.runtime.graphs.live_checks import lend_source
-from tensoracle.runtime.graphs.onnx_model import OnnxGraph, OpenedOnnx
+from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.plugins import register_plugins

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from tensoracle.core import (
     _native,
     describe_gpu,
 )
+from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.declaration import EngineOptions
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten
@@ -112,7 +112,7 @@ def tune(graph: Graph, options: EngineOptions, open_graph: Callable[[Graph, Engi
     assert references is not None
     times: dict[str, float | None] = {}
     for form in rewritten.forms():
-        with tempfile.TemporaryDirectory(prefix="tensoracle-tune-") as folder:
+        with scratch_folder() as folder:
             own: EngineOptions = options | _APART | {"cache_dir": folder}
             try:
                 with open_graph(_Candidate(graph, rewritten, form, references, own), own) as engine:

@@ -6,16 +6,19 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from torch.export import _patches
 
-from tensoracle.convert.onnx.attention import has_fp32_attention
 from tensoracle.convert.onnx.element_types import half_type
 from tensoracle.convert.onnx.export.guards import Shapes
+from tensoracle.convert.onnx.export.other_threads import (
+    replaced_on_this_thread,
+    sample_grid_without_cudnn,
+    with_backends_left_on,
+)
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
 from tensoracle.convert.onnx.rewriting import rewrite
@@ -60,15 +63,16 @@ def _attend_in_4d(query: Any, key: Any, value: Any, attn_mask: Any, *args: Any, 
     return result.unflatten(0, leading) if len(leading) > 1 else result[(0,) * (4 - rank)]
 
 
-class _OwnAttention(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if function is torch.nn.functional.multi_head_attention_forward:
             # A mode does not see the calls within a function that it has been handed.
-            with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", _attend):
+            with replaced_on_this_thread(torch.nn.functional, "scaled_dot_product_attention", _attend):
                 return function(*args, **(kwargs or {}))
-        return (_attend if function is _ATTENTION else function)(*args, **(kwargs or {}))
+        own = {_ATTENTION: _attend, torch.nn.functional.grid_sample: sample_grid_without_cudnn}
+        return own.get(function, function)(*args, **(kwargs or {}))
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -81,7 +85,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         # Copies, since the module may change an input in place, or return one, or return a tensor twice.
-        with _OwnAttention():
+        with _OwnFunctions():
             results = self._call(getattr(self, HOLDER), [tensor.clone() for tensor in tensors])
         return tuple(result.clone() for result in results)
 
@@ -96,16 +100,6 @@ def _quietly() -> Iterator[None]:
                 stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(logging.CRITICAL)
         yield
-
-
-@contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """On a GPU, a recurrent layer would hand it the exporter's fake tensors, which have no memory."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
 
 
 def _fits_attention_operator(node: torch.fx.Node, dtype: str | None) -> bool:
@@ -195,7 +189,7 @@ def export_module(
     # By default, torch.export unrolls a recurrent layer to the example's length.
     with (
         _quietly(),
-        _without_cudnn(),
+        with_backends_left_on(),
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
     ):
@@ -208,15 +202,12 @@ def export_module(
         except Exception as error:
             raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
         examine(program)
-        for opset in dict.fromkeys([_choose_opset(program, rewrites.get("dtype")), _OPSET_WITHOUT_ATTENTION]):
-            stage("translating it to ONNX")
-            model = _translate(program, module, (list(inputs), list(outputs)), opset)
-            stage("rewriting the graph")
-            _name_axes(model, shapes, varying)
-            origins, source = take_origins(model), model.clone()
-            # PyTorch runs a 16-bit module's long sums in fp32 too.
-            rewrite(model, **{"dtype": half_type(model), **rewrites})
-            # One that has stayed in fp32 has no fused kernel, and TensorRT-RTX's builder can crash on it.
-            if not has_fp32_attention(model):
-                break
+        stage("translating it to ONNX")
+        opset = _choose_opset(program, rewrites.get("dtype"))
+        model = _translate(program, module, (list(inputs), list(outputs)), opset)
+    stage("rewriting the graph")
+    _name_axes(model, shapes, varying)
+    origins, source = take_origins(model), model.clone()
+    # PyTorch runs a 16-bit module's long sums in fp32 too.
+    rewrite(model, default_dtype=half_type(model), origins=origins, **rewrites)
     return Export(model, origins, source)

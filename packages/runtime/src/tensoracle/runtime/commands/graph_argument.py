@@ -17,7 +17,7 @@ from typing import Any
 from tensoracle.core import ArgumentError, BuildError, MissingFileError, TensoracleError
 from tensoracle.core.frame import UsageError
 from tensoracle.runtime.graphs.function import GraphFunction
-from tensoracle.runtime.graphs.onnx_model import from_onnx
+from tensoracle.runtime.graphs.onnx.model import from_onnx
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _FUNCTION = re.compile(rf"(?:(?P<file>.+\.py)|(?P<module>{_DOTTED})):(?P<name>{_DOTTED})")

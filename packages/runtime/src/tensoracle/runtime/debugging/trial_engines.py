@@ -2,15 +2,14 @@
 
 import contextlib
 import logging
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensoracle.core import Weights
+from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.declaration import EngineOptions, Profile, Range, encode_profiles
 from tensoracle.runtime.engine import Engine
 from tensoracle.runtime.execution import Execution
@@ -140,7 +139,7 @@ class TrialEngines:
     """
 
     def __init__(self, options: EngineOptions, stack: contextlib.ExitStack) -> None:
-        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensoracle-debug-")))
+        self._folder = stack.enter_context(scratch_folder())
         given: Any = {name: value for name, value in options.items() if name in _PASSED_ON}
         private = {"cache_dir": self._folder, "cache_layers": [], "remote": False, "no_build": False}
         self._options: EngineOptions = given | private | {"name": "trial", "check_graph": False}

@@ -20,6 +20,9 @@ from tensoracle.runtime.graphs.varying import (
 Choice = Sequence[Shapes]
 """Shapes that serve one purpose. The first that the source takes is checked."""
 
+USUAL_SAMPLES = 8
+"""Beyond one for each profile, an entry has about so many."""
+
 _log = logging.getLogger("tensoracle")
 _Answer = TypeVar("_Answer")
 # What the sample beyond opt may cost: its elements against those at opt, and in all.

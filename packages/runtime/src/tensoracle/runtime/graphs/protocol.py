@@ -75,7 +75,8 @@ class Graph:
     def _define_rewritten(self, network: Any) -> Mapping[str, object]:
         rewritten, self._kept_rewritten = self._kept_rewritten or self._rewrite(), None
         form = self.tune if isinstance(self.tune, str) else self.tuning.get("form", DEFAULT_FORM)
-        return rewritten.add_to(network, form)[1]
+        rewritten.add_to(network, form)
+        return {}
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         """Fills in `network`. Returns the fields of its record that the graph knows better."""
@@ -95,7 +96,7 @@ class Graph:
         return None
 
     def live_source(self, entry: _native.Entry) -> LiveSource | None:
-        """What answers for the model while the engine of `entry` serves. It must not hold this object."""
+        """What answers for the model while the engine of `entry` serves. The engine keeps it."""
         return None
 
     def example_inputs(self) -> list[Arrays]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import dtype_code, numpy_dtype
 from tensoracle.runtime.declaration import Shape
-from tensoracle.runtime.graphs.made_up import Draw
+from tensoracle.runtime.graphs.made_up import Draw, Values
 from tensoracle.runtime.graphs.varying import Shapes
 from tensoracle.runtime.patterns import by_pattern, unmatched
 
@@ -24,8 +24,12 @@ HostTensor = tuple[str, int, list[int], Any]
 DEFAULT_LIMITS = {"float32": 1e-2, "float16": 3e-2, "bfloat16": 1e-1, "quantized": 2e-1}
 # The distance between two runs in fp32, on any two devices. It is far below what an engine's rounding hides.
 SAME_ANSWER = 1e-4
+# The noise that finds near ties, as a share of the limit. A sound engine's own error is about a tenth of it.
+JITTER_SHARE = 1 / 3
 # Raise it when the same declaration would be checked in another way.
 _VERSION = 3
+# An entry with the caller's own `graph_version` stays a hit in every release, so its key keeps this one.
+_VERSION_UNDER_OWN = 2
 # The bytes of outputs in all of an entry's samples, and the least and most elements of one output.
 _OUTPUT_BYTES, _KEPT = 4 << 20, (64, 1 << 18)
 _NO_LIMIT = 1e300
@@ -86,8 +90,9 @@ def parse_tolerance(tolerance: Any) -> dict[str, float]:
     return {name: min(float(limit), _NO_LIMIT) for name, limit in given.items()}
 
 
-def identify_check(limits: Mapping[str, float]) -> dict[str, object]:
-    return {"check_version": _VERSION} | ({"tolerance": limits} if limits else {})
+def identify_check(limits: Mapping[str, float], *, has_own_version: bool = False) -> dict[str, object]:
+    version = _VERSION_UNDER_OWN if has_own_version else _VERSION
+    return {"check_version": version} | ({"tolerance": limits} if limits else {})
 
 
 def identify_arrays(arrays: Arrays) -> dict[str, str]:
@@ -109,6 +114,17 @@ def resized(array: NDArray[Any], shape: Shape) -> NDArray[Any]:
         if size != array.shape[axis]:
             array = np.take(array, np.arange(size), axis, mode="wrap")
     return array
+
+
+def values_like(given: NDArray[Any]) -> Values:
+    """For inputs that the caller has allowed the entry to store: those, resized; or a pool of their values."""
+
+    def make(shape: Shape, random: "np.random.Generator") -> NDArray[Any]:
+        if len(shape) == given.ndim or not given.size:
+            return resized(given, shape)
+        return random.choice(given.reshape(-1), shape)
+
+    return Values(make)
 
 
 def usual_magnitude(arrays: Sequence[NDArray[Any]]) -> float:

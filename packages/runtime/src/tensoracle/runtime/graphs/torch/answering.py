@@ -10,6 +10,7 @@ import torch
 
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.call import Call, flatten_result
+from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.structure import Named, Structure, flatten
@@ -125,7 +126,7 @@ class Answerer:
     def answer(self, replica: torch.nn.Module, inputs: Arrays, observers: Sequence[Observer] = ()) -> Answer:
         """In fp32. Raises what the module raises."""
         tensors = self.tensors_in_fp32(replica, inputs)
-        with in_fp32(), contextlib.ExitStack() as stack:
+        with export_lock(), in_fp32(), contextlib.ExitStack() as stack:
             for observer in observers:
                 stack.enter_context(observer.observe(replica, tensors))
             layout, outputs = call_for_outputs(self.call, replica, tensors, self.written)

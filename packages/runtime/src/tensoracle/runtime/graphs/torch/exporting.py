@@ -12,6 +12,7 @@ from tensoracle.runtime.graphs.references import Arrays, resized
 from tensoracle.runtime.graphs.rewrites import converter
 from tensoracle.runtime.graphs.torch.answering import Answerer, call_for_outputs, output_arrays
 from tensoracle.runtime.graphs.torch.branches import Suspect, first_baked_in, suspects_of
+from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.operators import OperatorMode
 from tensoracle.runtime.graphs.torch.replica import replicate
@@ -82,7 +83,7 @@ class ModuleExporter:
             )[1]
             return list(map(dict(outputs).__getitem__, names))
 
-        with plain_inference():
+        with export_lock(), plain_inference():
             arrays = {name: resized(array, traced[name]) for name, array in self.example.items()}
             return _exporter("torch_export").export_module(
                 replicate(self.module),

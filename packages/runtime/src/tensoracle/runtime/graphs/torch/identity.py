@@ -10,6 +10,7 @@ import torch
 
 from tensoracle.core import ArgumentError, _native
 from tensoracle.runtime.graphs.code_identity import Describer, digest_text, library_version, telling_names
+from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.structure import Branch, Leaf, Structure
 from tensoracle.runtime.torch_arrays import dtype_of
 
@@ -78,6 +79,11 @@ def _describe_argument(describer: Describer, structure: Structure, name: str, fa
 def identify_module(module: torch.nn.Module, arguments: Mapping[str, Structure]) -> dict[str, dict[str, str]]:
     """`arguments` are the example's. Nothing here depends on a folder, a device or the example's values."""
     tensors = describe_tensors(module)
+    with export_lock():
+        return tensors | _describe_code(module, arguments)
+
+
+def _describe_code(module: torch.nn.Module, arguments: Mapping[str, Structure]) -> dict[str, dict[str, str]]:
     paths = {id(child): path or _TOP for path, child in module.named_modules()}
     names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
@@ -120,4 +126,4 @@ def identify_module(module: torch.nn.Module, arguments: Mapping[str, Structure])
         facts[kind] = {
             name: text if text in _PUBLIC else digest_text(text) for name, text in facts[kind].items()
         }
-    return tensors | facts | {"code": describer.code, "libraries": describer.libraries | libraries}
+    return facts | {"code": describer.code, "libraries": describer.libraries | libraries}

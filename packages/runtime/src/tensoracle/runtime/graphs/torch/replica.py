@@ -57,10 +57,13 @@ def replicate(module: torch.nn.Module, *, for_answers: bool = False) -> torch.nn
         state["training"] = False
         state.pop("_compiled_call_impl", None)
     replica: torch.nn.Module = copies[id(module)]
-    for child in replica.modules() if for_answers else ():
-        # Its first call would do this on a GPU alone, and so have another trace there.
-        if isinstance(child, torch.nn.RNNBase):
+    for child in replica.modules():
+        if isinstance(child, torch.nn.RNNBase) and for_answers:
+            # Its first call would do this on a GPU alone, and so have another trace there.
             child._init_flat_weights()
+        elif isinstance(child, torch.nn.RNNBase):
+            # It would hand cuDNN the exporter's fake tensors, which have no memory.
+            child.flatten_parameters = lambda: None
     return replica
 
 

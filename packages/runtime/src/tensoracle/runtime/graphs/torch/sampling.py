@@ -6,16 +6,17 @@ from dataclasses import replace
 import torch
 
 from tensoracle.core import BuildError
-from tensoracle.runtime.graphs.checked_shapes import answer_each, plan_shapes
+from tensoracle.runtime.graphs.checked_shapes import USUAL_SAMPLES, answer_each, plan_shapes
 from tensoracle.runtime.graphs.made_up import MadeUp, make_up
 from tensoracle.runtime.graphs.references import (
     DEFAULT_LIMITS,
+    JITTER_SHARE,
     Arrays,
     Reference,
     References,
     distance,
-    resized,
     shapes_of,
+    values_like,
 )
 from tensoracle.runtime.graphs.rows import examine_rows
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
@@ -26,10 +27,8 @@ from tensoracle.runtime.graphs.torch.structure import first_difference
 from tensoracle.runtime.graphs.torch.trace import Trace
 from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes
 
-# A choice's operands are moved by this part of the limit, and the output may be off by this many times the result.
-_JITTER, _SLACK = 1 / 3, 3
-# Beyond one for each profile, an entry has about so many samples.
-_USUAL_SAMPLES = 8
+# An output may be off by so many times as much as jitter moves it.
+_SLACK = 3
 
 
 class ModuleSampler:
@@ -54,15 +53,14 @@ class ModuleSampler:
             raise
         if not self.example_answer.outputs:
             raise BuildError(f"{self._label} returns no tensor, so the engine would have no output")
-        self.values = choose_values(
-            lambda inputs: self._run(inputs).outputs, example, self.example_answer.outputs
-        )
-        if self.values is None and not verify:
+        values = choose_values(lambda inputs: self._run(inputs).outputs, example, self.example_answer.outputs)
+        if values is None and not verify:
             raise BuildError(
                 f"{self._label} fails on every made-up input that was tried, and an entry does not store the "
                 "example, which may be private. Give inputs that it may store, as in verify=[{'x': x}].",
                 kind="reference",
             )
+        self.values = values or {name: values_like(array) for name, array in verify[0].items()}
         made = self.made_up(self._shapes)
         first, self.trace, self.effects = steady_answer(answerer, module, made.inputs)
         self.layout = first.layout
@@ -70,9 +68,7 @@ class ModuleSampler:
         self._require_layout(self.example_answer.layout)
 
     def made_up(self, shapes: Shapes, seed: int = 0) -> MadeUp:
-        if self.values is None:
-            return MadeUp({name: resized(array, shapes[name]) for name, array in self._verify[0].items()}, {})
-        return make_up(self.values, shapes, seed, len(self._sizes.profiles) + _USUAL_SAMPLES)
+        return make_up(self.values, shapes, seed, len(self._sizes.profiles) + USUAL_SAMPLES)
 
     def _run(self, inputs: Arrays, jitter: float = 0) -> Answer:
         effects = Effects(self._answerer.written, jitter=jitter)
@@ -111,7 +107,7 @@ class ModuleSampler:
 
     def _slack(self, sample: Reference, precision: str) -> Mapping[str, float]:
         """Made-up inputs can bring scores so close that rounding decides which of them wins."""
-        moved = self._run(sample.inputs, _JITTER * DEFAULT_LIMITS[precision]).outputs
+        moved = self._run(sample.inputs, JITTER_SHARE * DEFAULT_LIMITS[precision]).outputs
         return {name: _SLACK * distance(moved[name], array) for name, array in sample.outputs.items()}
 
     def references(self, precision: str, suspects: Sequence[Shapes]) -> References:

@@ -29,7 +29,7 @@ os.register_at_fork(
 
 def _note_step(optimizer: Any, *arguments: object) -> None:
     """A fused optimiser writes to its weights without raising their versions."""
-    if not _watches or torch.compiler.is_compiling():
+    if not _watches or torch.compiler.is_dynamo_compiling():
         return
     stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
     with _listing:

@@ -1,0 +1,1 @@
+"""An ONNX model as a graph. A hit imports no ONNX library."""
