@@ -326,6 +326,7 @@ def test_minilm_in_fp16_agrees_with_its_fp32_self_in_half_the_bytes(tmp_path):
     assert 1e-5 < relative_error(found, expected) < 5e-3
     dims = {"batch_size": (1, 8, 16), "sequence_length": (1, 64, 128)}
     half, full = (
-        build_engine(from_onnx(path, dtype=dtype), name="m", dims=dims).size for dtype in ("float16", None)
+        build_engine(from_onnx(path, dtype=dtype), name="m", dims=dims, tf32=True).size
+        for dtype in ("float16", None)
     )
     assert 0.48 < half / full < 0.54

@@ -17,7 +17,7 @@ from repaired_models import (
     pooling,
 )
 
-from tensoracle.convert.onnx import load_model, reform, rewrite
+from tensoracle.convert.onnx import load_model, rewrite
 from tensoracle.core import BuildError
 from tensoracle.runtime import build_engine, from_onnx, trt
 from tensoracle.runtime.backend.shape_probe import _empty_network
@@ -122,11 +122,11 @@ def test_keep_fp32_names_a_node_that_a_repair_has_replaced(tmp_path):
         assert {node.outputs[0].dtype.name for node in products} == {"FLOAT"}
 
 
-def test_a_plain_attention_stays_one_node(tmp_path):
+@pytest.mark.parametrize(("dtype", "stays"), [("float16", True), (None, False)])
+def test_a_plain_attention_stays_one_node_in_16_bits_only(tmp_path, dtype, stays):
     model = load_model(attention(attributes="<is_causal=1>").write(tmp_path))
-    assert not rewrite(model)
-    reform(model, "default")
-    assert [node.op_type for node in model.graph] == ["Attention"]
+    assert rewrite(model, dtype=dtype) != stays
+    assert ("Attention" in [node.op_type for node in model.graph]) == stays
 
 
 @pytest.mark.parametrize(

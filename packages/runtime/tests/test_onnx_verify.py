@@ -28,10 +28,10 @@ def test_the_fp32_models_answers_are_stored_for_the_inputs_and_three_more_shapes
         assert record["rule"]["outputs"]["y"]["limit"] == 3e-2
 
 
-def test_the_largest_sample_is_at_most_four_times_the_opt_shapes(tmp_path):
+def test_the_samples_reach_both_declared_ends(tmp_path):
     graph = from_onnx(written(tmp_path / "m.onnx", PRODUCT, w=W))
     samples = stored(build_engine(graph, name="m", dims={"rows": (1, 100, 1000)}, verify=True))
-    assert [record["tensors"]["x"]["shape"][0] for record, _ in samples] == [100, 1, 101, 325]
+    assert [record["tensors"]["x"]["shape"][0] for record, _ in samples] == [100, 1, 101, 325, 1000]
 
 
 def test_the_inputs_and_the_tolerance_are_in_the_key(tmp_path):

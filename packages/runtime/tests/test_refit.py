@@ -126,6 +126,7 @@ def test_a_running_engine_takes_the_values_on_a_miss_and_on_a_hit(given, tmp_pat
     class Loaded:
         describe = staticmethod(lambda: '{"tensors": []}')
         change = staticmethod(lambda change: change())
+        set_source = staticmethod(lambda entry, source: None)
 
     options = checkpoint(tmp_path, 0) | {"graph_version": version}
     engine = Engine(Loaded(), first := build_engine(layered, **options), 0)

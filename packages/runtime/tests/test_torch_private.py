@@ -50,7 +50,7 @@ class Holder(torch.nn.Module):
         self.register_forward_pre_hook(functools.partial(note, f"{MARK}-hook"))
 
     def forward(self, ids, pixels, user, options, greeting=f"{MARK}-default"):
-        assert TOKEN and self.closure() and self.shared and f"{MARK}-literal" and user and options
+        assert all([TOKEN, self.closure(), self.shared, f"{MARK}-literal", user, options])
         return self.embed(ids).sum(1) * (1 if os.environ.get("PLAIN") else SETTINGS.scale) + pixels
 
 
