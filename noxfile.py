@@ -201,6 +201,14 @@ def operators(session: nox.Session) -> None:
 
 
 @nox.session
+def torch_operators(session: nox.Session) -> None:
+    """Run PyTorch's operator tests (op_db) on the GPU, and fail if an engine answers one wrongly."""
+    session.run("python", "-c", _FIND_GPU)
+    needs = ["--with", "torch", "--with", "onnxscript", "--with", "expecttest"]
+    session.run(UV, "run", *needs, "tests/operators/run_torch_operators.py", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Have threads open, run, close, drop and interrupt at random on the GPU, for 300 seconds or those given."""
     session.run("python", "-c", _FIND_GPU)
