@@ -3,6 +3,7 @@
 With no GPU it runs the graph that TensorRT was given, in onnxruntime.
 """
 
+import functools
 import os
 import pickle
 import subprocess
@@ -28,11 +29,14 @@ class Runner:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self._process = subprocess.Popen([sys.executable, __file__], env=_ENVIRONMENT, **pipes)
 
-    def run(self, engine_path, graph, feeds):
-        """("ran", the outputs for each of `feeds`), or another outcome and its cause."""
+    def run(self, engine_path, graph, feeds, *, second_opinion=False):
+        """("ran", the outputs for each of `feeds`), or another outcome and its cause.
+
+        With no GPU, a `second_opinion` is that of onnx's reference evaluator.
+        """
         self.start()
         try:
-            pickle.dump((engine_path, graph, feeds), self._process.stdin)
+            pickle.dump((engine_path, graph, feeds, second_opinion), self._process.stdin)
             self._process.stdin.flush()
             outcome, detail = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
@@ -47,6 +51,7 @@ class Runner:
         return outcome, detail
 
 
+@functools.cache
 def has_gpu():
     return subprocess.run([sys.executable, __file__, "--find-gpu"], env=_ENVIRONMENT).returncode == 0
 
@@ -57,7 +62,7 @@ def _on_gpu(engine_path, feeds):
         return "ran", [{name: np.array(array) for name, array in answer.items()} for answer in answers]
 
 
-def _on_cpu(graph, feeds):
+def _on_cpu(graph, feeds, second_opinion):
     import onnx.reference
     import onnxruntime
 
@@ -66,18 +71,15 @@ def _on_cpu(graph, feeds):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    causes = []
-    for open_session in (
-        lambda: onnxruntime.InferenceSession(graph, options),
-        lambda: onnx.reference.ReferenceEvaluator(model),
-    ):
-        try:
-            session = open_session()
-            answers = [session.run(None, {name: feed[name] for name in inputs}) for feed in feeds]
-            return "ran", [dict(zip(outputs, map(np.asarray, answer), strict=True)) for answer in answers]
-        except Exception as error:
-            causes.append(str(error))
-    return "not run", f"onnxruntime cannot run the graph: {causes[0]}"
+    try:
+        if second_opinion:
+            session = onnx.reference.ReferenceEvaluator(model)
+        else:
+            session = onnxruntime.InferenceSession(graph, options)
+        answers = [session.run(None, {name: feed[name] for name in inputs}) for feed in feeds]
+    except Exception as error:
+        return "not run", f"the CPU cannot run the graph: {error}"
+    return "ran", [dict(zip(outputs, map(np.asarray, answer), strict=True)) for answer in answers]
 
 
 def _serve(on_gpu):
@@ -85,9 +87,9 @@ def _serve(on_gpu):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):
-        engine_path, graph, feeds = pickle.load(sys.stdin.buffer)
+        engine_path, graph, feeds, second_opinion = pickle.load(sys.stdin.buffer)
         try:
-            reply = _on_gpu(engine_path, feeds) if on_gpu else _on_cpu(graph, feeds)
+            reply = _on_gpu(engine_path, feeds) if on_gpu else _on_cpu(graph, feeds, second_opinion)
         except (CudaError, ExecutionError) as error:
             reply = "failed", repr(error)
         except TensoracleError as error:

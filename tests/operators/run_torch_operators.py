@@ -7,6 +7,8 @@ With no GPU, onnxruntime runs the graph that TensorRT was given, which shows the
 
 import argparse
 import collections
+import copy
+import functools
 import gc
 import json
 import logging
@@ -25,6 +27,7 @@ import onnx
 import torch
 from engine_runner import Runner, has_gpu
 from run_operators import in_workers
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch_cases import choose_cases, operators, variants
 from torch_verdicts import expected_answer, fault
 
@@ -85,15 +88,18 @@ def trials(case):
     }
 
 
-def verdict(case, prefix, own, answers):
-    faults = {}
-    for (name, (tensors, expected)), answer in zip(own.items(), answers, strict=True):
-        found = [answer[f"{prefix}_{index}"] for index in range(len(expected))]
-        if words := fault(case, tensors, found, expected):
-            faults[name] = words
-    if not faults:
-        return "right", ""
-    return "wrong", f"{list(faults)} " + " | ".join(f"{name}: {words}" for name, words in faults.items())
+def faults_of(case, prefix, own, answers):
+    """By variant."""
+    found = {
+        name: fault(case, tensors, [answer[f"{prefix}_{index}"] for index in range(len(expected))], expected)
+        for (name, (tensors, expected)), answer in zip(own.items(), answers, strict=True)
+    }
+    return {name: words for name, words in found.items() if words}
+
+
+def verdict(faults):
+    details = " | ".join(f"{name}: {words}" for name, words in faults.items())
+    return ("wrong", f"{len(faults)} variants; {details}") if faults else ("right", "")
 
 
 def try_together(cases):
@@ -107,10 +113,19 @@ def try_together(cases):
     tried = [trials(case) for case in cases]
     feeds = [[torch.ones(1), *(one for own in tried for one in own[name][0])] for name in tried[0]]
     arrays = [{name: one.numpy().copy() for name, one in zip(names, feed, strict=True)} for feed in feeds]
-    outcome, answers = RUNNER.run(path, graph, arrays)
-    if outcome != "ran":
-        return outcome, answers
-    return "ran", [verdict(case, f"case{index}", tried[index], answers) for index, case in enumerate(cases)]
+    faults = None
+    # onnxruntime has faults and gaps of its own, so with no GPU a graph is wrong only if NumPy finds so too.
+    for second_opinion in [False] if has_gpu() else [False, True]:
+        outcome, answers = RUNNER.run(path, graph, arrays, second_opinion=second_opinion)
+        if outcome == "ran":
+            found = [
+                faults_of(case, f"case{index}", tried[index], answers) for index, case in enumerate(cases)
+            ]
+            pairs = zip(faults or found, found, strict=True)
+            faults = [{name: first[name] for name in first if name in second} for first, second in pairs]
+            if not any(faults):
+                break
+    return (outcome, answers) if faults is None else ("ran", list(map(verdict, faults)))
 
 
 def try_cases(cases, deadline):
@@ -152,6 +167,18 @@ def run_operator(name, known, arguments, deadline):
     return "done", outcomes
 
 
+def keep_exporters_registry():
+    """torch.onnx makes its table of translations anew for each export, which takes half of a small build's time."""
+    make = functools.cache(ONNXRegistry.from_torchlib)
+
+    def copy_of_registry(opset_version):
+        registry = copy.copy(make(opset_version))
+        registry.functions = {target: list(own) for target, own in registry.functions.items()}
+        return registry
+
+    ONNXRegistry.from_torchlib = staticmethod(copy_of_registry)
+
+
 def load_operators():
     """Imports all that the workers share. Nothing here may start CUDA, which a forked process cannot use."""
     if active_backend().is_rtx:
@@ -162,7 +189,8 @@ def load_operators():
 
     # That import forbids changes to torch.backends, which an export makes.
     vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True
-    torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), dynamo=True, verbose=False)
+    keep_exporters_registry()
+    torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), opset_version=20, dynamo=True, verbose=False)
     # A worker's collector would walk these objects again and again, and copy their pages.
     gc.freeze()
     return operators(op_db)
@@ -219,7 +247,7 @@ def main():
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    known = load_operators()
+    on_gpu, known = has_gpu(), load_operators()
     if unknown := [name for name in arguments.names if name not in known]:
         parser.error(f"op_db has no operator {unknown}")
     # op_db keeps its slowest operators together.
@@ -228,7 +256,7 @@ def main():
         outcomes = run_all(names, known, arguments, start + arguments.limit)
     if arguments.json:
         arguments.json.write_text(json.dumps(outcomes, indent=1))
-    return 0 if report(outcomes, has_gpu()) else 1
+    return 0 if report(outcomes, on_gpu) else 1
 
 
 if __name__ == "__main__":

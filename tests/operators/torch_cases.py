@@ -11,12 +11,21 @@ _ALSO_WITH_INTEGERS = {
     *("abs", "neg", "sign", "square", "round", "trunc", "clamp", "bitwise_not", "sum", "prod", "cumsum"),
     *("cumprod", "amax", "amin", "argmax", "max", "sort", "topk", "matmul", "where", "nn.functional.relu"),
 }
+_NUMBERS = {torch.float32: (0.1, -4), torch.int64: (3,)}
 # op_db makes over a thousand for some operators.
 _MOST_SAMPLES_SEEN = 300
 
 
 def is_elementwise(info):
     return type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo")
+
+
+def resamples(info):
+    return any(word in info.name for word in ("interpolate", "upsample", "grid_sample"))
+
+
+def convolves(info):
+    return ".conv" in info.name
 
 
 def operators(op_db):
@@ -81,6 +90,12 @@ class Case:
 
 def _all_cases(info, dtype):
     samples = list(info.sample_inputs("cpu", dtype))
+    if getattr(info, "supports_rhs_python_scalar", False):
+        # op_db's samples have only tensors there, and a number is translated and built in other ways.
+        plain = max(samples, key=lambda sample: sample.input.numel())
+        samples += [
+            type(plain)(plain.input, args=(number,), kwargs=plain.kwargs) for number in _NUMBERS[dtype]
+        ]
     for number in range(0, len(samples), len(samples) // _MOST_SAMPLES_SEEN | 1):
         sample = samples[number]
         leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
@@ -168,6 +183,9 @@ def variants(case):
     changes = (
         _float_changes(generator, extreme) if case.dtype.is_floating_point else _integer_changes(generator)
     )
+    if resamples(case.info) or convolves(case.info):
+        # Whether padding and weights of zero are multiplied at all differs even among PyTorch's own kernels.
+        changes |= dict.fromkeys(["partly infinite", "partly NaN"], torch.clone)
     return {"sample": case.tensors} | {
         name: [change(tensor) if tensor.dtype == case.dtype else tensor for tensor in case.tensors]
         for name, change in changes.items()

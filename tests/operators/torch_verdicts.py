@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch_cases import is_elementwise
+from torch_cases import convolves, is_elementwise, resamples
 
 RELATIVE = 1e-3
 # A GPU may flush what is below the least normal number, in a result or on the way to it.
@@ -48,7 +48,7 @@ def _moved(tensors, distance, generator):
 def _own_error(case, tensors, index, exact):
     """How far PyTorch's float32 is from its float64: for operands that differ by their rounding, and nearby."""
     rounding = _ROUNDING if is_elementwise(case.info) else _ROUNDING_IN_SUMS
-    rounding = _ROUNDING_IN_TF32 if ".conv" in case.info.name else rounding
+    rounding = _ROUNDING_IN_TF32 if convolves(case.info) else rounding
     generator, error = torch.Generator().manual_seed(0), np.zeros(exact.shape)
     for _ in range(_DRAWS):
         rounded, nearby = _moved(tensors, rounding, generator), _moved(tensors, _NEARBY, generator)
@@ -57,6 +57,9 @@ def _own_error(case, tensors, index, exact):
             if one and other and one[index].shape == other[index].shape == exact.shape:
                 off = np.abs(one[index].astype(np.float64) - other[index])
                 error = np.maximum(error, np.where(np.isfinite(off), off, 0))
+    if resamples(case.info):
+        # A rounded coordinate lets in that much of a neighbouring pixel, however large.
+        error += rounding * tensors[0].abs().max().item()
     return error
 
 
@@ -75,11 +78,16 @@ def _wrong_places(case, tensors, index, found, single):
     double = _answer(case, tensors, wide=True)
     exact = double[index] if double and double[index].shape == single.shape else single
     if not floats:
-        return wrong & (found != exact)
+        # An integer that overflows is undefined.
+        in_floats = _answer(case, [one.double() if one.dtype == case.dtype else one for one in tensors])
+        return wrong & (found != exact) & (np.abs(in_floats[index]) < 2.0**63 if in_floats else True)
     # Where float32 overflows on the way, PyTorch has no answer to hold the engine to.
     limit = exact.astype(single.dtype) if is_elementwise(case.info) else exact
     wrong &= np.isfinite(single) | _close(single, limit)
     wrong &= ~_close(found, exact)
+    if not is_elementwise(case.info):
+        # PyTorch's running means subtract one infinity from another.
+        wrong &= ~(np.isnan(single) & np.isinf(found))
     allowed = np.maximum(np.abs(single - exact), _own_error(case, tensors, index, exact))
     if is_elementwise(case.info):
         # An operator that does not round, such as floor or fmod, has no such excuse.

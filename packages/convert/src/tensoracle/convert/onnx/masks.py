@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOATS
+from tensoracle.convert.onnx.element_types import FLOAT16, FLOATS
 
 # A smaller constant may mean its value.
-_SENTINEL = 1e8
+SENTINEL = 1e8
 _ENDS = {"Softmax", "Attention", "Shape", "Size", "Equal", "IsInf"}
 _PASSES = {
     *("Add", "Sub", "Mul", "Neg", "Min", "Max", "Clip", "Where", "Cast", "CastLike", "Identity", "Trilu"),
@@ -36,12 +37,19 @@ def _mask_flow(node: ir.Node) -> set[ir.Node] | None:
     return None if ops.isdisjoint(("Softmax", "Attention")) else seen
 
 
+def are_sentinels(tensor: ir.TensorProtocol) -> NDArray[np.bool_]:
+    """For each element, whether it is finite and stands for an infinity. In float16, only the largest number does."""
+    sizes = np.abs(tensor.numpy().astype(np.float32, copy=False))
+    least = float(np.finfo(np.float16).max) if tensor.dtype == FLOAT16 else SENTINEL
+    return np.asarray(np.isfinite(sizes) & (sizes >= least))
+
+
 def _clamped(tensor: ir.TensorProtocol | None, bound: float) -> ir.TensorProtocol | None:
     """None unless the tensor holds a sentinel beyond `bound`."""
     if tensor is None or tensor.dtype not in FLOATS.values():
         return None
     values = tensor.numpy().astype(np.float32, copy=False)
-    beyond = np.isfinite(values) & (np.abs(values) >= max(_SENTINEL, bound))
+    beyond = are_sentinels(tensor) & (np.abs(values) >= bound)
     if not beyond.any():
         return None
     return ir.tensor(np.where(beyond, np.copysign(bound, values), values).astype(tensor.dtype.numpy()))
@@ -52,14 +60,15 @@ def mask_bound(dtype: ir.DataType) -> float:
     return float(ml_dtypes.finfo(dtype.numpy()).max) / 2
 
 
-def clamp_masks(model: ir.Model, target: ir.DataType) -> None:
-    """Brings such constants into `target`'s range, where they only ever reach a softmax.
+def clamp_masks(model: ir.Model, bound: float) -> set[ir.Value]:
+    """Clamps such constants to `bound`, where they only ever reach a softmax. Returns the values that may hold them.
 
     Rounded to an infinity, one would make NaN of `0 * mask` and of a row that is wholly masked.
     """
-    bound, editor = mask_bound(target), Editor(model)
+    editor = Editor(model)
     nodes = [node for node in model.graph.all_nodes() if node.op_type in _PASSES | _ENDS]
     masked: set[ir.Node] = set()
+    constants: set[ir.Value] = set()
     # A comparison with the sentinel must see it as the mask now has it, so those come last.
     for node in sorted(nodes, key=lambda node: node.op_type == "Equal"):
         flow = set() if node in masked else None if node.op_type == "Equal" else _mask_flow(node)
@@ -71,5 +80,8 @@ def clamp_masks(model: ir.Model, target: ir.DataType) -> None:
             masked |= flow
         for index, value in enumerate(node.inputs):
             if value and (tensor := _clamped(ir.convenience.get_const_tensor(value), bound)) is not None:
-                node.replace_input_with(index, editor.constant(tensor, f"{value.name}/clamped"))
+                constants.add(clamped := editor.constant(tensor, f"{value.name}/clamped"))
+                node.replace_input_with(index, clamped)
                 masked |= flow
+    results = (value for node in masked if node.op_type in _PASSES for value in node.outputs)
+    return constants | {value for value in results if value.dtype in FLOATS.values()}

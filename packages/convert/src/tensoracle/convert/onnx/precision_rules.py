@@ -11,6 +11,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from tensoracle.convert.onnx.dataflow import PRODUCTS
+
+# The key in a node's `meta` that says it is one step of a function, such as log1p, whose steps need fp32's digits.
+PART_OF_A_FORMULA = "tensoracle.part_of_a_formula"
+
 
 class Need(enum.IntEnum):
     """What a tensor asks of the nodes that use it. The greatest of a node's operands decides."""
@@ -27,10 +32,7 @@ class Need(enum.IntEnum):
     """It comes from a constant that is beyond that range. Even a product stays in fp32 for it."""
 
 
-_PRODUCTS = {
-    *("Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum", "Attention", "RNN", "GRU", "LSTM"),
-    *("QuantizeLinear", "DequantizeLinear"),
-}
+_PRODUCTS = {*PRODUCTS, "QuantizeLinear", "DequantizeLinear"}
 _WIDENING = {
     "Exp",
     "Reciprocal",
@@ -117,6 +119,8 @@ def result_need(node: ir.Node, needs: Sequence[Need], *, kept: bool) -> Need:
     op, greatest = node.op_type, max(needs, default=Need.EXACT)
     if kept:
         return max(greatest, Need.WIDE)
+    if node.meta.get(PART_OF_A_FORMULA) and greatest != Need.CONSTANT:
+        return Need.WIDE if greatest >= Need.WIDE or _widens(node) else Need.EXACT
     if greatest != Need.UNFIT and _is_product(node, needs):
         return Need.ROUNDED
     if greatest < Need.WIDE:

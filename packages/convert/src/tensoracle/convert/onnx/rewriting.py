@@ -10,10 +10,11 @@ from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
 from tensoracle.convert.onnx.attention import guard_fp32_attention
+from tensoracle.convert.onnx.attention_precision import protect_attention
 from tensoracle.convert.onnx.cutting import cut_at
 from tensoracle.convert.onnx.element_types import FLOAT, FLOATS, infer_types
-from tensoracle.convert.onnx.masks import clamp_masks
 from tensoracle.convert.onnx.precision import change_precision
+from tensoracle.convert.onnx.repairs.stable_functions import stabilise_functions
 from tensoracle.convert.onnx.selection import select_nodes
 
 
@@ -32,9 +33,10 @@ def rewrite(
     if dtype or keep_fp32:
         kept, target = select_nodes(model, keep_fp32), FLOATS[dtype] if dtype else None
         if target not in (None, FLOAT):
-            clamp_masks(model, FLOATS[str(dtype)])
+            kept |= protect_attention(model, FLOATS[str(dtype)])
         change_precision(model, target, kept)
         guard_fp32_attention(model)
+    stabilise_functions(model)
     if accumulate:
         accumulate_in_fp32(model)
     common.RemoveUnusedNodesPass()(model)

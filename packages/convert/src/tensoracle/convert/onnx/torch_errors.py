@@ -54,11 +54,21 @@ def explain_export(error: BaseException, module: torch.nn.Module, inputs: Sequen
     return f"{heading}, in {place}:\n  {words}\n  {way}; or {_AROUND}."
 
 
+def _describe_call(node: torch.fx.Node) -> str:
+    paths = ["", *(path for path, _ in (node.meta.get("nn_module_stack") or {}).values())]
+    place = describe_place(own_path(paths[-1]), parse_stack(node.meta.get("stack_trace") or ""))
+    return f"operator {node.target}, in {place}"
+
+
+def explain_refusal(node: torch.fx.Node, module: torch.nn.Module, cause: str) -> str:
+    """`cause` says why, and then what to do."""
+    heading = f"an engine cannot give the answer of {type(module).__name__}'s {_describe_call(node)}"
+    return f"{heading}:\n  {cause}; or {_AROUND}."
+
+
 def explain_translation(error: BaseException, module: torch.nn.Module) -> str:
     heading, words = f"torch.onnx cannot translate {type(module).__name__}", _words(list(_causes(error))[-1])
     held = (frame.f_locals.get("node") for frame, _ in _frames(error))
     for node in [node for node in held if isinstance(node, torch.fx.Node)][-1:]:
-        paths = ["", *(path for path, _ in (node.meta.get("nn_module_stack") or {}).values())]
-        place = describe_place(own_path(paths[-1]), parse_stack(node.meta.get("stack_trace") or ""))
-        heading += f"'s operator {node.target}, in {place}"
+        heading += f"'s {_describe_call(node)}"
     return f"{heading}:\n  {words}\n  Write that part with other operators; or {_AROUND}."

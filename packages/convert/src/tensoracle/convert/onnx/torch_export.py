@@ -9,13 +9,15 @@ from typing import Any
 from unittest import mock
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
 from torch.export import _patches
 
 from tensoracle.convert.onnx.attention import has_fp32_attention
 from tensoracle.convert.onnx.element_types import half_type
+from tensoracle.convert.onnx.export.decompositions import calls, decompose_mistranslated
 from tensoracle.convert.onnx.export.guards import Axis, Shapes
+from tensoracle.convert.onnx.export.optimiser import optimise
+from tensoracle.convert.onnx.export.translations import TRANSLATIONS
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
 from tensoracle.convert.onnx.rewriting import rewrite
@@ -26,8 +28,6 @@ from tensoracle.core import BuildError
 _OPSET = 23
 _OPSET_WITHOUT_ATTENTION = 20
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
-# Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
-_MOST_FOLDED = 1 << 20
 _HEAD_WIDTHS = range(16, 257, 8)
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
 
@@ -124,11 +124,7 @@ def _fits_attention_operator(node: torch.fx.Node, dtype: str | None) -> bool:
 
 def _choose_opset(program: torch.export.ExportedProgram, dtype: str | None) -> int:
     attentions = [
-        node
-        for part in program.graph_module.modules()
-        if isinstance(part, torch.fx.GraphModule)
-        for node in part.graph.nodes
-        if node.target is torch.ops.aten.scaled_dot_product_attention.default
+        node for node in calls(program) if node.target is torch.ops.aten.scaled_dot_product_attention.default
     ]
     fused = attentions and all(_fits_attention_operator(node, dtype) for node in attentions)
     return _OPSET if fused else _OPSET_WITHOUT_ATTENTION
@@ -153,6 +149,7 @@ def _translate(
             input_names=names[0],
             output_names=names[1],
             opset_version=opset,
+            custom_translation_table=TRANSLATIONS,
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -160,8 +157,7 @@ def _translate(
     except torch.onnx.OnnxExporterError as error:
         raise BuildError(explain_translation(error, module), kind="export") from error
     model: ir.Model = translated.model
-    # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
-    onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)
+    optimise(model)
     multiply_outer_products(model)
     return model
 
@@ -208,6 +204,7 @@ def export_module(
         except Exception as error:
             raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
         examine(program)
+        program = decompose_mistranslated(program, module)
         for opset in dict.fromkeys([_choose_opset(program, rewrites.get("dtype")), _OPSET_WITHOUT_ATTENTION]):
             stage("translating it to ONNX")
             model = _translate(program, module, (list(inputs), list(outputs)), opset)

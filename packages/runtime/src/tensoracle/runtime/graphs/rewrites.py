@@ -9,7 +9,7 @@ from typing import Any, Self
 from tensoracle.core import ArgumentError, BackendError
 
 # Raise a rewrite's version when it would make another network of the same model.
-_VERSIONS = {"dtype": 3, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
+_VERSIONS = {"dtype": 4, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
 AUTO = "auto"
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 

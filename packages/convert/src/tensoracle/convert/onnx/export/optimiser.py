@@ -1,0 +1,59 @@
+"""onnxscript's optimiser, without the rewrites that change a model's answer."""
+
+from typing import Any
+from unittest import mock
+
+import onnx_ir as ir
+import onnxscript.optimizer
+from onnxscript import rewriter
+from onnxscript.rewriter.rules.common import _fuse_relus_clips, _min_max_to_clip, _no_op
+
+from tensoracle.convert.onnx.matching import rank, scalar
+
+# Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
+_MOST_FOLDED = 1 << 20
+
+
+def _without_neutral(op: str, neutral: int) -> Any:
+    """x + 0, x - 0, x * 1 and x / 1. onnxscript's own rules also take 1e-8 for 0, and 1.00001 for 1."""
+    return rewriter.RewriteRule(
+        lambda builder, x, number: getattr(builder, op)(x, number),
+        lambda builder, x, number: builder.Identity(x),
+        lambda context, x, number: rank(number) == 0 and scalar(number) == neutral,
+    )
+
+
+def _as_clip() -> Any:
+    """Min(Max(x, low), high). onnxscript's own rules for clips are wrong for ranges that do not overlap, as in
+    relu(clamp(x, max=-1)), and give one name to the bounds of two clips of one tensor.
+    """
+
+    def has_range(context: Any, x: ir.Value, low: ir.Value, high: ir.Value) -> bool:
+        least, most = (scalar(bound) if rank(bound) == 0 else None for bound in (low, high))
+        return least is not None and most is not None and least <= most
+
+    return rewriter.RewriteRule(
+        lambda builder, x, low, high: builder.Min(builder.Max(x, low), high),
+        lambda builder, x, low, high: builder.Clip(x, low, high),
+        has_range,
+    )
+
+
+def _exact_rules() -> tuple[Any, ...]:
+    inexact = {*_no_op.rules, *_fuse_relus_clips.rules, *_min_max_to_clip.rules}
+    return (
+        *_without_neutral("Mul", 1).commute(),
+        *_without_neutral("Add", 0).commute(),
+        _without_neutral("Sub", 0),
+        _without_neutral("Div", 1),
+        _as_clip(),
+        _no_op.dropout_zero_rule,
+        _no_op.dropout_inference_rule,
+        *(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact),
+    )
+
+
+def optimise(model: ir.Model) -> None:
+    """The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
+    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):
+        onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)

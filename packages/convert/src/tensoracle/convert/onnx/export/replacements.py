@@ -1,0 +1,64 @@
+"""Operators of PyTorch, written with others. Each takes its arguments by their names in the operator's schema."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+
+def sum_pool(axes: int) -> Callable[..., Any]:
+    """An average pool with a divisor_override, which the translation ignores."""
+
+    def pool(self: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool, **others: Any) -> Any:
+        kernel, stride, padding = (
+            (list(own) * axes)[:axes] for own in (kernel_size, stride or kernel_size, padding)
+        )
+        pads: list[int] = []
+        for size, step, pad in zip(kernel, stride, padding, strict=True):
+            # With ceil_mode a window may end beyond the padding, but may not start in it.
+            pads[:0] = pad, min(pad + step - 1, size - 1) if ceil_mode else pad
+        means = getattr(aten, f"avg_pool{axes}d")(aten.constant_pad_nd(self, pads), kernel, stride)
+        return means * (torch.Size(kernel).numel() / others["divisor_override"])
+
+    return pool
+
+
+def scatter_mean(self: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool) -> Any:
+    """The translation keeps one of the values in place of their mean."""
+    zeros = torch.zeros_like(self)
+    counts = zeros.scatter_add(dim, index, torch.ones_like(src))
+    sums = (self if include_self else zeros).scatter_add(dim, index, src)
+    mode = None if self.is_floating_point() else "floor"
+    means = torch.div(sums, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)
+    return torch.where(counts > 0, means, self)
+
+
+def is_close(self: Any, other: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
+    """Some releases' translations ignore equal_nan, and take two equal infinities to differ."""
+    distance = (self - other).abs()
+    close = (self == other) | (distance.isfinite() & (distance <= atol + rtol * other.abs()))
+    return close | (self.isnan() & other.isnan()) if equal_nan else close
+
+
+def multi_margin_loss(self: Any, target: Any, p: int, margin: float, weight: Any, reduction: int) -> Any:
+    """PyTorch's kernel skips a term that is NaN, and its decomposition does not."""
+    scores, labels = torch.atleast_2d(self), target.reshape(-1, 1)
+    excess = margin - scores.gather(1, labels) + scores
+    counted = (excess > 0) & (torch.arange(scores.shape[1], device=labels.device) != labels)
+    terms = excess**p if weight is None else excess**p * weight[labels]
+    losses = torch.where(counted, terms, 0).mean(1).reshape(target.shape if self.ndim > 1 else ())
+    return (losses, losses.mean(), losses.sum())[reduction]
+
+
+def multilabel_margin_loss(self: Any, target: Any, reduction: int) -> Any:
+    """It skips NaN in the same way. A row's labels end at its first -1."""
+    scores, labels = torch.atleast_2d(self), torch.atleast_2d(target)
+    listed = (labels < 0).int().cumsum(1) == 0
+    classes = torch.arange(scores.shape[1], device=labels.device)
+    is_label = ((labels[:, :, None] == classes) & listed[:, :, None]).any(1)
+    excess = 1 - scores.gather(1, labels.clamp(min=0))[:, :, None] + scores[:, None]
+    counted = (excess > 0) & listed[:, :, None] & ~is_label[:, None]
+    losses = torch.where(counted, excess, 0).sum(1).mean(1).reshape(self.shape[:-1])
+    return (losses, losses.mean(), losses.sum())[reduction]
