@@ -25,7 +25,7 @@ def resamples(info):
 
 
 def convolves(info):
-    return ".conv" in info.name
+    return ".conv" in info.name or info.name == "stft"
 
 
 def operators(op_db):

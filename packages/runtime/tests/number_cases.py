@@ -10,8 +10,8 @@ from onnx_models import relative_error
 from torch_models import library, torch
 
 nn, functional, special = torch.nn, torch.nn.functional, torch.special
-_SIZES = [0, 1e-20, 1e-8, 3e-4, 0.05, 0.1, 0.4, 1, 3, 6, 9, 40, 120, 121, 1e4, 1e25, np.inf, np.nan]
-_VALUES = torch.tensor([*_SIZES, *np.negative(_SIZES)], dtype=torch.float32)
+_SIZES = [0, 1e-20, 1e-8, 3e-4, 0.05, 0.1, 0.4, 1, 3, 6, 9, 40, 120, 121, 1e4, 1e25, np.inf]
+_VALUES = torch.tensor([*_SIZES, *np.negative(_SIZES), np.nan], dtype=torch.float32)
 
 FUNCTIONS = {
     **{
@@ -34,12 +34,15 @@ FUNCTIONS = {
     **{
         function.__name__: function
         for function in (
-            *(torch.atan2, torch.logaddexp, torch.logaddexp2, torch.hypot, torch.xlogy, special.xlog1py),
+            *(torch.atan2, torch.logaddexp, torch.hypot, torch.xlogy, special.xlog1py),
             *(torch.fmod, torch.copysign, torch.heaviside, torch.maximum, torch.isclose),
         )
     },
-    "sinc": lambda a, b: torch.sinc(a.clamp(-2.5, 2.5)),
-    "remainder": lambda a, b: a % 0.5,
+    "logaddexp2": lambda a, b: torch.logaddexp2(a, 2 * b),
+    "sinc": lambda a, b: torch.sinc(a.clamp(-5, 5) / 2),
+    "remainder of a number": lambda a, b: a % 0.5,
+    "power of a number": lambda a, b: a**-2.0 + (-2) ** b.clamp(-3, 3),
+    "xlogy of a number": lambda a, b: torch.xlogy(2, b),
     "pow": lambda a, b: a ** b.clamp(-3, 3).round(),
     "logsumexp": lambda a, b: torch.stack([a, b]).logsumexp(0),
     "logcumsumexp": lambda a, b: torch.stack([a, b, a]).logcumsumexp(0)[1],

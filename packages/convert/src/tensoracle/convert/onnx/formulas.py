@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.terms import INT64, Term, where
+from tensoracle.convert.onnx.terms import BOOL, INT64, Term, where
 
 # Below it a series is used. Above it, an absolute error of 2e-7 is a relative one of 2e-6.
 SMALL = 0.1
@@ -31,6 +31,16 @@ def exp(x: Term) -> Term:
 
 def log(x: Term) -> Term:
     return x.apply("Log")
+
+
+def either(*conditions: Term) -> Term:
+    """For conditions of which some may be constant. TensorRT-RTX fails to build Or(x, true) and And(x, false)."""
+    counts = [condition.cast(ir.DataType.INT32) for condition in conditions]
+    return functools.reduce(Term.__add__, counts).cast(BOOL)
+
+
+def both(first: Term, second: Term) -> Term:
+    return ~either(~first, ~second)
 
 
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
@@ -124,7 +134,9 @@ def hypot(a: Term, b: Term) -> Term:
     a, b = abs(a), abs(b)
     longer, shorter = where(a > b, a, b), where(a > b, b, a)
     ratio = where(a.equals(b), 1, shorter / longer)
-    return where(a.is_infinite() | b.is_infinite(), math.inf, longer * (1 + ratio * ratio).apply("Sqrt"))
+    return where(
+        either(a.is_infinite(), b.is_infinite()), math.inf, longer * (1 + ratio * ratio).apply("Sqrt")
+    )
 
 
 def sinc(x: Term) -> Term:
@@ -174,11 +186,13 @@ def log_ndtr(x: Term) -> Term:
 def power(x: Term, y: Term) -> Term:
     """C's pow. A fast one is exp(y * log(x)), which has no answer for a negative x, for 0^0 or for 1^inf."""
     size = abs(x)
-    result = where(y.equals(0) | (size.equals(1) & ~y.is_nan()) | x.equals(1), 1, size.apply("Pow", y))
+    result = where(
+        either(y.equals(0), x.equals(1), both(size.equals(1), ~y.is_nan())), 1, size.apply("Pow", y)
+    )
     whole = y.apply("Floor").equals(y)
     odd = whole & ~(2 * (y * 0.5).apply("Floor")).equals(y)
-    result = where(odd & is_negative(x), -result, result)
-    return where((x < 0) & ~whole & ~x.is_infinite(), math.nan, result)
+    result = where(both(odd, is_negative(x)), -result, result)
+    return where(both((x < 0) & ~x.is_infinite(), ~whole), math.nan, result)
 
 
 def repeated_product(x: Term, count: int) -> Term:
@@ -202,7 +216,7 @@ def integer_power(x: Term, y: Term) -> Term:
     for _ in range(6):
         result = where(_remainder(rest, 2) > 0, result * square, result)
         rest, square = rest / 2, square * square
-    return where((y < 0) & ~abs(x).equals(1), 0, result)
+    return where(both(y < 0, ~abs(x).equals(1)), 0, result)
 
 
 def power_of_two(exponent: Term) -> Term:
@@ -222,10 +236,9 @@ def fmod(x: Term, y: Term) -> Term:
 
     With |x| = a * 2^i and |y| = b * 2^j, it is (a * 2^(i - j) mod b) * 2^j, which int64 computes without rounding.
     """
-    undefined = x.is_nan() | x.is_infinite() | y.is_nan() | y.equals(0)
-    # Of the result's shape. TensorRT-RTX would take a constant's integers to the host, and fail to build that.
-    divisor = where(undefined | y.is_infinite(), 1, abs(y))
-    dividend = where(undefined | (abs(x) < divisor), divisor, abs(x))
+    undefined = either(x.is_nan(), x.is_infinite(), y.is_nan(), y.equals(0))
+    divisor = where(either(y.is_nan(), y.is_infinite(), y.equals(0)), 1, abs(y))
+    dividend = where(either(undefined, abs(x) < divisor), divisor, abs(x))
     (a, i), (b, j) = _digits_and_exponent(dividend), _digits_and_exponent(divisor)
     # A divisor below the normal numbers may have been flushed to zero.
     b, shift = where(b < 1, 1, b), where(i < j, 0, i - j)

@@ -47,6 +47,7 @@ _RULES: dict[Any, _Rule] = {
     aten.addmv.default: _product_alone(torch.mv),
     aten.baddbmm.default: _product_alone(torch.bmm),
     aten.addbmm.default: _product_alone(lambda left, right: torch.bmm(left, right).sum(0)),
+    aten._softmax_backward_data.default: _Rule(_always, replacements.softmax_gradient),
     aten.isclose.default: _Rule(_always, replacements.is_close),
     # The translation ignores label_smoothing, and hides a logarithm of a softmax.
     aten.cross_entropy_loss.default: _Rule(_always),

@@ -1,11 +1,13 @@
 """Translations of elementwise operators, whose own in torch.onnx overflow, lose small values or mistake a sign."""
 
+import math
+
 import numpy as np
 
 from tensoracle.convert.onnx import formulas
 from tensoracle.convert.onnx.element_types import FLOAT
 from tensoracle.convert.onnx.export.translating import elementwise
-from tensoracle.convert.onnx.formulas import is_negative, log, log1p
+from tensoracle.convert.onnx.formulas import both, either, is_negative, log, log1p
 from tensoracle.convert.onnx.terms import Term, where
 
 # TensorRT takes no axis of 2^31 elements.
@@ -59,12 +61,12 @@ def _logit(x: Term, eps: float | None = None) -> Term:
 
 @elementwise("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other", operands=2)
 def _xlogy(x: Term, y: Term) -> Term:
-    return where(x.equals(0) & ~y.is_nan(), 0, x * log(y))
+    return where(both(x.equals(0), ~y.is_nan()), 0, x * log(y))
 
 
 @elementwise("special_xlog1py", operands=2)
 def _xlog1py(x: Term, y: Term) -> Term:
-    return where(x.equals(0) & ~y.is_nan(), 0, x * log1p(y))
+    return where(both(x.equals(0), ~y.is_nan()), 0, x * log1p(y))
 
 
 @elementwise("signbit")
@@ -81,6 +83,12 @@ def _copysign(size: Term, sign: Term) -> Term:
 def _sign(x: Term) -> Term:
     """0 for NaN, as in PyTorch."""
     return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+@elementwise("angle")
+def _angle(x: Term) -> Term:
+    """Of a real number."""
+    return where(x.is_nan(), x, where(x < 0, x.like(math.pi), 0))
 
 
 @elementwise("heaviside", operands=2, integers=True)
@@ -109,7 +117,7 @@ def _fmod(a: Term, b: Term) -> Term:
 
 def _crosses_zero(rest: Term, b: Term) -> Term:
     """Whether a quotient that is rounded towards zero, and leaves `rest`, is above its floor."""
-    return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0))
+    return either(both(rest < 0, b > 0), both(rest > 0, b < 0))
 
 
 @elementwise("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", operands=2, integers=True)

@@ -62,3 +62,8 @@ def multilabel_margin_loss(self: Any, target: Any, reduction: int) -> Any:
     counted = (excess > 0) & listed[:, :, None] & ~is_label[:, None]
     losses = torch.where(counted, excess, 0).sum(1).mean(1).reshape(self.shape[:-1])
     return (losses, losses.mean(), losses.sum())[reduction]
+
+
+def softmax_gradient(grad_output: Any, output: Any, dim: int, input_dtype: torch.dtype) -> Any:
+    """In the order of PyTorch's kernel. Its decomposition subtracts two products, which may both be infinite."""
+    return (output * (grad_output - (grad_output * output).sum(dim, keepdim=True))).to(input_dtype)
