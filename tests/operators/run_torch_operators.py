@@ -7,6 +7,7 @@ With no GPU, onnxruntime runs the graph that TensorRT was given, which shows the
 
 import argparse
 import collections
+import contextlib
 import copy
 import functools
 import gc
@@ -74,7 +75,8 @@ def build(cases):
         return path
 
     graph = from_torch(Group(cases).eval(), (torch.ones(1), [case.tensors for case in cases]))
-    with mock.patch.object(convert, "save_model", keeping):
+    # Some releases of onnxscript print what they have rewritten.
+    with mock.patch.object(convert, "save_model", keeping), contextlib.redirect_stdout(None):
         entry = build_engine(graph, name="operator", cache_dir=tempfile.mkdtemp())
     return str(entry.path), graph.input_names, saved[-1]
 

@@ -180,6 +180,8 @@ def variants(case):
     generator = torch.Generator().manual_seed(zlib.crc32(str(case).encode()))
     # A sum of squares must fit float32: PyTorch's CPU kernels sum some in float64, but its GPU kernels do not.
     extreme = 1e25 if is_elementwise(case.info) else 1e15
+    # And a pixel's coordinate must fit int32.
+    extreme = 1e6 if resamples(case.info) else extreme
     changes = (
         _float_changes(generator, extreme) if case.dtype.is_floating_point else _integer_changes(generator)
     )

@@ -19,10 +19,15 @@ CONSTANTS = {
     "infinite": np.float32(-np.inf),
     "zero": np.float32(0),
     "quarter": np.float32(0.25),
+    "heads": np.array([2, LENGTH, 2, 16]),
+    "second": np.array([1]),
+    "gain": np.ones(16, np.float32),
+    **{f"wide_{name}": weights(16, 32, seed=seed) for seed, name in enumerate("qkv", 5)},
     "causal": CAUSAL,
     "learned": 20 * weights(2, LENGTH, LENGTH, scale=1, seed=4),
     "slopes": np.float32([0.71, 0.35]).reshape(2, 1, 1),
 }
+PROJECTIONS = "q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)"
 SOFTMAX = "p = Softmax(s)  y = MatMul(p, v)"
 ADDITIVE = "both = And(real, causal)  m = Where(both, zero, lowest)"
 ALIBI = "f = Cast<to=1>(places)  b = Mul(slopes, f)"
@@ -54,12 +59,12 @@ INPUTS = {
 }
 
 
-def answers(tmp_path, body, x=X, dtype="float16"):
+def answers(tmp_path, body, x=X, dtype="float16", before=PROJECTIONS):
     """That of the 16-bit graph, and that of the file."""
     given = {name: own for name, own in INPUTS.items() if name in body}
     text = f"""<ir_version: 10, opset_import: ["" : 23]>
     g (float[2,2,16,16] x{"".join(f", {kind} {name}" for name, (kind, _) in given.items())}) => (float[2,2,16,16] y) {{
-        q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        {before}
         turned = Transpose<perm=[0,1,3,2]>(k)  raw = MatMul(q, turned)  scores = Mul(raw, quarter)
         {body}
     }}"""
@@ -88,6 +93,18 @@ def test_a_query_that_sees_no_key_gets_the_answer_of_fp32(tmp_path, masking):
 def test_a_masked_placeholder_does_not_reach_the_real_tokens(tmp_path, masking, placeholder):
     x = np.where(REAL.swapaxes(2, 3), X, np.float32(placeholder))
     found, expected = answers(tmp_path, (MASKED | HIDDEN)[masking], x)
+    assert relative_error(found[:, :, 5:], expected[:, :, 5:]) < 5e-3
+
+
+@pytest.mark.parametrize("masking", ["added", "chosen", "the operator", "the operator with truths"])
+def test_nor_does_it_through_a_normalised_layer(tmp_path, masking):
+    projections = " ".join(
+        f"{p}0 = MatMul(n, wide_{p})  {p}1 = Reshape({p}0, heads)  {p} = Transpose<perm=[0,2,1,3]>({p}1)"
+        for p in "qkv"
+    )
+    before = f"f = ReduceMax<keepdims=0>(x, second)  h = MatMul(f, wv)  n = LayerNormalization(h, gain)  {projections}"
+    x = np.where(REAL.swapaxes(2, 3), X, np.float32(-99999))
+    found, expected = answers(tmp_path, (MASKED | HIDDEN)[masking], x, before=before)
     assert relative_error(found[:, :, 5:], expected[:, :, 5:]) < 5e-3
 
 

@@ -167,7 +167,7 @@ IN_ORDER = {"least": "zero"}
 )
 def test_a_padding_mask_is_read_as_it_is_given(tmp_path, changes, lookups, repeated):
     model = checked_form(*masked(tmp_path, **changes))
-    levels = next(node for node in model.graph if node.op_type == "Where")
+    levels = next(node for node in model.graph if node.op_type == "Where" and node.inputs[2].is_initializer())
     assert (count(model, "GatherND"), levels.inputs[0].producer().op_type == "And") == (lookups, repeated)
 
 

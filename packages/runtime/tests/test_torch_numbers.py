@@ -61,6 +61,16 @@ def test_a_convolution_that_two_norms_share_keeps_the_weights_of_each():
     torch.testing.assert_close(on_the_cpu(module, (x,))(x), module(x))
 
 
+@pytest.mark.parametrize("include_self", [False, True])
+def test_a_scattered_mean_is_written_with_sums(include_self):
+    """TensorRT-RTX builds no scatter that adds, so only the replacement can be compared here."""
+    from tensoracle.convert.onnx.export.replacements import scatter_mean
+
+    arguments = torch.randn(2, 4), 1, torch.tensor([[0, 0, 2], [3, 3, 3]]), torch.randn(2, 3), "mean"
+    expected = torch.scatter_reduce(*arguments, include_self=include_self)
+    torch.testing.assert_close(scatter_mean(*arguments, include_self), expected)
+
+
 def test_a_masked_placeholder_does_not_reach_the_real_tokens():
     cases.check_masked_placeholder(on_the_cpu)
 

@@ -17,10 +17,13 @@ from tensoracle.convert.onnx.element_types import FLOAT, FLOAT16, main_float_typ
 from tensoracle.convert.onnx.mask_edits import MaskEditor
 from tensoracle.convert.onnx.masks import mask_bound
 from tensoracle.convert.onnx.matching import constant, is_op, operands, rank, size
+from tensoracle.convert.onnx.padding_masks import unrepeated
 from tensoracle.convert.onnx.placeholders import (
     all_along,
     finite_where,
     from_fp32_inputs,
+    isolate_at_normalisation,
+    normalisation_of,
     unseen_keys,
     weighing,
 )
@@ -109,6 +112,9 @@ class _Protection:
             else:
                 hidden = values.like(self._masks.hidden(step.node, step.other).value)
                 sums.append(step)
+            normalisation = normalisation_of(values.value) if rank(step.node.outputs[0]) == 4 else None
+            if normalisation and isolate_at_normalisation(hidden, normalisation):
+                continue
             if (unseen := unseen_keys(hidden, step, product)) is not None:
                 product.replace_input_with(1, finite_where(unseen, values).value)
         return sums
@@ -142,13 +148,16 @@ class _Protection:
         pads = mask.value in self._from_inputs and (mask.dtype == BOOL or levels.hides)
         isolates = value.value in self._exposed and is_aligned and pads
         if absorbs or isolates:
-            hidden = ~mask if mask.dtype == BOOL else self._masks.hidden(node, _MASK)
+            hidden = (
+                ~mask.like(unrepeated(mask.value)) if mask.dtype == BOOL else self._masks.hidden(node, _MASK)
+            )
             hidden &= hidden.like(np.ones((1, 1, 1, 1), bool))
             if absorbs:
                 _replace_operand(
                     node, _QUERY, where(_for_operand(all_along(hidden, 3), node, _QUERY), 0, query)
                 )
-            if isolates:
+            normalisation = normalisation_of(key.value, value.value) if isolates else None
+            if isolates and not (normalisation and isolate_at_normalisation(hidden, normalisation)):
                 unseen = _for_operand(all_along(hidden, 2).apply("Transpose", perm=[0, 1, 3, 2]), node, _KEY)
                 _replace_operand(node, _KEY, where(unseen, 0, key))
                 _replace_operand(node, _VALUE, finite_where(unseen, value))

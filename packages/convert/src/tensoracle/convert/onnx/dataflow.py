@@ -17,6 +17,25 @@ PRODUCTS = (
     "LSTM",
 )
 
+# What may stand between a layer's product and the end of its activation.
+_WITHIN_A_LAYER = {
+    *("Add", "Sub", "Mul", "Div", "Neg", "Abs", "BatchNormalization", "Cast", "Identity", "Where"),
+    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat", "Split", "Pad"),
+    *(
+        "Relu",
+        "LeakyRelu",
+        "PRelu",
+        "Clip",
+        "Max",
+        "Min",
+        "Sigmoid",
+        "HardSigmoid",
+        "Tanh",
+        "MaxPool",
+        "AveragePool",
+    ),
+}
+
 
 def computed_from(start: Iterable[ir.Value], passes: Callable[[ir.Node, int], bool]) -> set[ir.Value]:
     """`start`, and the results of each node that `passes` on such a value from its operand of that index."""
@@ -40,3 +59,9 @@ def from_inputs(model: ir.Model) -> set[ir.Value]:
         model, "If", "Loop", "Scan"
     )
     return computed_from(start, lambda node, _: node.op_type not in ("Shape", "Size"))
+
+
+def behind_products(model: ir.Model) -> set[ir.Value]:
+    """The results of products and convolutions, and of the activations and pools that TensorRT may fuse with them."""
+    products = results_of(model, *PRODUCTS, "DequantizeLinear")
+    return computed_from(products, lambda node, _: node.op_type in _WITHIN_A_LAYER)

@@ -1,6 +1,7 @@
 """Nodes that are computed from an attention's additive mask or bias. The layers that share a mask share them too."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
@@ -64,9 +65,7 @@ class MaskEditor:
         bias = self.operand(node, index)
         if (key := (bias.value, node.graph)) not in self._shifted:
             largest = bias.reduce("ReduceMax", [-1])
-            below = bias - largest
-            shifted = where(
-                largest.cast(FLOAT).is_infinite(), bias, where(below < lowest, lowest, below)
-            ).value
+            below = bias.like(lowest).apply("Max", bias - largest)
+            shifted = where(largest.cast(FLOAT).is_infinite(), -math.inf, below).value
             shifted.shape, self._shifted[key] = bias.value.shape, shifted
         node.replace_input_with(index, self._shifted[key])

@@ -9,11 +9,10 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.dataflow import computed_from
 from tensoracle.convert.onnx.element_types import FLOAT, FLOATS
-from tensoracle.convert.onnx.matching import is_op, operands, rank, readers, size
+from tensoracle.convert.onnx.matching import depends_on, is_op, made_by, operands, rank, readers, size
 from tensoracle.convert.onnx.scores import Scoring, Step
-from tensoracle.convert.onnx.terms import BOOL, Term, where
-
-_LARGEST = float(np.finfo(np.float16).max)
+from tensoracle.convert.onnx.terms import BOOL, Term, is_typed, where
+from tensoracle.convert.onnx.views import heads_of
 
 
 def from_fp32_inputs(model: ir.Model) -> set[ir.Value]:
@@ -33,7 +32,36 @@ def all_along(flags: Term, *axes: int) -> Term:
 
 def finite_where(unseen: Term, values: Term) -> Term:
     """Finite values stay, since a query that is hidden from every key gets their mean."""
-    return where(unseen & (values.is_nan() | (abs(values) > _LARGEST)), 0, values)
+    return where(unseen & (values.is_nan() | values.is_infinite()), 0, values)
+
+
+def normalisation_of(*projected: ir.Value) -> ir.Node | None:
+    """The LayerNormalization of (batch, token, width) from which linear layers make each of these tensors of heads."""
+    sources = {heads.layer.source if (heads := heads_of(value)) else None for value in projected}
+    source = sources.pop()
+    node = made_by(source, "LayerNormalization") if source and not sources and rank(source) == 3 else None
+    return node if node and node.attributes.get_int("axis", -1) in (-1, 2) and is_typed(node) else None
+
+
+def isolate_at_normalisation(hidden: Term, normalisation: ir.Node) -> bool:
+    """Gives the projections a normalisation of finite values, which costs no kernel and leaves them as TensorRT
+    fuses them best. `hidden` is (batch, head, query, key). Returns False if that mask is computed from their result.
+    """
+    result, graph, mask = normalisation.outputs[0], normalisation.graph, hidden.value.producer()
+    if graph is None or (mask and mask.graph is not graph) or depends_on([hidden.value], result):
+        return False
+    unseen = all_along(hidden & hidden.like(np.ones((1, 1, 1, 1), bool)), 1, 2)
+    source, *affine = map(hidden.like, operands(normalisation))
+    finite = finite_where(unseen.apply("Flatten", axis=1).apply("Reshape", np.array([0, -1, 1])), source)
+    settings = {name: own.value for name, own in normalisation.attributes.items()}
+    isolated = finite.apply("LayerNormalization", *affine, **settings).value
+    finite.value.shape = isolated.shape = result.shape
+    # A residual connection keeps the other, so that the overflow shows at its own token.
+    for node in readers(result):
+        if is_op(node, "MatMul") and node.inputs[0] is result and node.graph is graph:
+            node.replace_input_with(0, isolated)
+    graph.sort()
+    return True
 
 
 def _weighs_keys(node: ir.Node) -> bool:

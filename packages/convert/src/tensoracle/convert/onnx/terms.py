@@ -136,11 +136,11 @@ def is_typed(node: ir.Node) -> bool:
 
 
 class BeforeNode:
-    """Writes into a model, just before one of its nodes."""
+    """Writes into a model, just before one of its nodes. Each new node gets the keys `marks` in its `meta`."""
 
-    def __init__(self, model: ir.Model, editor: Editor, node: ir.Node) -> None:
+    def __init__(self, model: ir.Model, editor: Editor, node: ir.Node, marks: Sequence[str] = ()) -> None:
         self.opset = model.opset_imports.get("", 1)
-        self._editor, self._node = editor, node
+        self._editor, self._node, self._marks = editor, node, marks
         self._stem = node.outputs[0].name or node.op_type
         self._constants: dict[object, ir.Value] = {}
 
@@ -161,7 +161,9 @@ class BeforeNode:
         result = ir.Value(name=self._editor.fresh_name(f"{self._stem}/{op}"), type=ir.TensorType(dtype))
         # A name in the same module, so that a profile can say where the node belongs.
         name = f"{self._node.name or ''}_{str(result.name).replace('/', '_')}"
-        self._node.prepend(ir.node(op, inputs, attributes, outputs=[result], name=name))
+        node = ir.node(op, inputs, attributes, outputs=[result], name=name)
+        node.meta.update(dict.fromkeys(self._marks, True))
+        self._node.prepend(node)
         return result
 
     def replace(self, result: Term) -> None:

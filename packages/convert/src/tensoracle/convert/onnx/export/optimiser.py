@@ -8,7 +8,8 @@ import onnxscript.optimizer
 from onnxscript import rewriter
 from onnxscript.rewriter.rules.common import _fuse_relus_clips, _min_max_to_clip, _no_op
 
-from tensoracle.convert.onnx.matching import rank, scalar
+from tensoracle.convert.onnx.editing import Editor
+from tensoracle.convert.onnx.matching import is_op, only_reader, operands, rank, scalar
 
 # Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
 _MOST_FOLDED = 1 << 20
@@ -53,7 +54,21 @@ def _exact_rules() -> tuple[Any, ...]:
     )
 
 
+def _unshare_normalised_weights(model: ir.Model) -> None:
+    """onnxscript 0.6 folds a batch norm into weights that another layer uses too, and leaves an invalid graph."""
+    editor = Editor(model)
+    for node in model.graph.all_nodes():
+        if is_op(node, "Conv", "ConvTranspose", "Gemm") and only_reader(
+            node.outputs[0], "BatchNormalization"
+        ):
+            for index, value in enumerate(operands(node)):
+                if index and value.const_value is not None and len(value.uses()) > 1:
+                    copy = ir.tensor(value.const_value.numpy())
+                    node.replace_input_with(index, editor.constant(copy, f"{value.name}/copy"))
+
+
 def optimise(model: ir.Model) -> None:
     """The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
+    _unshare_normalised_weights(model)
     with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):
         onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)

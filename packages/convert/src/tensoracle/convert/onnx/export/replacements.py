@@ -38,6 +38,7 @@ def scatter_mean(self: Any, dim: int, index: Any, src: Any, reduce: str, include
 def is_close(self: Any, other: Any, rtol: float, atol: float, equal_nan: bool) -> Any:
     """Some releases' translations ignore equal_nan, and take two equal infinities to differ."""
     distance = (self - other).abs()
+    distance = distance if distance.is_floating_point() else distance.float()
     close = (self == other) | (distance.isfinite() & (distance <= atol + rtol * other.abs()))
     return close | (self.isnan() & other.isnan()) if equal_nan else close
 

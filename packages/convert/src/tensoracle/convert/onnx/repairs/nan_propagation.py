@@ -10,35 +10,18 @@ import math
 import ml_dtypes
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import PRODUCTS, computed_from, results_of
+from tensoracle.convert.onnx.dataflow import behind_products
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOATS
 from tensoracle.convert.onnx.matching import is_constant, is_op, operands, readers
 from tensoracle.convert.onnx.terms import BeforeNode, Term, where
 
+# The key in a node's `meta` that says it needs no repair of this kind, or no further one.
+STABLE = "tensoracle.stable"
 _ELEMENTWISE = ("Relu", "Clip", "HardSigmoid", "Max", "Min")
 _POOLS = ("MaxPool", "GlobalMaxPool")
 _REDUCTIONS = ("ReduceMax", "ReduceMin", *_POOLS)
 _CHOICES = ("ArgMax", "ArgMin", "TopK")
-# What may stand between a layer's product and its activation.
-_WITHIN_A_LAYER = (
-    *(
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "BatchNormalization",
-        "Cast",
-        "Identity",
-        "Where",
-        "Concat",
-        "Split",
-        "Pad",
-    ),
-    *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "AveragePool", "LeakyRelu", "PRelu"),
-    *_ELEMENTWISE,
-    *_POOLS,
-)
 
 
 def _again(node: ir.Node, first: Term) -> Term:
@@ -95,20 +78,21 @@ def _only_shifts(node: ir.Node) -> bool:
 
 def propagate_nan(model: ir.Model, editor: Editor, data: set[ir.Value]) -> bool:
     """`data` are the values that may hold NaN. Returns whether anything has changed."""
-    products = results_of(model, *PRODUCTS, "DequantizeLinear")
-    layers = computed_from(products, lambda node, _: is_op(node, *_WITHIN_A_LAYER))
+    layers = behind_products(model)
     nodes = [
         node
         for node in model.graph.all_nodes()
         if is_op(node, *_ELEMENTWISE, *_REDUCTIONS, *_CHOICES)
         and node.outputs[0] in data
+        and not node.meta.get(STABLE)
         and operands(node)[0].dtype in FLOATS.values()
         and not (_is_fused(node, layers) or _only_shifts(node))
     ]
     for node in nodes:
-        writer = BeforeNode(model, editor, node)
+        writer = BeforeNode(model, editor, node, marks=[STABLE])
         x = writer.term(node.inputs[0])
         if node.op_type in _CHOICES:
+            node.meta[STABLE] = True
             _choose_nan(editor, node, x)
         else:
             writer.replace((_elementwise if node.op_type in _ELEMENTWISE else _reduction)(node, x))

@@ -1,7 +1,7 @@
 """Operators that TensorRT computes by a formula which fails for large, tiny or negative values.
 
 Its parser makes LogSoftmax the logarithm of a softmax, ReduceLogSumExp that of a plain sum, and Mod a rounded quotient.
-Each form here computes in fp32, between casts if the node is in 16 bits. So it runs after the types are chosen.
+Each form here computes in fp32, between casts if the node is in 16 bits.
 """
 
 import math
@@ -11,12 +11,13 @@ from typing import Any
 import onnx_ir as ir
 
 from tensoracle.convert.onnx import formulas
-from tensoracle.convert.onnx.dataflow import computed_from, from_inputs, results_of
+from tensoracle.convert.onnx.dataflow import behind_products, computed_from, from_inputs, results_of
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOAT, FLOATS
 from tensoracle.convert.onnx.formulas import exp, log
 from tensoracle.convert.onnx.matching import constant, is_constant, is_op, operands, rank, readers, scalar
-from tensoracle.convert.onnx.repairs.nan_propagation import propagate_nan
+from tensoracle.convert.onnx.precision_rules import PART_OF_A_FORMULA
+from tensoracle.convert.onnx.repairs.nan_propagation import STABLE, propagate_nan
 from tensoracle.convert.onnx.terms import ONE_AXIS_OPSET, BeforeNode, Term, is_typed, where
 
 # A form takes the node and its operands.
@@ -127,8 +128,8 @@ def _is_plain_power(node: ir.Node) -> bool:
     return bases is not None and bool(((bases > 0) & (bases != 1)).all())
 
 
-def _needs_form(node: ir.Node) -> bool:
-    if not is_op(node, *_FORMS) or not is_typed(node):
+def _needs_form(node: ir.Node, layers: set[ir.Value]) -> bool:
+    if not is_op(node, *_FORMS) or node.meta.get(STABLE) or not is_typed(node):
         return False
     dtype = node.outputs[0].dtype
     if node.op_type == "Pow" and dtype in _INTEGERS:
@@ -136,7 +137,8 @@ def _needs_form(node: ir.Node) -> bool:
     if dtype not in FLOATS.values() or (node.op_type == "Mod" and not node.attributes.get_int("fmod", 0)):
         return False
     if node.op_type in _SERIES:
-        return _small_values_matter(node)
+        # A layer's activation stays fused with its product, whose own rounding is coarser than this.
+        return _small_values_matter(node) and node.inputs[0] not in layers
     return node.op_type != "Pow" or not _is_plain_power(node)
 
 
@@ -149,14 +151,14 @@ def _sizes(model: ir.Model, data: set[ir.Value]) -> set[ir.Value]:
 def stabilise_functions(model: ir.Model) -> bool:
     """Gives each such operator its stable form, and lets NaN through maxima. Returns whether anything has changed."""
     data, editor = from_inputs(model), Editor(model)
-    sizes = _sizes(model, data)
+    sizes, layers = _sizes(model, data), behind_products(model)
     unstable = [
-        node for node in model.graph.all_nodes() if _needs_form(node) and node.outputs[0] not in sizes
+        node for node in model.graph.all_nodes() if _needs_form(node, layers) and node.outputs[0] not in sizes
     ]
     # First, since the forms' own maxima need no help.
     changed = propagate_nan(model, editor, data)
     for node in unstable:
-        writer = BeforeNode(model, editor, node)
+        writer = BeforeNode(model, editor, node, marks=[STABLE, PART_OF_A_FORMULA])
         terms = [writer.term(value) for value in operands(node)]
         wide = [term.cast(FLOAT) if term.dtype in FLOATS.values() else term for term in terms]
         writer.replace(_FORMS[node.op_type](node, *wide).cast(terms[0].dtype))
