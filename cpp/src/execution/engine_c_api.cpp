@@ -1,6 +1,9 @@
 #include "abi/structs.hpp"
 #include "execution/execution.hpp"
 #include "execution/graphs/capture_lock.hpp"
+#include "execution/padding_proof.hpp"
+#include "execution/rows_proof.hpp"
+#include "signature/patterns.hpp"
 #include "store/sample_check.hpp"
 
 using namespace tensoracle::core;
@@ -78,6 +81,18 @@ std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<Loade
   return handle;
 }
 
+// Calls `prove(loaded, signature, question)`, with no refit meanwhile.
+template <class Prove>
+void prove_of_engine(tensoracle_engine* engine, const char* question, const char* name, Prove&& prove) {
+  CaptureLock::refuse_if_held();
+  const CallScope call;
+  const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
+  const cuda::ContextScope device(loaded->cuda_context);
+  const auto no_refit = loaded->callers.join(nullptr);
+  with_option(required(question, name), name,
+              [&](const Json& parsed) { prove(loaded, loaded->make_signature(), parsed); });
+}
+
 Execution& execution_of(const tensoracle_execution* handle) {
   return *required(handle, "execution")->execution;
 }
@@ -114,11 +129,44 @@ tensoracle_status tensoracle_engine_describe(const tensoracle_engine* engine,
 tensoracle_status tensoracle_engine_check_samples(tensoracle_engine* engine, tensoracle_error** error) {
   return guard(error, [&] {
     const std::shared_ptr<LoadedEngine> loaded = required(engine, "engine")->loaded;
-    if (!needs_sample_check(*loaded->entry, loaded->device)) return;
+    if (!loaded->entry->file.header().contains("samples")) return;
+    const Verdicts verdicts = Verdicts::read(*loaded->entry, loaded->device);
+    if (!verdicts.example_failure.empty() && !loaded->shape_checks.has_live_source())
+      refuse_engine(*loaded->entry, loaded->device, verdicts.example_failure);
+    if (verdicts.samples_passed) return;
     tensoracle_execution_options options{};
     // The kernels that a recurring shape will get, compiled once.
     options.specialization = TENSORACLE_SPECIALIZE_EAGER;
     check_samples(*loaded->entry, *make_execution(loaded, options)->execution);
+  });
+}
+
+tensoracle_status tensoracle_engine_record_example(tensoracle_engine* engine, const char* failure,
+                                                   tensoracle_error** error) {
+  return guard(error, [&] {
+    const LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    const std::string words = failure ? failure : "";
+    if (Verdicts::read(*loaded.entry, loaded.device).example_failure == words) return;
+    Verdicts::update(*loaded.entry, loaded.device, [&](Verdicts& all) { all.example_failure = words; });
+  });
+}
+
+tensoracle_status tensoracle_engine_set_source(tensoracle_engine* engine, const tensoracle_source* source,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    tensoracle_source table = read_struct(source, "source");
+    if (!table.entry) table.entry = loaded.entry;
+    loaded.shape_checks.set_source(table, loaded.device);
+  });
+}
+
+tensoracle_status tensoracle_answer_set(tensoracle_answer* answer, const tensoracle_binding* tensors,
+                                        size_t count, const char* rule, tensoracle_error** error) {
+  return guard(error, [&] {
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the rule", [&] {
+      required(answer, "answer")->sample = Sample::reference(tensors, count, parse_options(rule, "the rule"));
+    });
   });
 }
 
@@ -137,10 +185,48 @@ tensoracle_status tensoracle_engine_change(tensoracle_engine* engine, int (*chan
     const CaptureLock no_capture;
     cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
     int32_t spoiled = loaded->spoiled;
+    // The stored answers are those of the earlier weights. `change` may set a source for the new ones.
+    const auto earlier = loaded->shape_checks.exchange(nullptr);
     const int result = change(user, &spoiled);
+    if (result != 0 && !spoiled && !loaded->shape_checks.has_basis()) loaded->shape_checks.exchange(earlier);
     loaded->spoiled = spoiled != 0;
     cuda::check(TENSORACLE_CUDA_FUNCTION(cuCtxSynchronize)(), "cuCtxSynchronize");
     BackendCalls::check(result);
+  });
+}
+
+tensoracle_status tensoracle_engine_check_rows(tensoracle_engine* engine, const char* inputs,
+                                               tensoracle_document** verdict, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(verdict, "verdict");
+    prove_of_engine(engine, inputs, "inputs",
+                    [&](const auto& loaded, const auto& signature, const Json& names) {
+                      std::vector<size_t> batched;
+                      for (const std::string& name : names.get<std::vector<std::string>>())
+                        batched.push_back(signature->input_index_of(name));
+                      const std::string why = how_rows_mix(loaded, signature, batched);
+                      *verdict = make_document({{"independent", why.empty()}, {"why", why}});
+                    });
+  });
+}
+
+tensoracle_status tensoracle_engine_check_padding(tensoracle_engine* engine, const char* pad,
+                                                  tensoracle_error** error) {
+  return guard(error, [&] {
+    prove_of_engine(engine, pad, "pad", [&](const auto& loaded, const auto& signature, const Json& values) {
+      std::vector<std::string> patterns;
+      for (const auto& item : values.items()) patterns.push_back(item.key());
+      std::vector<VaryingAxis> axes;
+      for (VaryingAxis& axis : varying_axes(*signature)) {
+        const auto is_unpadded = [&](const AxisOf& place) {
+          const std::string name = shown_name(signature->tensors, signature->tensors[place.tensor]);
+          return place.axis == 0 || !best_pattern(patterns, name);
+        };
+        axis.given.erase(std::remove_if(axis.given.begin(), axis.given.end(), is_unpadded), axis.given.end());
+        if (!axis.given.empty()) axes.push_back(std::move(axis));
+      }
+      require_harmless_padding(loaded, signature, axes, read_fillings(*signature, axes, values));
+    });
   });
 }
 

@@ -1,5 +1,8 @@
 #include "execution/runner.hpp"
 
+#include "execution/checked_context.hpp"
+#include "execution/padding_proof.hpp"
+
 namespace tensoracle::core {
 namespace {
 
@@ -52,9 +55,12 @@ void Runner::pad_with(const Json& values) {
   padding_.emplace(signature_, values, [&](int profile, const std::vector<Shape>& extents) {
     return general_context(profile).set_shapes(extents);
   });
+  require_harmless_padding(contexts_.engine, contexts_.signature, padding_->padded_axes(),
+                           padding_->values());
 }
 
-void Runner::forget_shapes() {
+void Runner::begin_sample() {
+  checks_shapes_ = false;
   end_started_call();
   order_.wait_on_host();
   known_.clear();
@@ -173,6 +179,10 @@ Context& Runner::shaped_context(KnownShapes& shapes) {
   if (context.layout != shapes.id) {
     context.set_shapes(shapes.layout.extents);
     context.layout = shapes.id;
+  }
+  if (shapes.checked != context.strategy && checks_shapes_) {
+    check_context(contexts_, context, shapes.layout);
+    shapes.checked = context.strategy;
   }
   return context;
 }

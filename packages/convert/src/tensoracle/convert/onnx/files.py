@@ -12,6 +12,7 @@ from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.validity import check_model, refusing_invalid
 from tensoracle.core import ArgumentError
+from tensoracle.core.scratch import scratch_errors
 
 # The first in which an initializer need not be an input too.
 _MIN_IR_VERSION = 4
@@ -26,6 +27,16 @@ def _mapped(tensor: ir.TensorProtocol, map_file: Callable[[str], memoryview]) ->
     if tensor.dtype.bitwidth < 8:
         return ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape, name=tensor.name)
     return ir.Tensor(raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy()), name=tensor.name)
+
+
+def _forget_negative_sizes(model: ir.Model) -> None:
+    """Some exporters write -1 for a size that varies."""
+    for graph in model.graphs():
+        for value in (*graph.inputs, *(result for node in graph for result in node.outputs)):
+            if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
+                value.shape = ir.Shape(
+                    [None if isinstance(size, int) and size < 0 else size for size in value.shape]
+                )
 
 
 @refusing_invalid()
@@ -45,6 +56,7 @@ def load_model(path: Path) -> ir.Model:
                 if attribute.type == ir.AttributeType.TENSOR:
                     node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.as_tensor(), map_file))
     common.LiftConstantsToInitializersPass()(model)
+    _forget_negative_sizes(model)
     check_model(model)
     common.TopologicalSortPass()(model)
     return model
@@ -72,7 +84,8 @@ def copy_model(model: Any) -> ir.Model:
 
 
 def save_model(model: ir.Model, folder: Path) -> Path:
-    """Writes the model into `folder`, with its weights beside it, so that any size will do."""
+    """Writes the model into `folder`, with its weights beside it, so that any size will do. Raises FileError."""
     path = folder / "model.onnx"
-    ir.save(model, path, external_data="model.data", size_threshold_bytes=1024)
+    with scratch_errors():
+        ir.save(model, path, external_data="model.data", size_threshold_bytes=1024)
     return path

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
+from tensoracle.core.scratch import remove_abandoned_scratch
 from tensoracle.runtime.backend.constants import held_arrays
 from tensoracle.runtime.backend.layer_timer import keep_layer_details
 from tensoracle.runtime.backend.library import Backend
@@ -14,6 +15,7 @@ from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.backend.split_products import ProductSplitter
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
 from tensoracle.runtime.graphs.protocol import Graph
@@ -97,6 +99,7 @@ class Build:
         """Delivers the network, if it has not yet, and unless `define_only` the plan."""
         network = self._define(weights) if self._network is None else self._network
         if not define_only:
+            remove_abandoned_scratch()
             types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
             self._graph.add_checks(self._request, types)
             self._request.add_notes(json.dumps(self._graph.notes()))
@@ -134,8 +137,11 @@ class Build:
         return self._network
 
     def _build(self, retaining: RetainingNetwork) -> Any:
-        identity, network = json.loads(self._request.describe())["identity"], retaining._network
+        request, network = json.loads(self._request.describe()), retaining._network
+        identity = request["identity"]
         with Errors() as errors:
+            if request["split_products"]:
+                ProductSplitter(retaining).split(allow_attention=self._graph.may_round_attention)
             config = _configure(
                 self._backend.module, self._builder, retaining, identity, self._record.get("profiles", ())
             )

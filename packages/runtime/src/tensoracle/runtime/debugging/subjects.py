@@ -16,18 +16,18 @@ from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.shape_probe import _empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
-from tensoracle.runtime.debugging.subject import AS_WRITTEN, Candidate, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
 from tensoracle.runtime.declaration import EngineOptions, Profile, Range
 from tensoracle.runtime.device_arrays import to_host
-from tensoracle.runtime.graphs.formed import DEFAULT_FORM, parse_tune
+from tensoracle.runtime.graphs.formed import AS_WRITTEN, DEFAULT_FORM, parse_tune
 from tensoracle.runtime.graphs.function import FunctionGraph
-from tensoracle.runtime.graphs.onnx_model import OnnxGraph, OpenedOnnx
-from tensoracle.runtime.graphs.onnx_verification import Verification
+from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
+from tensoracle.runtime.graphs.onnx.verification import Verification
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.rewrites import converter
-from tensoracle.runtime.graphs.torch_graph import TorchGraph
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.lossless import convert
 from tensoracle.runtime.onnx_files import read_model
 from tensoracle.runtime.onnx_outline import outline_of
@@ -107,7 +107,7 @@ def _prepare_onnx(
         # It checks the shapes against the model's and the declared ones.
         with _in_debugs_words():
             Verification(inputs, outline, profiles or [{}])
-    cases = cases or [Verification(True, outline, profiles)._make_up()]
+    cases = cases or [Verification(True, outline, profiles).make_up().inputs]
     return _onnx_subject(graph, profiles, parse_tune(options.get("tune")), engines), cases
 
 
@@ -123,7 +123,7 @@ def _in_debugs_words() -> Any:
 def _prepare_module(
     graph: TorchGraph, given: Sequence[Mapping[str, Any]], options: EngineOptions, engines: TrialEngines
 ) -> tuple[Subject, Sequence[Arrays]]:
-    from tensoracle.runtime.graphs.torch_opening import OpenedModule
+    from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
     cases = [_typed(one, {name: array.dtype for name, array in graph._example.items()}) for one in given]
     if not options.get("dims") and not options.get("inputs"):
@@ -138,7 +138,7 @@ def _prepare_module(
     for inputs in cases:
         with _in_debugs_words():
             opened._parse_verify({name: np.zeros(array.shape, np.bool_) for name, array in inputs.items()})
-    return subject_of(opened, engines), cases or opened._example_inputs()
+    return subject_of(opened, engines), cases or opened.example_inputs()
 
 
 def _prepare_function(

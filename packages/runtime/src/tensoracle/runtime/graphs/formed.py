@@ -1,18 +1,16 @@
 """What an ONNX model and a module share once they are rewritten: the forms that the graph can be built in."""
 
-import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tensoracle.core import ArgumentError
+from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.backend.onnx_parser import Source, parse_model
 from tensoracle.runtime.graphs.rewrites import converter
 
-DEFAULT_FORM = "default"
+DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
-FORMS = (DEFAULT_FORM, "as_written", "joined", "fp32_sums")
+FORMS = (DEFAULT_FORM, AS_WRITTEN, "joined", "fp32_sums")
 _VERSION = 5
 
 
@@ -32,6 +30,8 @@ class Rewritten:
     """After every rewrite but `accumulate`, whose casts would hide the patterns that a form looks for."""
     accumulate: str | None
     source: Source
+    is_repaired: bool = True
+    """False if it is known that the model needed no repair."""
 
     def _in_form(self, form: str) -> Any:
         model = self.model.clone()
@@ -48,10 +48,8 @@ class Rewritten:
             distinct.setdefault(tuple(node.op_type for node in self._in_form(form).graph.all_nodes()), form)
         return list(distinct.values())
 
-    def add_to(self, network: Any, form: str) -> tuple[Any, Mapping[str, object]]:
-        """Returns the parser, and what `Graph.define` returns."""
+    def add_to(self, network: Any, form: str) -> Any:
+        """Returns the parser."""
         convert = converter("rewriting a model", "onnx")
-        with tempfile.TemporaryDirectory(prefix="tensoracle-") as folder:
-            parser = parse_model(network, convert.save_model(self._in_form(form), Path(folder)), self.source)
-        # Casts to fp32 around a 16-bit product only ask for its sums in fp32.
-        return parser, {} if convert.has_fp32_products(self.model) else {"fp32_products": False}
+        with scratch_folder() as folder:
+            return parse_model(network, convert.save_model(self._in_form(form), folder), self.source)
