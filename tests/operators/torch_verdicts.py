@@ -57,8 +57,8 @@ def _own_error(case, tensors, index, exact):
             if one and other and one[index].shape == other[index].shape == exact.shape:
                 off = np.abs(one[index].astype(np.float64) - other[index])
                 error = np.maximum(error, np.where(np.isfinite(off), off, 0))
-    if resamples(case.info):
-        # A rounded coordinate lets in that much of a neighbouring pixel, however large.
+    if resamples(case.info) or case.info.name == "stft":
+        # A rounded coordinate or angle lets in that much of a neighbouring element, however large.
         error += rounding * tensors[0].abs().max().item()
     return error
 

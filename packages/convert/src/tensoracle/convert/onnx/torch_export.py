@@ -20,6 +20,7 @@ from tensoracle.convert.onnx.export.other_threads import (
     sample_grid_without_cudnn,
     with_backends_left_on,
 )
+from tensoracle.convert.onnx.export.replacements import multi_margin_loss
 from tensoracle.convert.onnx.export.translations import TRANSLATIONS
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
@@ -71,7 +72,11 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             # A mode does not see the calls within a function that it has been handed.
             with replaced_on_this_thread(torch.nn.functional, "scaled_dot_product_attention", _attend):
                 return function(*args, **(kwargs or {}))
-        own = {_ATTENTION: _attend, torch.nn.functional.grid_sample: sample_grid_without_cudnn}
+        own = {
+            _ATTENTION: _attend,
+            torch.nn.functional.grid_sample: sample_grid_without_cudnn,
+            torch.nn.functional.multi_margin_loss: multi_margin_loss,
+        }
         return own.get(function, function)(*args, **(kwargs or {}))
 
 

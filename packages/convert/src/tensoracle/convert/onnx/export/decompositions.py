@@ -51,7 +51,7 @@ _RULES: dict[Any, _Rule] = {
     aten.isclose.default: _Rule(_always, replacements.is_close),
     # The translation ignores label_smoothing, and hides a logarithm of a softmax.
     aten.cross_entropy_loss.default: _Rule(_always),
-    aten.multi_margin_loss.default: _Rule(_always, replacements.multi_margin_loss),
+    aten.log_softmax.int: _Rule(lambda given: given["dtype"], replacements.log_softmax),
     aten.multilabel_margin_loss.default: _Rule(_always, replacements.multilabel_margin_loss),
     aten.batch_norm.default: _UPDATES_STATISTICS,
     aten.native_batch_norm.default: _UPDATES_STATISTICS,

@@ -1,4 +1,4 @@
-"""Operators of PyTorch, written with others. Each takes its arguments by their names in the operator's schema."""
+"""Operators of PyTorch, written with others. Each takes its operator's arguments, under their names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,17 +40,30 @@ def is_close(self: Any, other: Any, rtol: float, atol: float, equal_nan: bool) -
     distance = (self - other).abs()
     distance = distance if distance.is_floating_point() else distance.float()
     close = (self == other) | (distance.isfinite() & (distance <= atol + rtol * other.abs()))
-    return close | (self.isnan() & other.isnan()) if equal_nan else close
+    return close | (self.isnan() & other.isnan()) if equal_nan and self.is_floating_point() else close
 
 
-def multi_margin_loss(self: Any, target: Any, p: int, margin: float, weight: Any, reduction: int) -> Any:
-    """PyTorch's kernel skips a term that is NaN, and its decomposition does not."""
-    scores, labels = torch.atleast_2d(self), target.reshape(-1, 1)
+def multi_margin_loss(
+    input: Any,
+    target: Any,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Any = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Any:
+    """That of torch.nn.functional. Its kernel skips a term that is NaN, and what torch.export traces does not."""
+    if size_average is not None or reduce is not None:
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    scores, labels = torch.atleast_2d(input), target.reshape(-1, 1)
     excess = margin - scores.gather(1, labels) + scores
     counted = (excess > 0) & (torch.arange(scores.shape[1], device=labels.device) != labels)
     terms = excess**p if weight is None else excess**p * weight[labels]
-    losses = torch.where(counted, terms, 0).mean(1).reshape(target.shape if self.ndim > 1 else ())
-    return (losses, losses.mean(), losses.sum())[reduction]
+    losses = torch.where(counted, terms, 0).mean(1)
+    if reduction == "none":
+        return losses.reshape(target.shape)
+    return losses.mean() if reduction == "mean" else losses.sum()
 
 
 def multilabel_margin_loss(self: Any, target: Any, reduction: int) -> Any:
@@ -61,10 +74,15 @@ def multilabel_margin_loss(self: Any, target: Any, reduction: int) -> Any:
     is_label = ((labels[:, :, None] == classes) & listed[:, :, None]).any(1)
     excess = 1 - scores.gather(1, labels.clamp(min=0))[:, :, None] + scores[:, None]
     counted = (excess > 0) & listed[:, :, None] & ~is_label[:, None]
-    losses = torch.where(counted, excess, 0).sum(1).mean(1).reshape(self.shape[:-1])
-    return (losses, losses.mean(), losses.sum())[reduction]
+    losses = torch.where(counted, excess, 0).sum(1).mean(1)
+    return (losses.reshape(self.shape[:-1]), losses.mean(), losses.sum())[reduction]
 
 
 def softmax_gradient(grad_output: Any, output: Any, dim: int, input_dtype: torch.dtype) -> Any:
     """In the order of PyTorch's kernel. Its decomposition subtracts two products, which may both be infinite."""
     return (output * (grad_output - (grad_output * output).sum(dim, keepdim=True))).to(input_dtype)
+
+
+def log_softmax(self: Any, dim: int, dtype: torch.dtype | None) -> Any:
+    """The translation converts the result to `dtype`, where PyTorch converts the operand."""
+    return aten._log_softmax(self.to(dtype or self.dtype), dim, False)
