@@ -72,7 +72,7 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             # A mode does not see the calls within a function that it has been handed.
             with replaced_on_this_thread(torch.nn.functional, "scaled_dot_product_attention", _attend):
                 return function(*args, **(kwargs or {}))
-        own = {
+        own: dict[Any, Callable[..., Any]] = {
             _ATTENTION: _attend,
             torch.nn.functional.grid_sample: sample_grid_without_cudnn,
             torch.nn.functional.multi_margin_loss: multi_margin_loss,
