@@ -124,7 +124,7 @@ def test_weights_beside_a_model_that_has_its_own_are_refused(tmp_path, options):
 
 def test_parser_errors_name_the_node(tmp_path, private_cache):
     nodes = [
-        helper.make_node("Relu", ["x"], ["a"]),
+        helper.make_node("Neg", ["x"], ["a"]),
         helper.make_node("Frobnicate", ["a"], ["y"], name="layer/7"),
     ]
     with pytest.raises(

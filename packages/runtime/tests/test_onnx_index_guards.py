@@ -21,6 +21,7 @@ from repaired_models import (
 )
 
 from tensoracle.convert.onnx import load_model, rewrite
+from tensoracle.convert.onnx.rewriting import prepare
 from tensoracle.core import BuildError
 from tensoracle.runtime import build_engine, from_onnx
 
@@ -132,7 +133,7 @@ def test_indices_that_are_sure_to_be_valid_get_no_guard(tmp_path, nodes, is_guar
         table=TABLE,
         **numbers,
     )
-    assert rewrite(load_model(path)) == is_guarded
+    assert prepare(load_model(path)) == is_guarded
 
 
 def test_a_guarded_embedding_is_in_16_bits_and_its_output_needs_no_mark(tmp_path):

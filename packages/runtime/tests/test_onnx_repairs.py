@@ -132,9 +132,9 @@ def test_a_plain_attention_stays_one_node_in_16_bits_only(tmp_path, dtype, stays
 @pytest.mark.parametrize(
     "nodes",
     [
-        "y = MaxPool<ceil_mode=1, kernel_shape=[3,3], strides=[2,2]>(x)",
+        "m = MatMul(x, x)  y = MaxPool<ceil_mode=1, kernel_shape=[3,3], strides=[2,2]>(m)",
         "y = Trilu<upper=0>(x)",
-        "unused = RandomNormalLike(x)  wide = Cast<to=11>(x)  square = Mul(wide, wide)  y = Relu(x)",
+        "unused = RandomNormalLike(x)  wide = Cast<to=11>(x)  square = Mul(wide, wide)  y = Neg(x)",
         "n = RandomNormalLike(x)  s = Shape(n)  y = Reshape(x, s)",
     ],
     ids=["a common pooling", "a lower triangle", "dead nodes", "the shape of a draw"],

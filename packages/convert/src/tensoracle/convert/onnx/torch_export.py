@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
-import onnxscript.optimizer
 import torch
 from torch.export import _patches
 
 from tensoracle.convert.onnx.element_types import half_type
+from tensoracle.convert.onnx.export.decompositions import calls, decompose_mistranslated
 from tensoracle.convert.onnx.export.guards import Shapes
+from tensoracle.convert.onnx.export.optimiser import optimise
 from tensoracle.convert.onnx.export.other_threads import (
     replaced_on_this_thread,
     sample_grid_without_cudnn,
     with_backends_left_on,
 )
+from tensoracle.convert.onnx.export.replacements import multi_margin_loss
+from tensoracle.convert.onnx.export.translations import TRANSLATIONS
 from tensoracle.convert.onnx.origins import HOLDER, take_origins
 from tensoracle.convert.onnx.outer_products import multiply_outer_products
 from tensoracle.convert.onnx.rewriting import rewrite
@@ -29,8 +32,6 @@ from tensoracle.core import BuildError
 _OPSET = 23
 _OPSET_WITHOUT_ATTENTION = 20
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
-# Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
-_MOST_FOLDED = 1 << 20
 _HEAD_WIDTHS = range(16, 257, 8)
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
 
@@ -74,6 +75,7 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         own: dict[Any, Any] = {
             _ATTENTION: _attend,
             torch.nn.functional.grid_sample: sample_grid_without_cudnn,
+            torch.nn.functional.multi_margin_loss: multi_margin_loss,
         }
         return own.get(function, function)(*args, **(kwargs or {}))
 
@@ -121,11 +123,7 @@ def _fits_attention_operator(node: torch.fx.Node, dtype: str | None) -> bool:
 
 def _choose_opset(program: torch.export.ExportedProgram, dtype: str | None) -> int:
     attentions = [
-        node
-        for part in program.graph_module.modules()
-        if isinstance(part, torch.fx.GraphModule)
-        for node in part.graph.nodes
-        if node.target is torch.ops.aten.scaled_dot_product_attention.default
+        node for node in calls(program) if node.target is torch.ops.aten.scaled_dot_product_attention.default
     ]
     fused = attentions and all(_fits_attention_operator(node, dtype) for node in attentions)
     return _OPSET if fused else _OPSET_WITHOUT_ATTENTION
@@ -150,6 +148,7 @@ def _translate(
             input_names=names[0],
             output_names=names[1],
             opset_version=opset,
+            custom_translation_table=TRANSLATIONS,
             dynamo=True,
             optimize=False,
             verbose=False,
@@ -157,8 +156,7 @@ def _translate(
     except torch.onnx.OnnxExporterError as error:
         raise BuildError(explain_translation(error, module), kind="export") from error
     model: ir.Model = translated.model
-    # The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch.
-    onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)
+    optimise(model)
     multiply_outer_products(model)
     return model
 
@@ -205,6 +203,7 @@ def export_module(
         except Exception as error:
             raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
         examine(program)
+        program = decompose_mistranslated(program, module)
         stage("translating it to ONNX")
         opset = _choose_opset(program, rewrites.get("dtype"))
         model = _translate(program, module, (list(inputs), list(outputs)), opset)

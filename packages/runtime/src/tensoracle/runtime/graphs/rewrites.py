@@ -9,7 +9,7 @@ from typing import Any, Self
 from tensoracle.core import ArgumentError, BackendError
 
 # Raise a rewrite's version when it would make another network of the same model.
-_VERSIONS = {"dtype": 3, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
+_VERSIONS = {"dtype": 4, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
 # An entry with the caller's own `graph_version` stays a hit in every release, so its key keeps these.
 _VERSIONS_UNDER_OWN = {"dtype": 3, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
 # That of the repairs, which every model gets.
