@@ -7,7 +7,7 @@ from torch_models import TEXT_AXES, make_case, torch
 from tensoracle.convert.onnx import reference_session, reform
 from tensoracle.core import BuildError
 from tensoracle.runtime import compile_module, from_torch
-from tensoracle.runtime.graphs.torch_opening import OpenedModule
+from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
 nn = torch.nn
 IDS = torch.tensor([[1, 2], [3, 4], [5, 6]])

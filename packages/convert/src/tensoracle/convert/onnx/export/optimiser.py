@@ -1,5 +1,6 @@
 """onnxscript's optimiser, without the rewrites that change a model's answer."""
 
+from copy import deepcopy
 from typing import Any
 from unittest import mock
 
@@ -70,5 +71,6 @@ def _unshare_normalised_weights(model: ir.Model) -> None:
 def optimise(model: ir.Model) -> None:
     """The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
     _unshare_normalised_weights(model)
-    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):
+    # A rule remembers its last match, so a shared one would keep the module's weights alive.
+    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", deepcopy(_exact_rules())):
         onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)
