@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+# Tests import onnxruntime themselves, and it would report to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 class ExpectedSkips:
     """Fails the run for a skip that is not listed. Each line of the list is a pattern for `test: reason`."""

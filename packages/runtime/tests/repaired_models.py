@@ -166,6 +166,8 @@ GRUS = {
 TABLE = noise(10, 4)
 # The second row has an index that is valid in 32 bits.
 IDS = np.array([[1, -10], [2, 2**32 + 1], [9, -1]])
+# ONNX does not say which of two writes to one place stays.
+DISTINCT_IDS = np.array([[1, -10], [2, 2**32 + 1], [8, -1]])
 ROWS = np.where(np.abs(IDS)[..., None] <= 10, TABLE[IDS % 10], NAN)
 X = noise(3, 10)
 
@@ -188,7 +190,7 @@ def indexing(nodes, expected, indices=IDS, result="float[b,?]", **constants):
 
 def scattered():
     result = X.copy()
-    np.put_along_axis(result, IDS % 10, -X[:, :2], 1)
+    np.put_along_axis(result, DISTINCT_IDS % 10, -X[:, :2], 1)
     return with_bad_rows(result)
 
 
@@ -247,6 +249,7 @@ BAD_INDICES = {
     "a scatter": indexing(
         "n = Neg(x)  u = Slice(n, start, end, axes)  y = ScatterElements<axis=1>(x, i, u)",
         scattered(),
+        DISTINCT_IDS,
         start=np.array([0]),
         end=np.array([2]),
         axes=np.array([1]),

@@ -14,8 +14,8 @@ from tensoracle.runtime.graphs.dims import parse_dims
 DIMS = {"batch": Buckets(2, 8), "length": Buckets(4, 16)}
 
 
-def totals(network, weights, dtype="float32"):
-    """`pairs` has two bucket axes of one size, and `total` sums over the length, so it shows the padding."""
+def totals(network, weights, dtype="float32", neutral=0):
+    """`pairs` has two bucket axes of one size. `total` sums x - neutral over the length, so other padding shows."""
     x = network.add_input("x", tensorrt_dtype(dtype), (-1, -1))
     x.set_dimension_name(0, "batch")
     x.set_dimension_name(1, "length")
@@ -25,6 +25,9 @@ def totals(network, weights, dtype="float32"):
     row.second_transpose = (0, 2, 1)
     pairs = network.add_elementwise(column.get_output(0), row.get_output(0), trt.ElementWiseOperation.SUB)
     finish(network, pairs.get_output(0), "pairs")
+    x = network.add_elementwise(
+        x, constant(network, [[neutral]], "float32"), trt.ElementWiseOperation.SUB
+    ).get_output(0)
     finish(network, network.add_reduce(x, trt.ReduceOperation.SUM, 2, False).get_output(0), "total")
 
 
@@ -119,21 +122,22 @@ def test_state_is_neither_given_nor_returned(run_affine):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "value"), [("float32", 0.5), ("float16", -3), ("int32", 7), ("int64", 2)])
 def test_padded_calls_are_replays_with_the_callers_shapes(dtype, value, torch):
-    engine = open_engine(lambda *given: totals(*given, dtype), name="m", dims=DIMS)
+    engine = open_engine(lambda *given: totals(*given, dtype, value), name="m", dims=DIMS)
     assert engine.buckets == [{"x": shape} for shape in [(2, 4), (2, 16), (8, 4), (8, 16)]]
     execution, random = engine.create_execution(pad={"x": value}), np.random.default_rng(0)
     execution.warm_up()
     for batch in range(1, 9):
         for length in range(1, 17):
             x = random.integers(-9, 9, (batch, length)).astype(dtype)
-            added = (4 if length <= 4 else 16) - length
             for given in (x, torch.from_numpy(x).cuda()):
                 found = {
                     name: torch.as_tensor(y).cpu().numpy() for name, y in execution.run({"x": given}).items()
                 }
                 np.testing.assert_array_equal(found["pairs"], x[:, :, None] - x[:, None])
-                np.testing.assert_array_equal(found["total"], x.sum(1) + value * added)
+                np.testing.assert_array_equal(found["total"], (x - value).sum(1))
     assert (execution.statistics.enqueues, execution.statistics.replays) == (0, 256)
+    with pytest.raises(ArgumentError, match=r"axis 1 of 'x'.*output 'total'"):
+        engine.create_execution(pad={"x": value + 1})
 
 
 @pytest.mark.gpu

@@ -43,7 +43,7 @@ def test_whisper_is_refused_at_the_one_batch_that_tensorrt_rtx_miscompiles(priva
 def test_the_module_answers_a_new_shape_once_for_each_kind_of_kernel_and_never_again(run_python):
     code = """
         import torch
-        torch.nn.modules.module.register_module_forward_pre_hook(lambda _, x: print(len(x[0]), file=sys.stderr))
+        torch.nn.modules.module.register_module_forward_pre_hook(lambda _, x: print(x[0].shape[0], file=sys.stderr))
         torch.manual_seed(0)
         module = torch.nn.Linear(8, 8).eval().cuda()
         fast = compile_module(module, torch.randn(2, 8).cuda(), dims={"batch": (1, 4, 32)})
@@ -57,20 +57,20 @@ def test_the_module_answers_a_new_shape_once_for_each_kind_of_kernel_and_never_a
 
 def traced_otherwise(_, x):
     """It stands for an export that has taken a size for a constant: no guard shows it."""
-    return x * (1 if torch.compiler.is_exporting() or len(x) != 11 else 2)
+    return x * (1 if torch.compiler.is_exporting() or len(x) != 16 else 2)
 
 
 def test_a_shape_that_the_module_answers_otherwise_is_refused_in_every_way_of_running_it():
-    module, x = Does(traced_otherwise), torch.randn(12, 4, device="cuda")
+    module, x = Does(traced_otherwise), torch.randn(17, 4, device="cuda")
     fast = compile_module(module, x[:2], dims={"batch": (1, 4, 32)})
     assert torch.equal(fast(x), x)
-    with pytest.raises(SampleCheckError, match=r"'x' \(11, 4\).*relative error of 0.5"):
-        fast(x[:11])
+    with pytest.raises(SampleCheckError, match=r"'x' \(16, 4\).*relative error of 0.5"):
+        fast(x[:16])
     alone = load_engine(fast.engine.entry.path)
     with pytest.raises(SampleCheckError):
-        alone.create_execution().set_input_shapes({"x": (11, 4)})
+        alone.create_execution().set_input_shapes({"x": (16, 4)})
     with Batcher(alone) as batcher, pytest.raises(SampleCheckError):
-        batcher.submit({"x": np.ones((11, 4), "f4")}).result(60)
+        batcher.submit({"x": np.ones((16, 4), "f4")}).result(60)
 
 
 @pytest.mark.parametrize("function", [lambda _, x: x.softmax(1), lambda _, x: x.softmax(0)])

@@ -53,7 +53,6 @@ def test_verdicts_are_kept_with_the_entry(private_cache):
     (check,) = private_cache.rglob("*.check")
     stored = check.read_bytes()
     header = json.JSONDecoder().raw_decode(stored[32:].decode("latin-1"))[0]
-    assert header["proofs"]["rows"] == ""
-    assert len(header["proofs"]) > 1
+    assert list(header["proofs"].values()) == [""]
     Batcher(load_engine(name="m"), pad=0).close()
     assert check.read_bytes() == stored

@@ -92,7 +92,7 @@ def test_any_dense_tensor_is_read_as_torch_reads_it(fast, device):
     ] * 2:
         result = fast(x)
         assert torch.equal(result, x + x)
-        assert (type(result), result.requires_grad) == (torch.Tensor, False)
+        assert (type(result), result.requires_grad) == (torch.Tensor, x.requires_grad)
 
 
 def test_a_tensor_with_no_dense_memory_is_refused(fast):

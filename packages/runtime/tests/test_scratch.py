@@ -77,6 +77,14 @@ def test_a_full_disk_is_an_error_that_names_the_folder(run_python, temporary, pa
     assert not list(temporary.iterdir())
 
 
+def test_the_check_starts_no_telemetry_and_leaves_no_file(run_python, temporary, path, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    environment = {"HOME": str(home), "XDG_CACHE_HOME": None, "ORT_DISABLE_TELEMETRY": None}
+    run_python('build_engine(from_onnx(path), name="m")', path=path, env=environment)
+    assert [file for top in (home, temporary) for file in top.rglob("*") if file.is_file()] == []
+
+
 def test_a_link_in_the_place_of_a_scratch_folder_is_not_followed(temporary, tmp_path):
     (tmp_path / "kept").mkdir()
     (tmp_path / "kept/file").touch()

@@ -28,3 +28,7 @@ def to_tensor(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
     # The move to a GPU is a copy already.
     flat = array.reshape(-1) if str(device) != "cpu" and array.flags.carray else array.flatten()
     return torch.from_numpy(flat.view(np.uint8)).view(dtype).reshape(array.shape).to(device)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return bool(tensor.layout == torch.strided and not tensor.is_nested)

@@ -68,6 +68,7 @@ def subject_of(opened: Graph, engines: TrialEngines) -> Subject:
     """For an ONNX model or a module."""
     if isinstance(opened, OpenedOnnx):
         return _onnx_subject(opened._graph, opened._own_profiles, opened.tune, engines)
+    converter("debugging", "torch")
     converter("debugging", "torch", "onnxruntime")
     module = converter("debugging", "torch", "tensoracle.runtime.debugging.module_subject")
     subject: Subject = module.ModuleSubject(

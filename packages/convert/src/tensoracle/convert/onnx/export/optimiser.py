@@ -1,6 +1,6 @@
 """onnxscript's optimiser, without the rewrites that change a model's answer."""
 
-from copy import deepcopy
+import copy
 from typing import Any
 from unittest import mock
 
@@ -41,6 +41,13 @@ def _as_clip() -> Any:
     )
 
 
+def _unshared(rule: Any) -> Any:
+    """A rule's matcher remembers its last graph, so onnxscript's own would keep the module's weights alive."""
+    own = copy.copy(rule)
+    own._matcher = copy.copy(rule._matcher)
+    return own
+
+
 def _exact_rules() -> tuple[Any, ...]:
     inexact = {*_no_op.rules, *_fuse_relus_clips.rules, *_min_max_to_clip.rules}
     return (
@@ -49,9 +56,8 @@ def _exact_rules() -> tuple[Any, ...]:
         _without_neutral("Sub", 0),
         _without_neutral("Div", 1),
         _as_clip(),
-        _no_op.dropout_zero_rule,
-        _no_op.dropout_inference_rule,
-        *(rule for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact),
+        *map(_unshared, [_no_op.dropout_zero_rule, _no_op.dropout_inference_rule]),
+        *(_unshared(rule) for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact),
     )
 
 
@@ -64,13 +70,12 @@ def _unshare_normalised_weights(model: ir.Model) -> None:
         ):
             for index, value in enumerate(operands(node)):
                 if index and value.const_value is not None and len(value.uses()) > 1:
-                    copy = ir.tensor(value.const_value.numpy())
-                    node.replace_input_with(index, editor.constant(copy, f"{value.name}/copy"))
+                    own = ir.tensor(value.const_value.numpy())
+                    node.replace_input_with(index, editor.constant(own, f"{value.name}/copy"))
 
 
 def optimise(model: ir.Model) -> None:
     """The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
     _unshare_normalised_weights(model)
-    # A rule remembers its last match, so a shared one would keep the module's weights alive.
-    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", deepcopy(_exact_rules())):
+    with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):
         onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensoracle.core import ArgumentError
+from tensoracle.core import ArgumentError, BuildError
 from tensoracle.runtime.graphs.torch.structure import (
     Leaf,
     Named,
@@ -17,6 +17,7 @@ from tensoracle.runtime.graphs.torch.structure import (
     rebuild,
     summary,
 )
+from tensoracle.runtime.torch_arrays import is_dense
 
 _Parameter = inspect.Parameter
 
@@ -142,6 +143,8 @@ def flatten_result(result: Any, inputs: Iterable[str]) -> tuple[Structure, Named
     for name, tensor in tensors:
         if not name or name[0].isdigit():
             name = f"output.{name}".rstrip(".")
+        if not is_dense(tensor):
+            raise BuildError(f"the module's {name!r} is sparse or nested; an engine returns dense tensors")
         while name in taken:
             name = f"output.{name}"
         taken.add(name)

@@ -79,12 +79,12 @@ def from_torch(
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
     from tensoracle.runtime.graphs.torch.call import Call
-    from tensoracle.runtime.torch_arrays import dtype_of, to_array
+    from tensoracle.runtime.torch_arrays import dtype_of, is_dense, to_array
 
     tensors: list[tuple[str, Any]] = []
     call = Call(module, args, kwargs, tensors)
     for name, tensor in tensors:
-        if dtype_of(tensor) not in _INPUT_TYPES or tensor.is_meta or tensor.is_nested or tensor.is_sparse:
+        if dtype_of(tensor) not in _INPUT_TYPES or tensor.is_meta or not is_dense(tensor):
             raise ArgumentError(
                 f"the example's {name!r} is {dtype_of(tensor)}, {tensor.layout}, on {tensor.device}; an engine takes "
                 f"dense tensors of {', '.join(_INPUT_TYPES)}"
