@@ -12,6 +12,7 @@ namespace {
 
 // What to look at, beyond an object's identity.
 enum class inspection {
+  ignored,  // not even that: a dictionary's value that may change freely
   nothing,
   dictionary,  // its size is the step's `number`; the steps of its values follow
   list,        // likewise
@@ -23,51 +24,101 @@ enum class inspection {
 class snapshot {
  public:
   // The id of its key in a dictionary, or 0; the object's id; and what else to expect. In depth-first order.
-  using step = std::tuple<uintptr_t, uintptr_t, inspection, int64_t, uintptr_t>;
+  using given_step = std::tuple<uintptr_t, uintptr_t, inspection, int64_t, uintptr_t>;
 
-  explicit snapshot(std::vector<step> steps) : steps_(std::move(steps)) {}
+  // `steps` describe `root`. `tensor` is the class that defines data_ptr and _version.
+  snapshot(const std::vector<given_step>& steps, nb::handle root, nb::handle tensor)
+      : data_ptr_(tensor.attr("data_ptr")),
+        version_(tensor.attr("_version")),
+        get_(reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(version_.ptr()), Py_tp_descr_get))) {
+    if (!get_) throw nb::type_error("the tensor class's _version is no property");
+    size_t position = 0;
+    // Another thread has changed the tree already. With no steps, nothing matches.
+    if (!learn(steps, position, root.ptr(), 0)) steps_.clear();
+  }
 
   bool holds(nb::handle root) const {
-    size_t position = 0;
-    return matches(nullptr, root.ptr(), position);
+    const step* next = steps_.data();
+    return !steps_.empty() && matches(nullptr, root.ptr(), next);
   }
 
  private:
-  bool matches(PyObject* key, PyObject* object, size_t& position) const {
-    if (position == steps_.size()) return false;
-    const auto& [key_id, id, look_at, number, address] = steps_[position++];
-    if (reinterpret_cast<uintptr_t>(key) != key_id || reinterpret_cast<uintptr_t>(object) != id) return false;
-    if (look_at == inspection::nothing) return true;
-    // Another object may have taken the address, so each case checks the type. A tensor's methods may run
-    // Python, which could drop the object meanwhile.
-    const nb::object held = nb::borrow(object);
-    switch (look_at) {
-      case inspection::dictionary:
-        return PyDict_Check(object) && PyDict_Size(object) == number && values_match(object, position);
-      case inspection::list:
-        return PyList_Check(object) && PyList_Size(object) == number && items_match(object, position);
-      case inspection::attributes: {
-        const nb::object attributes = result_or_null(PyObject_GenericGetDict(object, nullptr));
-        return attributes.is_valid() && matches(nullptr, attributes.ptr(), position);
-      }
-      default:
-        return is_integer(PyObject_CallMethodObjArgs(object, data_ptr_.ptr(), nullptr), address) &&
-               (look_at == inspection::address ||
-                is_integer(PyObject_GetAttr(object, version_.ptr()), static_cast<uint64_t>(number)));
-    }
-  }
+  struct step {
+    uintptr_t key, id, address;
+    int64_t number;
+    Py_ssize_t place;  // where PyDict_Next finds it, so that the walk can jump over ignored values
+    int32_t children;
+    inspection look_at;
+  };
 
-  bool values_match(PyObject* dictionary, size_t& position) const {
-    PyObject *key = nullptr, *value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(dictionary, &place, &key, &value);) {
-      if (!matches(key, value, position)) return false;
+  bool learn(const std::vector<given_step>& given, size_t& position, PyObject* object, Py_ssize_t place) {
+    if (position == given.size()) return false;
+    const auto& [key, id, look_at, number, address] = given[position++];
+    if (look_at == inspection::ignored) return true;
+    if (reinterpret_cast<uintptr_t>(object) != id) return false;
+    const size_t own = steps_.size();
+    steps_.push_back({key, id, address, number, place, 0, look_at});
+    if (look_at == inspection::attributes) {
+      const nb::object attributes = result_or_null(PyObject_GenericGetDict(object, nullptr));
+      return attributes.is_valid() && learn(given, position, attributes.ptr(), 0);
+    }
+    if (look_at != inspection::dictionary && look_at != inspection::list) return true;
+    if (!has_size(object, steps_[own])) return false;
+    Py_ssize_t next = 0;
+    for (Py_ssize_t index = 0; index < number; ++index) {
+      const Py_ssize_t start = next;
+      const size_t before = steps_.size();
+      PyObject* item = look_at == inspection::list ? PyList_GetItem(object, index) : nullptr;
+      if (!item && !PyDict_Next(object, &next, nullptr, &item)) return false;
+      if (!learn(given, position, item, start)) return false;
+      if (steps_.size() > before) ++steps_[own].children;
     }
     return true;
   }
 
-  bool items_match(PyObject* list, size_t& position) const {
-    for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
-      if (!matches(nullptr, PyList_GetItem(list, index), position)) return false;
+  // Another object may have taken the address, so this checks the type too.
+  static bool has_size(PyObject* object, const step& own) {
+    return own.look_at == inspection::list ? PyList_Check(object) && PyList_Size(object) == own.number
+                                           : PyDict_Check(object) && PyDict_Size(object) == own.number;
+  }
+
+  bool matches(PyObject* key, PyObject* object, const step*& next) const {
+    const step& own = *next++;
+    return reinterpret_cast<uintptr_t>(key) == own.key && reinterpret_cast<uintptr_t>(object) == own.id &&
+           (own.look_at == inspection::nothing || content_matches(object, own, next));
+  }
+
+  bool content_matches(PyObject* object, const step& own, const step*& next) const {
+    // A tensor's methods may run Python, which could drop the object meanwhile.
+    const nb::object held = nb::borrow(object);
+    switch (own.look_at) {
+      case inspection::dictionary:
+        return has_size(object, own) && values_match(object, own.children, next);
+      case inspection::list:
+        return has_size(object, own) && items_match(object, own.children, next);
+      case inspection::attributes: {
+        const nb::object attributes = result_or_null(PyObject_GenericGetDict(object, nullptr));
+        return attributes.is_valid() && matches(nullptr, attributes.ptr(), next);
+      }
+      default:
+        return is_integer(PyObject_CallFunctionObjArgs(data_ptr_.ptr(), object, nullptr), own.address) &&
+               (own.look_at == inspection::address ||
+                is_integer(get_(version_.ptr(), object, nullptr), static_cast<uint64_t>(own.number)));
+    }
+  }
+
+  bool values_match(PyObject* dictionary, int32_t count, const step*& next) const {
+    for (int32_t index = 0; index < count; ++index) {
+      PyObject *key = nullptr, *value = nullptr;
+      Py_ssize_t place = next->place;
+      if (!PyDict_Next(dictionary, &place, &key, &value) || !matches(key, value, next)) return false;
+    }
+    return true;
+  }
+
+  bool items_match(PyObject* list, int32_t count, const step*& next) const {
+    for (int32_t index = 0; index < count; ++index) {
+      if (index >= PyList_Size(list) || !matches(nullptr, PyList_GetItem(list, index), next)) return false;
     }
     return true;
   }
@@ -81,17 +132,18 @@ class snapshot {
 
   static bool is_integer(PyObject* result, uint64_t expected) {
     const nb::object found = result_or_null(result);
-    uint64_t value = 0;
-    return found.is_valid() && nb::try_cast(found, value) && value == expected;
+    return found.is_valid() && PyLong_Check(result) && PyLong_AsUnsignedLongLongMask(result) == expected;
   }
 
-  const std::vector<step> steps_;
-  const nb::object data_ptr_ = nb::steal(PyUnicode_InternFromString("data_ptr"));
-  const nb::object version_ = nb::steal(PyUnicode_InternFromString("_version"));
+  std::vector<step> steps_;
+  // Calling these directly saves two attribute lookups for each tensor.
+  const nb::object data_ptr_, version_;
+  const descrgetfunc get_;
 };
 
 const part snapshots([](nb::module_& m) {
   nb::enum_<inspection>(m, "Inspection")
+      .value("IGNORED", inspection::ignored)
       .value("NOTHING", inspection::nothing)
       .value("DICTIONARY", inspection::dictionary)
       .value("LIST", inspection::list)
@@ -99,7 +151,8 @@ const part snapshots([](nb::module_& m) {
       .value("ADDRESS", inspection::address)
       .value("VERSION", inspection::version);
   nb::class_<snapshot>(m, "Snapshot")
-      .def(nb::init<std::vector<snapshot::step>>(), "steps"_a)
+      .def(nb::init<const std::vector<snapshot::given_step>&, nb::handle, nb::handle>(), "steps"_a, "root"_a,
+           "tensor"_a)
       .def("holds", &snapshot::holds, "root"_a);
 });
 

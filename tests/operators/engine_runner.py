@@ -1,4 +1,4 @@
-"""A process that runs engines for one that has imported torch, and so must not start CUDA before it forks.
+"""A process that runs engines for one that builds them, since a CUDA error spoils a process for good.
 
 With no GPU it runs the graph that TensorRT was given, in onnxruntime.
 """
@@ -14,9 +14,6 @@ import numpy as np
 from tensoracle.core import CudaError, ExecutionError, NoGpuError, TensoracleError, describe_gpu
 from tensoracle.runtime import load_engine
 
-# As it is before the importer hides the GPU from itself.
-_ENVIRONMENT = dict(os.environ)
-
 
 class Runner:
     """Its process ends when this one does."""
@@ -27,7 +24,7 @@ class Runner:
     def start(self):
         if self._process is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self._process = subprocess.Popen([sys.executable, __file__], env=_ENVIRONMENT, **pipes)
+            self._process = subprocess.Popen([sys.executable, __file__], **pipes)
 
     def run(self, engine_path, graph, feeds, *, second_opinion=False):
         """("ran", the outputs for each of `feeds`), or another outcome and its cause.
@@ -53,7 +50,7 @@ class Runner:
 
 @functools.cache
 def has_gpu():
-    return subprocess.run([sys.executable, __file__, "--find-gpu"], env=_ENVIRONMENT).returncode == 0
+    return subprocess.run([sys.executable, __file__, "--find-gpu"]).returncode == 0
 
 
 def _on_gpu(engine_path, feeds):

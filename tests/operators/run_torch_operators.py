@@ -34,7 +34,7 @@ from torch_verdicts import expected_answer, fault
 
 import tensoracle.convert.onnx as convert
 from tensoracle.core import TensoracleError
-from tensoracle.runtime import active_backend, build_engine, from_torch, trt
+from tensoracle.runtime import build_engine, from_torch, trt
 
 ENDED = ("failed", "the build ended the process, or hung")
 MOST_IN_ONE_ENGINE = 12
@@ -82,12 +82,10 @@ def build(cases):
 
 
 def trials(case):
-    """(tensors, PyTorch's answer) by variant. The sample stands in where PyTorch refuses the values."""
+    """(tensors, PyTorch's answer) by variant. The first with an answer stands in for those with none."""
     found = {name: (tensors, expected_answer(case, tensors)) for name, tensors in variants(case).items()}
-    return {
-        name: found["sample"] if answer is None else (tensors, answer)
-        for name, (tensors, answer) in found.items()
-    }
+    usual = next((pair for pair in found.values() if pair[1] is not None), (case.tensors, []))
+    return {name: usual if pair[1] is None else pair for name, pair in found.items()}
 
 
 def faults_of(case, prefix, own, answers):
@@ -153,13 +151,13 @@ def try_cases(cases, deadline):
     return outcomes
 
 
-def run_operator(name, known, arguments, deadline):
+def run_operator(name, arguments, deadline):
     """`name` may end in `#` and a position among the operator's cases."""
     operator, _, position = name.partition("#")
     if time.monotonic() > deadline:
         return "done", {operator: ("not run", "the time was up")}
     RUNNER.start()
-    cases = choose_cases(*known[operator], arguments.samples)
+    cases = choose_cases(*known_operators()[operator], arguments.samples)
     cases = cases[int(position) :][:1] if position else cases
     outcomes = {f"{case.number} {case}": own for case, own in try_cases(cases, deadline).items()}
     for case, (outcome, detail) in outcomes.items():
@@ -181,33 +179,40 @@ def keep_exporters_registry():
     ONNXRegistry.from_torchlib = staticmethod(copy_of_registry)
 
 
-def load_operators():
-    """Imports all that the workers share. Nothing here may start CUDA, which a forked process cannot use."""
-    if active_backend().is_rtx:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+@functools.cache
+def known_operators():
+    """For workers only. The import can start CUDA, which a process that is forked afterwards cannot use."""
     torch.cuda.is_available = lambda: False
     torch.set_num_threads(1)
     from torch.testing._internal.common_methods_invocations import op_db
 
-    # That import forbids changes to torch.backends, which an export makes.
+    # That import forbids changes to torch.backends, which an export may make.
     vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True
     keep_exporters_registry()
-    torch.onnx.export(torch.nn.ReLU().eval(), (torch.ones(2),), opset_version=20, dynamo=True, verbose=False)
-    # A worker's collector would walk these objects again and again, and copy their pages.
+    # The collector would walk these objects again and again.
     gc.freeze()
     return operators(op_db)
 
 
-def run_all(names, known, arguments, deadline):
+def ask_a_worker(question):
+    outcome, answer = in_workers(["question"], lambda _: ("done", question()), 1, ENDED)["question"]
+    if outcome != "done":
+        sys.exit(f"op_db cannot be read: {answer}")
+    return answer
+
+
+def run_all(names, arguments, deadline):
     """By operator, and then by case."""
 
     def work(name):
-        return run_operator(name, known, arguments, deadline)
+        return run_operator(name, arguments, deadline)
 
     ran = in_workers(names, work, arguments.jobs, ENDED)
     # One case at a time, to tell which of them ended the process.
     ended = [name for name in names if ran[name] == ENDED]
-    count = {name: len(choose_cases(*known[name], arguments.samples)) for name in ended}
+    count = ended and ask_a_worker(
+        lambda: {name: len(choose_cases(*known_operators()[name], arguments.samples)) for name in ended}
+    )
     alone = [f"{name}#{position}" for name in ended for position in range(count[name])]
     ran = {name: own for name, own in ran.items() if name not in ended}
     outcomes = collections.defaultdict(dict)
@@ -249,13 +254,13 @@ def main():
     arguments = parser.parse_args()
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
-    on_gpu, known = has_gpu(), load_operators()
+    on_gpu, known = has_gpu(), ask_a_worker(lambda: list(known_operators()))
     if unknown := [name for name in arguments.names if name not in known]:
         parser.error(f"op_db has no operator {unknown}")
     # op_db keeps its slowest operators together.
-    names = arguments.names or random.Random(0).sample(list(known), len(known))
+    names = arguments.names or random.Random(0).sample(known, len(known))
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(tempfile, "tempdir", folder):
-        outcomes = run_all(names, known, arguments, start + arguments.limit)
+        outcomes = run_all(names, arguments, start + arguments.limit)
     if arguments.json:
         arguments.json.write_text(json.dumps(outcomes, indent=1))
     return 0 if report(outcomes, on_gpu) else 1

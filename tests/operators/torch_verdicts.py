@@ -12,6 +12,7 @@ _ROUNDING, _ROUNDING_IN_SUMS, _ROUNDING_IN_TF32 = 5e-7, 4e-6, 2e-3
 _NEARBY, _DRAWS, _MARGIN = 3e-2, 6, 4
 # PyTorch's manual leaves open which of several equal elements these point to.
 _ANY_OF_EQUALS = {"sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"}
+_INTEGER_CASTS = {"byte": torch.uint8, "char": torch.int8, "int": torch.int32, "long": torch.int64}
 _SHOWN = 24
 
 
@@ -32,8 +33,19 @@ def _answer(case, tensors, *, wide=False):
         return None
 
 
+def _is_undefined(case, tensors):
+    """Whether PyTorch's own answer depends on its device, or on the order of its work."""
+    if case.info.name in _INTEGER_CASTS and tensors[0].is_floating_point():
+        bounds = torch.iinfo(_INTEGER_CASTS[case.info.name])
+        return not ((tensors[0] >= bounds.min) & (tensors[0] < bounds.max)).all()
+    # One order overflows before it meets a zero, and another does not.
+    has_zero = case.info.name.endswith("prod") and (tensors[0] == 0).any()
+    return has_zero and tensors[0].float().abs().clamp(min=1).prod().isinf()
+
+
 def expected_answer(case, tensors):
-    return _answer(case, tensors)
+    """None if PyTorch has none."""
+    return None if _is_undefined(case, tensors) else _answer(case, tensors)
 
 
 def _moved(tensors, distance, generator):

@@ -43,9 +43,9 @@ def test_whisper_is_refused_at_the_one_batch_that_tensorrt_rtx_miscompiles(priva
 def test_the_module_answers_a_new_shape_once_for_each_kind_of_kernel_and_never_again(run_python):
     code = """
         import torch
-        torch.nn.modules.module.register_module_forward_pre_hook(lambda _, x: print(x[0].shape[0], file=sys.stderr))
         torch.manual_seed(0)
         module = torch.nn.Linear(8, 8).eval().cuda()
+        module.register_forward_pre_hook(lambda _, x: print(x[0].shape[0], file=sys.stderr))
         fast = compile_module(module, torch.randn(2, 8).cuda(), dims={"batch": (1, 4, 32)})
         for _ in range(8):
             fast(torch.randn(23, 8).cuda())

@@ -321,20 +321,22 @@ def select_profile(description: str, shapes: Mapping[str, Sequence[int]]) -> int
 def best_pattern(patterns: Sequence[str], name: str) -> str | None: ...
 
 class Inspection(enum.Enum):
-    NOTHING = 0
+    IGNORED = 0
 
-    DICTIONARY = 1
+    NOTHING = 1
 
-    LIST = 2
+    DICTIONARY = 2
 
-    ATTRIBUTES = 3
+    LIST = 3
 
-    ADDRESS = 4
+    ATTRIBUTES = 4
 
-    VERSION = 5
+    ADDRESS = 5
+
+    VERSION = 6
 
 class Snapshot:
-    def __init__(self, steps: Sequence[tuple[int, int, Inspection, int, int]]) -> None: ...
+    def __init__(self, steps: Sequence[tuple[int, int, Inspection, int, int]], root: object, tensor: object) -> None: ...
 
     def holds(self, root: object) -> bool: ...
 

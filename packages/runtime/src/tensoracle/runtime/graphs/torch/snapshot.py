@@ -11,11 +11,9 @@ from tensoracle.core._native import Inspection, Snapshot
 # A longer list or dictionary with no tensor or module, such as a vocabulary, is known by its identity alone.
 _MOST_ITEMS = 64
 _MOST_DEPTH = 3
-# nn.Module's hooks for training and saving.
-_UNUSED = {name for name in vars(torch.nn.Module()) if "hook" in name} - {
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
+# nn.Module's own attributes for training and saving. An engine is always that of evaluation mode.
+_USED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_UNUSED = vars(torch.nn.Module()).keys() - _USED
 _OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -33,7 +31,7 @@ class ModuleSnapshot:
         # Python soon gives the address of a freed number or string to another, so these are kept.
         self._plain: list[Any] = []
         self._add(0, module, 0)
-        self.holds = Snapshot(self._steps).holds
+        self.holds = Snapshot(self._steps, module, torch.Tensor).holds
         """Whether the module, which it is given, still has the same attributes, children and tensors."""
         registered = set(map(id, (*module.parameters(), *module.buffers())))
         self.of_weights = [step for step in self._steps if step[1] in registered]
@@ -58,7 +56,7 @@ class ModuleSnapshot:
             for name, item in dict.items(value):
                 self._plain += [name] * _is_plain(name)
                 if depth < 0 and name in _UNUSED:
-                    self._steps.append((id(name), id(item), Inspection.NOTHING, 0, 0))
+                    self._steps.append((id(name), 0, Inspection.IGNORED, 0, 0))
                 else:
                     self._add(id(name), item, depth + 1)
 
