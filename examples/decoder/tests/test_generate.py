@@ -78,13 +78,12 @@ def test_the_command_continues_its_prompt():
     command = [
         sys.executable,
         EXAMPLE / "generate.py",
-        "The capital of France is",
+        "January, February, March, April,",
         "--tokens",
         "12",
         "--model",
         SOURCE,
     ]
     text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    print(text)
-    assert text.startswith("The capital of France is ")
-    assert len(text.split()) > 10
+    # What transformers generates in fp32. Each of its tokens wins by 3 in the logits, far more than fp16's error.
+    assert text == "January, February, March, April, May, June, July, August, September, October,\n"

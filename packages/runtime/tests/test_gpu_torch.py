@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from torch_models import ARCHITECTURES, TEXT_AXES, library, make_case, torch
 
-from tensoracle.core import SampleCheckError
+from tensoracle.core import ArgumentError, SampleCheckError
 from tensoracle.runtime import Buckets, build_engine, compile_module, from_torch
 
 pytestmark = pytest.mark.gpu
@@ -110,6 +110,23 @@ def test_a_real_text_checkpoint():
     with torch.no_grad():
         found, expected = (one(**batch)[0][batch["attention_mask"].bool()] for one in (fast, model))
     assert (found - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.network
+def test_a_real_text_checkpoint_may_be_padded_only_with_its_mask():
+    hf, source = (
+        library("transformers"),
+        checkpoint("TEST_MINILM_FOLDER", "sentence-transformers/all-MiniLM-L6-v2"),
+    )
+    model = hf.AutoModel.from_pretrained(source, dtype=torch.float32).cuda()
+    batch = hf.AutoTokenizer.from_pretrained(source)(["A cat.", "A dog.", "A cow."], return_tensors="pt").to(
+        "cuda"
+    )
+    dims = {"batch": Buckets(1, 4), "length": Buckets(16, 64)}
+    fast = compile_module(model, batch, axes=TEXT_AXES, dims=dims, dtype="float16", pad=0)
+    assert error_of(fast, model, batch) < 1e-2
+    with pytest.raises(ArgumentError, match="axis 1"):
+        fast.engine.create_execution(pad={"*": 0, "attention_mask": 1})
 
 
 @pytest.mark.network

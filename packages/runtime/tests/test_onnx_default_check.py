@@ -1,7 +1,10 @@
 """An ONNX model's engine is checked by default, on made-up inputs that a sound model passes."""
 
+import os
+
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from onnx_models import relative_error, stored, weights, written
 from planted_models import NumpyEngine
 
@@ -10,7 +13,7 @@ from tensoracle.core import BuildError, SampleCheckError
 from tensoracle.runtime import Range, Sample, build_engine, from_onnx, open_engine
 from tensoracle.runtime.graphs.onnx.model import OpenedOnnx
 
-pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 
 W = weights(16, 16)
 PRODUCT = "g (float[rows,16] x) => (float[rows,16] y) { y = MatMul(x, w) }"
@@ -192,6 +195,20 @@ def test_a_detector_passes_the_default_check(tmp_path):
     ) as engine:
         x = weights(2, 300, 16, scale=1)
         assert relative_error(engine(x=x)["scores"], 1 / (1 + np.exp(-x @ W @ weights(16, 1, seed=1)))) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.network
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_public_model_passes_the_default_check(dtype):
+    path = os.environ.get("TEST_MINILM_ONNX") or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    dims = {"batch_size": (1, 8, 16), "sequence_length": (1, 64, 512)}
+    ids = np.random.default_rng(0).integers(1000, 20000, (3, 24))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    with open_engine(from_onnx(path, dtype=dtype), name="m", dims=dims) as engine:
+        found = engine(inputs)["last_hidden_state"]
+    expected = onnxruntime.InferenceSession(path).run(None, inputs)[0]
+    assert relative_error(found, expected) < (1e-2 if dtype else 5e-5)
 
 
 @pytest.mark.gpu
