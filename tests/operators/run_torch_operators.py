@@ -145,7 +145,8 @@ def try_cases(cases, deadline):
         outcomes.update(dict.fromkeys(named, (outcome, detail)))
         rest = [case for case in group if case not in named]
         if cases[0] in named and re.search("No ONNX function|has no |data-dependent", detail):
-            return outcomes | dict.fromkeys(rest, ("not run", "the operator itself is refused"))
+            untried = [*rest, *(case for later in waiting for case in later)]
+            return outcomes | dict.fromkeys(untried, ("not run", "the operator itself is refused"))
         half = len(rest) // 2
         waiting += filter(None, [rest] if named else [rest[:half], rest[half:]])
     return outcomes

@@ -38,6 +38,11 @@ def _is_undefined(case, tensors):
     if case.info.name in _INTEGER_CASTS and tensors[0].is_floating_point():
         bounds = torch.iinfo(_INTEGER_CASTS[case.info.name])
         return not ((tensors[0] >= bounds.min) & (tensors[0] < bounds.max)).all()
+    if "max_unpool" in case.info.name:
+        # Several values may be written to one place, and any of them may stay.
+        values, places = (one.flatten(-int(case.info.name[-2])) for one in tensors)
+        collide = places[..., None] == places[..., None, :]
+        return (collide & ~torch.isclose(values[..., None], values[..., None, :], 0, 0, True)).any()
     # One order overflows before it meets a zero, and another does not.
     has_zero = case.info.name.endswith("prod") and (tensors[0] == 0).any()
     return has_zero and tensors[0].float().abs().clamp(min=1).prod().isinf()
@@ -72,6 +77,9 @@ def _own_error(case, tensors, index, exact):
     if resamples(case.info) or case.info.name == "stft":
         # A rounded coordinate or angle lets in that much of a neighbouring element, however large.
         error += rounding * tensors[0].abs().max().item()
+    if "trapezoid" in case.info.name or case.info.name == "trapz":
+        # Two large products may cancel exactly, or leave a rounding error if one is in a fused multiply-add.
+        error += _ROUNDING * np.prod([one.abs().max().item() for one in tensors])
     return error
 
 

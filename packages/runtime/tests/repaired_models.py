@@ -121,7 +121,15 @@ SEES[1, :, 2] = SEES[0, :, 0, 0] = False
 LENGTHS = np.array([11, 1, 6], np.int32)
 SQUARE = np.arange(1, 21).reshape(4, 5)
 
+# In eighths, so that the mean is exact.
+FAR_FROM_ZERO = np.round(8 * noise(3, 8)) / 8 + np.float32(3000)
+
 OPERATORS = {
+    "a layer norm's statistics, far from zero": Case(
+        "g (float[3,8] x) => (float[3,8] y, float[3,1] mean, float[3,1] inverse) { y, mean, inverse = LayerNormalization(x, scale) }",
+        {"x": FAR_FROM_ZERO},
+        {"scale": np.ones(8, np.float32)},
+    ),
     "an upper triangle": Case(
         "g (int64[4,5] x, int64 k) => (int64[4,5] y) { y = Trilu(x, k) }",
         {"x": SQUARE, "k": np.array(2)},

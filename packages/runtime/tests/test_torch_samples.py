@@ -79,6 +79,21 @@ def test_structured_inputs_are_made_up_in_a_way_that_the_module_takes(place):
     assert sample.inputs["offsets"].tolist() == [0, 1, 2, 3]
 
 
+class Cached(nn.Module):
+    def forward(self, cache, new, positions):
+        return cache.index_copy(0, positions, new)
+
+
+@pytest.mark.parametrize("first", [1, 40])
+def test_the_positions_of_a_write_do_not_repeat_at_any_size(first):
+    example = torch.zeros(64, 4), torch.randn(1, 4), torch.tensor([first])
+    graph = from_torch(Cached().eval(), example, axes={"new": ["n"], "positions": ["n"]})
+    entry = build_engine(graph, name="m", dims={"n": (1, 8, 64)})
+    positions = [sample.inputs["positions"] for sample, _ in stored_references(opened(entry))]
+    assert max(map(len, positions)) == 64
+    assert all(len(set(own)) == len(own) for own in positions)
+
+
 def test_a_module_that_takes_no_made_up_input_is_checked_on_those_of_verify():
     def picky(_, x):
         assert torch.compiler.is_exporting() or (x % 7 == 3).all()

@@ -14,7 +14,7 @@ from tensoracle.convert.onnx.selection import inherit_names
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 _RESULT_TYPES = {"Less": BOOL, "Greater": BOOL, "Equal": BOOL, "IsInf": BOOL, "Shape": INT64, "Size": INT64}
 # The operator sets from which `axes` is an operand, and no longer an attribute.
-_AXES_AS_OPERAND = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18}
+_AXES_AS_OPERAND = {"Squeeze": 13, "Unsqueeze": 13, "ReduceSum": 13, "ReduceMax": 18, "ReduceMean": 18}
 
 
 class Inserter:

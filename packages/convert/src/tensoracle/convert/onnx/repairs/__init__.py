@@ -15,6 +15,7 @@ from tensoracle.convert.onnx.repairs.doubles import remove_doubles
 from tensoracle.convert.onnx.repairs.function_bodies import write_out_lacking_operators
 from tensoracle.convert.onnx.repairs.gru import write_out_grus
 from tensoracle.convert.onnx.repairs.indices import guard_indices
+from tensoracle.convert.onnx.repairs.norm_statistics import separate_norm_statistics
 from tensoracle.convert.onnx.repairs.random_draws import refuse_random_draws
 from tensoracle.convert.onnx.repairs.triangles import name_triangles
 
@@ -28,6 +29,7 @@ def repair(model: ir.Model, origins: Mapping[str, str], *, may_round_doubles: bo
         # Refusals come first, while the nodes are those that the caller knows.
         refuse_random_draws(model, origins),
         remove_doubles(model, origins, may_round=may_round_doubles),
+        separate_norm_statistics(model),
         write_out_lacking_operators(model, origins),
         put_steps_first(model),
         # A body may hold a lookup. Rows are easier to follow through an Attention or a GRU that is still one node.

@@ -21,7 +21,6 @@ _CONDITIONS: dict[str, Callable[[ir.Node], bool]] = {
         ("CausalConvWithState", "CenterCropPad", "NegativeLogLikelihoodLoss", "SwiGLU"), lambda _: True
     ),
     "Celu": lambda node: node.outputs[0].dtype not in (FLOAT, None),
-    "LayerNormalization": lambda node: any(value.name for value in node.outputs[1:]),
     "SpaceToDepth": lambda node: node.attributes.get_string("mode", "DCR") != "DCR",
 }
 

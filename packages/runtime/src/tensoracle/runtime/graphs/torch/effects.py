@@ -26,6 +26,8 @@ _CHOICES = {
     *("argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median", "bucketize", "searchsorted"),
     *("gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "sign", "floor_divide", "_to_copy"),
 }
+# If two indices are equal, either write may be the one that stays.
+_OVERWRITING = {"index_copy", "index_put", "scatter", "put", "max_unpool2d", "max_unpool3d"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class _Origin:
     """A random draw that has."""
     rounded: bool = False
     place: str = ""
+    input_names: frozenset[str] = frozenset()
 
 
 def _storage(tensor: torch.Tensor) -> Hashable:
@@ -69,6 +72,8 @@ class Effects(OperatorMode):
         self.write_places: dict[str, str] = {}
         """By the name of an input, a buffer or an attribute."""
         self.makes_choices = False
+        self.write_indices: set[str] = set()
+        """The inputs that say where something is written, as positions in a KV cache do."""
 
     @contextlib.contextmanager
     def observe(self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Iterator[None]:
@@ -76,7 +81,10 @@ class Effects(OperatorMode):
         self._module, self._shapes = module, {name: (one, one.shape) for name, one in inputs.items()}
         self._inputs = {_storage(tensor): name for name, tensor in inputs.items()}
         self._own = {_storage(tensor): name for name, tensor in own_tensors(module).items()}
-        self._origins.update(dict.fromkeys(self._inputs, _Origin(self._runs, self._runs)))
+        self._origins.update(
+            (storage, _Origin(self._runs, self._runs, input_names=frozenset([name])))
+            for storage, name in self._inputs.items()
+        )
         with super().observe(module, inputs):
             yield
 
@@ -126,6 +134,7 @@ class Effects(OperatorMode):
             max((origin.inputs for origin in origins), default=0),
             max((origin.draw for origin in origins), default=""),
             any(origin.rounded for origin in origins),
+            input_names=frozenset().union(*(origin.input_names for origin in origins)),
         )
 
     def _note_write(self, tensor: torch.Tensor, origin: _Origin) -> None:
@@ -144,6 +153,11 @@ class Effects(OperatorMode):
             name = (weights | self._own).get(storage)
             target = f"its {name!r}" if name else "a tensor that outlives the call"
             raise self._refuse(f"keeps state: it writes to {target}, at {place}. {STATE_ADVICE}", "state")
+
+    def _note_write_indices(self, indices: Sequence[torch.Tensor]) -> None:
+        for index in indices:
+            if index.dtype != torch.bool and not (origin := self._origin(index)).rounded:
+                self.write_indices |= origin.input_names
 
     def _jittered(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
@@ -165,13 +179,15 @@ class Effects(OperatorMode):
             origin = replace(origin, draw=f"{name} at {place}")
         if any(part in name for part in _PRODUCTS):
             origin = replace(origin, rounded=True)
+        if name.rstrip("_") in _OVERWRITING:
+            self._note_write_indices(tensors_in([given.get("index"), given.get("indices")]))
         declared = operator._schema.arguments
         targets = tensors_in(
             [given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write]
         )
         for target in targets:
             self._note_write(target, origin)
-        to_integers = given.get("dtype") is not None and not given["dtype"].is_floating_point
+        to_integers = isinstance(given.get("dtype"), torch.dtype) and not given["dtype"].is_floating_point
         if name in _CHOICES and not targets and (name != "_to_copy" or to_integers):
             args = [self._jittered(value) for value in args]
 

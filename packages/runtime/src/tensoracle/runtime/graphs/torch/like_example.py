@@ -4,7 +4,7 @@ All that they take from the example is each input's kind of values, and its magn
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,13 +73,17 @@ def _as_mask(name: str, dtype: np.dtype[Any], values: NDArray[Any]) -> list[Valu
     return [_mask(dtype, usual, 1 - usual), _mask(dtype, 1 - usual, usual), _constant(dtype, usual)]
 
 
-def candidates(name: str, example: NDArray[Any]) -> list[Values]:
-    """The ways to make up this input, from the one that is most like the example."""
+def candidates(name: str, example: NDArray[Any], must_differ: bool = False) -> list[Values]:
+    """The ways to make up this input, from the one that is most like the example.
+
+    `must_differ` says that equal integers in it could leave the module's answer undefined.
+    """
     dtype = example.dtype
     values = example.reshape(-1)[:: example.size // _MOST_LOOKED_AT + 1].astype(np.float64)
     values = values if values.size else np.zeros(1)
     plain = [_constant(dtype, 1), _constant(dtype, 0)]
-    if masks := _as_mask(name, dtype, values):
+    # A position of 0 or 1 looks like a mask.
+    if (masks := _as_mask(name, dtype, values)) and not (must_differ and "mask" not in name.lower()):
         return masks + plain
     values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
     if "float" in dtype.name:
@@ -94,7 +98,8 @@ def candidates(name: str, example: NDArray[Any]) -> list[Values]:
     # No greater than the example's greatest, so that a table which has that row has these.
     high = max(1 << (int(max(values.max(), 0)) + 1).bit_length() - 1, 2)
     low = -high if values.min() < 0 else int(values.min() > 0)
-    return [_integers(dtype, low, high), _integers(dtype, 0, 2), _counting(dtype), *plain]
+    drawn = [_integers(dtype, low, high), _integers(dtype, 0, 2)]
+    return [_counting(dtype), *drawn, *plain] if must_differ else [*drawn, _counting(dtype), *plain]
 
 
 def _all_finite(outputs: Arrays) -> bool:
@@ -102,7 +107,7 @@ def _all_finite(outputs: Arrays) -> bool:
 
 
 def choose_values(
-    run: Callable[[Arrays], Arrays], example: Arrays, answer: Arrays
+    run: Callable[[Arrays], Arrays], example: Arrays, answer: Arrays, write_indices: Collection[str]
 ) -> dict[str, Values] | None:
     """For each input, the first way to make it up that the module takes. `answer` is the module's to the example.
 
@@ -120,7 +125,10 @@ def choose_values(
             return 0
         return 2 if _all_finite(outputs) or not wants_finite else 1
 
-    ways = {name: candidates(name, array) for name, array in example.items()}
+    ways = {
+        name: candidates(name, array, name in write_indices and array.dtype.kind in "iu")
+        for name, array in example.items()
+    }
     chosen = {name: own[0] for name, own in ways.items()}
     if grade(chosen) == 2:
         return chosen

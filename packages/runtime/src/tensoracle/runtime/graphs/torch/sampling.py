@@ -43,7 +43,7 @@ class ModuleSampler:
         """`example` has shapes that the engine takes. Raises BuildError for a module that no engine can stand for."""
         self._module, self._answerer, self._sizes, self._verify = module, answerer, sizes, verify
         self._label, self._shapes = type(module).__name__, shapes_of(example)
-        self._makes_choices = False
+        self._makes_choices, self._write_indices = False, set[str]()
         try:
             self.example_answer = self._run(example)
         except BuildError:
@@ -53,7 +53,12 @@ class ModuleSampler:
             raise
         if not self.example_answer.outputs:
             raise BuildError(f"{self._label} returns no tensor, so the engine would have no output")
-        values = choose_values(lambda inputs: self._run(inputs).outputs, example, self.example_answer.outputs)
+        values = choose_values(
+            lambda inputs: self._run(inputs).outputs,
+            example,
+            self.example_answer.outputs,
+            self._write_indices,
+        )
         if values is None and not verify:
             raise BuildError(
                 f"{self._label} fails on every made-up input that was tried, and an entry does not store the "
@@ -74,6 +79,7 @@ class ModuleSampler:
         effects = Effects(self._answerer.written, jitter=jitter)
         answer = self._answerer.answer(self._answerer.replica(self._module), inputs, [effects])
         self._makes_choices |= effects.makes_choices
+        self._write_indices |= effects.write_indices
         return answer
 
     def _require_layout(self, layout: CallLayout) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tensoracle.runtime.graphs.made_up import Values, make_up
 from tensoracle.runtime.graphs.references import Arrays, Reference
 from tensoracle.runtime.graphs.torch.answering import Answerer
+from tensoracle.runtime.graphs.torch.effects import Effects
 from tensoracle.runtime.graphs.torch.like_example import choose_values
 from tensoracle.runtime.graphs.torch.operators import OperatorMode
 from tensoracle.runtime.graphs.torch.watch import ModuleWatch
@@ -28,11 +29,14 @@ class ModuleSource:
         if module is None or self._watch.change():
             return None
 
-        def run(inputs: Arrays) -> Arrays:
-            return self._answerer.answer(self._answerer.replica(module), inputs, [OperatorMode()]).outputs
+        def run(inputs: Arrays, observer: OperatorMode | None = None) -> Arrays:
+            replica = self._answerer.replica(module)
+            return self._answerer.answer(replica, inputs, [observer or OperatorMode()]).outputs
 
         try:
-            self._values = self._values or choose_values(run, self._example, run(self._example))
+            if not self._values:
+                answer = run(self._example, effects := Effects(set()))
+                self._values = choose_values(run, self._example, answer, effects.write_indices)
             if not self._values:
                 return None
             inputs = make_up(self._values, shapes, seed).inputs
