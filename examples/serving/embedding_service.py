@@ -24,7 +24,7 @@ from tensoracle.runtime import (
     build_engine,
     load_engine,
 )
-from tensoracle.runtime.entry import Entry
+from tensoracle.runtime.running.entry import Entry
 
 MAX_TEXTS, MAX_TOKENS, MAX_BYTES, TIMEOUT_SECONDS = 256, 256, 1 << 20, 10
 

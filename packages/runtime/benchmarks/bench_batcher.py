@@ -17,7 +17,7 @@ import numpy as np
 from bench_models import LENGTH, Arrays, bert
 
 from tensoracle.runtime import Batcher, Buckets, Execution, open_engine
-from tensoracle.runtime.declaration import Dims
+from tensoracle.runtime.declaring.options import Dims
 
 SIZES = (1, 8, 32)
 Answers = list[tuple[int, Any]]

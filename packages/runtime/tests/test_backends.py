@@ -196,7 +196,7 @@ def test_a_driver_before_cuda_12_4_only_cannot_move_graphs(stand_in, run_python,
     code = """
         import contextlib
         from tensoracle.core.gpu import DeviceScope
-        from tensoracle.runtime.device_arrays import to_device
+        from tensoracle.runtime.arrays.on_device import to_device
         with DeviceScope(0), contextlib.ExitStack() as memory, open_engine(affine, **options).create_execution() as execution:
             for fill in range(20):
                 y = np.zeros((2, WIDTH), np.float32)

@@ -9,7 +9,7 @@ from tensoracle.core import ArgumentError
 from tensoracle.core.frame import UsageError
 from tensoracle.runtime import Buckets, build_engine, constant, open_engine, tensorrt_dtype, trt
 from tensoracle.runtime.commands import shapes
-from tensoracle.runtime.graphs.dims import parse_dims
+from tensoracle.runtime.declaring.dims import parse_dims
 
 DIMS = {"batch": Buckets(2, 8), "length": Buckets(4, 16)}
 

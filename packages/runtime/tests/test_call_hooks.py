@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.call_hooks import as_array
+from tensoracle.runtime.running.call_hooks import as_array
 
 
 @pytest.mark.parametrize(

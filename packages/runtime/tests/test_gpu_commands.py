@@ -13,7 +13,7 @@ from small_graphs import random_rows
 from tensoracle.core import Weights, describe_gpu
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime import active_backend, from_onnx, open_engine
-from tensoracle.runtime.device_arrays import to_device
+from tensoracle.runtime.arrays.on_device import to_device
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ from torch_models import torch
 
 from tensoracle.core import ArgumentError, StateError
 from tensoracle.runtime import Buckets, compile_module
-from tensoracle.runtime.spare_outputs import MAX_BYTES
+from tensoracle.runtime.pytorch.spare_outputs import MAX_BYTES
 
 pytestmark = pytest.mark.gpu
 WIDTH = 128

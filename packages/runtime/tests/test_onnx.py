@@ -12,7 +12,7 @@ from onnx_models import external, helper, onnx, save, scaling, scattered, tensor
 
 from tensoracle.core import ArgumentError, BuildError, MissingFileError
 from tensoracle.runtime import OnnxError, build_engine, from_onnx
-from tensoracle.runtime.onnx_references import external_tensors
+from tensoracle.runtime.graphs.onnx.encoding import external_tensors
 
 PLACES = ["constant", "subgraph", "initializer", "function"]
 
@@ -62,7 +62,7 @@ def test_a_model_that_has_gained_external_data_is_not_built_under_the_old_files(
 
 
 def test_the_walk_knows_every_way_to_a_tensor_in_the_schema():
-    from tensoracle.runtime.onnx_references import _CHILDREN
+    from tensoracle.runtime.graphs.onnx.encoding import _CHILDREN
 
     kinds = {f"{kind.title()}Proto": kind for kind in [*_CHILDREN, "tensor"]}
     kinds["SparseTensorProto"] = kinds.pop("SparseProto")

@@ -11,7 +11,7 @@ from onnx_models import relative_error, weights, written
 
 from tensoracle.convert.onnx import cut_at, load_model, reference_session, reform, rewrite
 from tensoracle.runtime import Buckets, build_engine, from_onnx, open_engine
-from tensoracle.runtime.graphs.formed import FORMS
+from tensoracle.runtime.graphs.onnx.forms import FORMS
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 

@@ -18,7 +18,7 @@ from small_graphs import affine, key_of
 
 from tensoracle.core import ArgumentError
 from tensoracle.runtime import build_engine, trt
-from tensoracle.runtime.params import encode_params
+from tensoracle.runtime.declaring.params import encode_params
 
 attrs = pytest.importorskip("attrs", reason="attrs is not installed")
 pydantic = pytest.importorskip("pydantic", reason="pydantic is not installed")

@@ -13,7 +13,7 @@ from small_graphs import WIDTH
 from tensoracle.core import NoGpuError, RefitError
 from tensoracle.runtime import Engine, build_engine, opening, refitting, trt
 from tensoracle.runtime.backend import builder, refit
-from tensoracle.runtime.refit_plan import plan_refit
+from tensoracle.runtime.backend.refit_plan import plan_refit
 
 LAYERS = [{"name": name, "weights": name, "power": name} for name in "ab"]
 BOTH = {("a", "CONSTANT"), ("b", "CONSTANT")}

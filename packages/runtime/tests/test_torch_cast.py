@@ -1,7 +1,7 @@
 import numpy as np
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.call_hooks import cast, make_allocator
+from tensoracle.runtime.running.call_hooks import cast, make_allocator
 
 
 def test_torch_tensors_are_cast_by_the_rule_for_numpy_arrays(torch):

@@ -8,7 +8,7 @@ from torch_models import torch
 
 from tensoracle.core import BuildError
 from tensoracle.runtime import build_engine, from_torch
-from tensoracle.runtime.torch_arrays import to_array, to_tensor
+from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 
 
 @pytest.fixture(autouse=True)

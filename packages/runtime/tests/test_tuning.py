@@ -7,7 +7,7 @@ from small_graphs import affine
 
 from tensoracle.core import ArgumentError, SampleCheckError, describe_gpu
 from tensoracle.runtime import Buckets, build_engine, from_onnx, open_engine, opening, tuning
-from tensoracle.runtime.entry import describe_entry
+from tensoracle.runtime.running.entry import describe_entry
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 

@@ -6,7 +6,7 @@ import pytest
 from torch_models import library, torch
 
 from tensoracle.runtime import opening
-from tensoracle.runtime.entry import describe_entry
+from tensoracle.runtime.running.entry import describe_entry
 from tensoracle.runtime.graphs import formed
 
 nn = torch.nn

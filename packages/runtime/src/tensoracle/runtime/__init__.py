@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
-from tensoracle.runtime.compiled_module import CompiledModule, compile_module
-from tensoracle.runtime.declaration import Buckets, EngineOptions, Range, Sample, TensorSpec
-from tensoracle.runtime.engine import ActivationMemory, Engine
-from tensoracle.runtime.entry import Entry, Timings
-from tensoracle.runtime.execution import Execution, ExecutionStatistics
+from tensoracle.runtime.pytorch.compiled_module import CompiledModule, compile_module
+from tensoracle.runtime.declaring.options import Buckets, EngineOptions, Range, Sample, TensorSpec
+from tensoracle.runtime.running.engine import ActivationMemory, Engine
+from tensoracle.runtime.running.entry import Entry, Timings
+from tensoracle.runtime.running.execution import Execution, ExecutionStatistics
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.onnx_files import OnnxError
-from tensoracle.runtime.opening import build_engine, load_engine, load_plan, open_engine
-from tensoracle.runtime.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
+from tensoracle.runtime.graphs.onnx.files import OnnxError
+from tensoracle.runtime.opening.engines import build_engine, load_engine, load_plan, open_engine
+from tensoracle.runtime.backend.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
 # What a first result does not need is imported when it is asked for.
 if TYPE_CHECKING:

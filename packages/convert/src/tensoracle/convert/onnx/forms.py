@@ -1,6 +1,6 @@
 """Equivalent forms of a 16-bit graph, for which TensorRT makes fewer or faster kernels.
 
-A change to what one of them does needs a new version in tensoracle.runtime.graphs.formed, or old engines stay hits.
+A change to what one of them does needs a new version in tensoracle.runtime.graphs.onnx.forms, or old engines stay hits.
 """
 
 from collections.abc import Callable

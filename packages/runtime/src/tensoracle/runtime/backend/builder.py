@@ -11,7 +11,7 @@ from tensoracle.runtime.backend.layer_timer import keep_layer_details
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
-from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
+from tensoracle.runtime.graphs.onnx.parsing import libraries_of_parsed_plugins
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
@@ -19,7 +19,7 @@ from tensoracle.runtime.backend.split_products import ProductSplitter
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
 from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.refit_plan import Layers
+from tensoracle.runtime.backend.refit_plan import Layers
 
 Profiles = Sequence[Mapping[str, Any]]
 

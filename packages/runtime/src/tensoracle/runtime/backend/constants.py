@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.backend.library import trt
-from tensoracle.runtime.lossless import convert
+from tensoracle.runtime.arrays.lossless import convert
 
 # NumPy's or ml_dtypes' name for each member of trt.DataType.
 _NAMES = {

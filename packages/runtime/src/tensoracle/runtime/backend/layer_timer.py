@@ -7,7 +7,7 @@ from typing import Any
 
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors, shielded
-from tensoracle.runtime.device_arrays import stall
+from tensoracle.runtime.arrays.on_device import stall
 
 UNSTALLED_RUNS = 3
 """The first enqueues warm up, and show how long the host takes."""

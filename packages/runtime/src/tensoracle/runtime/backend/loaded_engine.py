@@ -12,7 +12,7 @@ from tensoracle.runtime.backend.context import Context
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import ERRORS, Errors
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
-from tensoracle.runtime.entry import Entry
+from tensoracle.runtime.running.entry import Entry
 
 _BARE_ADVICE = (
     "\nA bare plan must be whole, and from this kind and version of TensorRT. One that is version-compatible needs "

@@ -10,8 +10,8 @@ from tensoracle.runtime.backend.constants import tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.backend.log import Errors
-from tensoracle.runtime.entry import describe_entry
-from tensoracle.runtime.refit_plan import Constants, Layers, plan_refit
+from tensoracle.runtime.running.entry import describe_entry
+from tensoracle.runtime.backend.refit_plan import Constants, Layers, plan_refit
 
 _log = logging.getLogger("tensoracle")
 _MAX_DONORS = 3

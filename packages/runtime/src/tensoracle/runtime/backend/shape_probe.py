@@ -7,9 +7,9 @@ from typing import Any
 from tensoracle.core import BackendError
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
-from tensoracle.runtime.backend.onnx_gaps import lacking_nodes
-from tensoracle.runtime.backend.onnx_parser import create_parser
-from tensoracle.runtime.onnx_outline import Node
+from tensoracle.runtime.graphs.onnx.gaps import lacking_nodes
+from tensoracle.runtime.graphs.onnx.parsing import create_parser
+from tensoracle.runtime.graphs.onnx.outline import Node
 
 
 def _empty_network() -> tuple[Any, Any]:

@@ -22,9 +22,9 @@ from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, re
 from tensoracle.runtime.commands.layers import add_layer_arguments, profile_outcome, wants_layers
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
 from tensoracle.runtime.commands.shapes import parse_shapes
-from tensoracle.runtime.declaration import Range, Shape, TensorSpec
-from tensoracle.runtime.device_arrays import to_device
-from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.declaring.options import Range, Shape, TensorSpec
+from tensoracle.runtime.arrays.on_device import to_device
+from tensoracle.runtime.running.engine import Engine
 
 _log = logging.getLogger("tensoracle")
 _PERCENTILES = (50, 90, 95, 99)

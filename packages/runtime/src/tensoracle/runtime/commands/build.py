@@ -20,9 +20,9 @@ from tensoracle.runtime.commands.input_files import list_inputs
 from tensoracle.runtime.commands.outcome import entry_document
 from tensoracle.runtime.commands.shapes import merge_bounds, parse_dims, parse_profile, parse_shapes
 from tensoracle.runtime.commands.trtexec import workspace_pool
-from tensoracle.runtime.declaration import EngineOptions, Sample
+from tensoracle.runtime.declaring.options import EngineOptions, Sample
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph
-from tensoracle.runtime.opening import build_engine
+from tensoracle.runtime.opening.engines import build_engine
 
 _log = logging.getLogger("tensoracle")
 _BOUNDS = {"min": "the smallest shapes", "opt": "the shapes to tune for", "max": "the largest shapes"}

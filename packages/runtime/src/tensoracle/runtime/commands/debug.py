@@ -17,10 +17,10 @@ from tensoracle.runtime.commands.shapes import parse_dims, parse_profile
 from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.debugging.report import ROWS, report_lines
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph
-from tensoracle.runtime.graphs.rewrites import converter
+from tensoracle.runtime.graphs.onnx.rewrites import converter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.onnx_files import read_model
-from tensoracle.runtime.onnx_outline import outline_of
+from tensoracle.runtime.graphs.onnx.files import read_model
+from tensoracle.runtime.graphs.onnx.outline import outline_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +86,7 @@ def _load(options: argparse.Namespace, inputs: dict[str, Any]) -> tuple[Any, str
     if hasattr(found, "named_modules"):
         if not inputs or options.outputs:
             raise UsageError("a module needs INPUTS, which are its keyword arguments, and takes no --outputs")
-        from tensoracle.runtime.torch_arrays import to_tensor
+        from tensoracle.runtime.arrays.torch_tensors import to_tensor
 
         device = next((tensor.device for tensor in found.parameters()), "cpu")
         tensors = {key: to_tensor(array, device) for key, array in inputs.items()}

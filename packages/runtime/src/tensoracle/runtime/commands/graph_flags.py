@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from tensoracle.runtime.graphs.formed import FORMS
+from tensoracle.runtime.graphs.onnx.forms import FORMS
 
 _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 

@@ -11,19 +11,19 @@ from tensoracle.core import BackendError, BuildError
 from tensoracle.core.frame import Outcome
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.backend.library import active_backend
-from tensoracle.runtime.backend.onnx_gaps import (
+from tensoracle.runtime.graphs.onnx.gaps import (
     INT8_RECIPE,
     explain_operators,
     explain_types,
     warn_of_shapeless,
 )
-from tensoracle.runtime.backend.onnx_parser import parse_model
+from tensoracle.runtime.graphs.onnx.parsing import parse_model
 from tensoracle.runtime.backend.shape_probe import ShapeProbe
 from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
-from tensoracle.runtime.graphs.dims import Axes, Bounds, axis_name, format_axes, terms_of
+from tensoracle.runtime.declaring.dims import Axes, Bounds, axis_name, format_axes, terms_of
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
-from tensoracle.runtime.onnx_files import read_model
-from tensoracle.runtime.onnx_outline import Node, Outline, Port, needed_nodes, nodes_of, outline_of
+from tensoracle.runtime.graphs.onnx.files import read_model
+from tensoracle.runtime.graphs.onnx.outline import Node, Outline, Port, needed_nodes, nodes_of, outline_of
 
 # Nothing in a model says what a shape tensor's values may be.
 _GUESSED_VALUES = (1, 64, 512)

@@ -13,8 +13,8 @@ from tensoracle.core.paths import user_path
 from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.engine_argument import load_named_engine
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.lossless import convert
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.arrays.lossless import convert
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.pairing import pair_layers
 from tensoracle.runtime.profiling.tables import TOP, comparison_lines, profile_lines

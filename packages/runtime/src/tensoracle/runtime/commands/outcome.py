@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensoracle.core.frame import UsageError as UsageError
-from tensoracle.runtime.entry import Entry
+from tensoracle.runtime.running.entry import Entry
 
 
 def entry_document(entry: Entry) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tensoracle.core.frame import UsageError
-from tensoracle.runtime.declaration import Buckets, Range, Shape
+from tensoracle.runtime.declaring.options import Buckets, Range, Shape
 
 _log = logging.getLogger("tensoracle")
 _SHAPE = r"(?:scalar|[0-9]{1,18}(?:\s*x\s*[0-9]{1,18})*)"

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from tensoracle.runtime.graphs.dims import Axes, Bounds, axis_name, size_of, terms_of
+from tensoracle.runtime.declaring.dims import Axes, Bounds, axis_name, size_of, terms_of
 
 Sizes = Mapping[str, int]
 _MAX_TRIES = 300

@@ -113,7 +113,7 @@ class Diagnosis:
 
     def plot(self, path: PathLike) -> None:
         """Draws the error and the largest magnitude along the graph into an image file. It needs matplotlib."""
-        from tensoracle.runtime.graphs.rewrites import converter
+        from tensoracle.runtime.graphs.onnx.rewrites import converter
 
         converter("a plot", "plot", "tensoracle.runtime.debugging.plot").plot_diagnosis(self, path)
 

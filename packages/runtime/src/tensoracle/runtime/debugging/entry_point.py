@@ -8,7 +8,7 @@ from typing import Any
 from tensoracle.core import FileError, NoGpuError, describe_gpu
 from tensoracle.core.paths import PathLike, user_path
 from tensoracle.runtime.debugging.diagnosis import Diagnosis
-from tensoracle.runtime.declaration import check_keywords, plain_option
+from tensoracle.runtime.declaring.options import check_keywords, plain_option
 from tensoracle.runtime.graphs.references import parse_tolerance
 
 

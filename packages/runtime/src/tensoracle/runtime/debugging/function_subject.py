@@ -10,8 +10,8 @@ from tensoracle.runtime.backend.network_editing import NetworkEditor
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
-from tensoracle.runtime.declaration import Profile
-from tensoracle.runtime.graphs.dims import resolve_profiles
+from tensoracle.runtime.declaring.options import Profile
+from tensoracle.runtime.declaring.dims import resolve_profiles
 from tensoracle.runtime.graphs.function import FunctionGraph, _axes_of
 from tensoracle.runtime.graphs.references import Arrays
 

@@ -23,7 +23,7 @@ from tensoracle.core.safetensors_writer import write_safetensors
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
-from tensoracle.runtime.graphs.formed import AS_WRITTEN
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.profiling.records import module_of
 

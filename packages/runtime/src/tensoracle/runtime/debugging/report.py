@@ -4,7 +4,7 @@ import math
 import textwrap
 
 from tensoracle.runtime.debugging.diagnosis import Diagnosis, Fault, Reading
-from tensoracle.runtime.text_table import table
+from tensoracle.core.text_table import table
 
 ROWS = 12
 _WIDTH = 110

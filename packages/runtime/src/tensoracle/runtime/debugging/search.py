@@ -23,7 +23,7 @@ from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
 from tensoracle.runtime.debugging.subject import Candidate, Excerpt, Gauge, Subject
-from tensoracle.runtime.graphs.formed import AS_WRITTEN
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN
 from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays, limits_of
 
 _log = logging.getLogger("tensoracle")

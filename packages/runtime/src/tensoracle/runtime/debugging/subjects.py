@@ -12,26 +12,26 @@ from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.network_editing import NetworkEditor
-from tensoracle.runtime.backend.onnx_parser import Source, parse_model
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.shape_probe import _empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
 from tensoracle.runtime.debugging.subject import Candidate, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
-from tensoracle.runtime.declaration import EngineOptions, Profile, Range
-from tensoracle.runtime.device_arrays import to_host
-from tensoracle.runtime.graphs.formed import AS_WRITTEN, DEFAULT_FORM, parse_tune
+from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
+from tensoracle.runtime.arrays.on_device import to_host
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, parse_tune
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx.verification import Verification
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays
-from tensoracle.runtime.graphs.rewrites import converter
+from tensoracle.runtime.graphs.onnx.rewrites import converter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
-from tensoracle.runtime.lossless import convert
-from tensoracle.runtime.onnx_files import read_model
-from tensoracle.runtime.onnx_outline import outline_of
-from tensoracle.runtime.plugins import register_plugins
+from tensoracle.runtime.arrays.lossless import convert
+from tensoracle.runtime.graphs.onnx.files import read_model
+from tensoracle.runtime.graphs.onnx.outline import outline_of
+from tensoracle.runtime.backend.plugins import register_plugins
 
 
 def tensorrt_runner(engines: TrialEngines, profiles: Sequence[Profile]) -> Any:

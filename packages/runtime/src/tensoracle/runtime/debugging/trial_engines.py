@@ -10,12 +10,12 @@ import numpy as np
 
 from tensoracle.core import Weights
 from tensoracle.core.scratch import scratch_folder
-from tensoracle.runtime.declaration import EngineOptions, Profile, Range, encode_profiles
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.execution import Execution
+from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range, encode_profiles
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.execution import Execution
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays
-from tensoracle.runtime.opening import open_graph
+from tensoracle.runtime.opening.engines import open_graph
 from tensoracle.runtime.profiling.measuring import time_call
 
 Define = Callable[[Any, Weights], Sequence[Profile]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from tensoracle.core import BuildError
-from tensoracle.runtime.declaration import Profile
+from tensoracle.runtime.declaring.options import Profile
 from tensoracle.runtime.graphs.varying import (
     Shapes,
     VaryingSizes,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.core import ArgumentError, Weights
-from tensoracle.runtime.declaration import EngineOptions, encode_profiles
-from tensoracle.runtime.graphs.dims import Axes, resolve_profiles
+from tensoracle.runtime.declaring.options import EngineOptions, encode_profiles
+from tensoracle.runtime.declaring.dims import Axes, resolve_profiles
 from tensoracle.runtime.graphs.protocol import Graph
 
 GraphFunction = Callable[[Any, Weights], object]

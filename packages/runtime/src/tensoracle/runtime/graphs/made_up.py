@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tensoracle.core import _native
 from tensoracle.core.dtypes import dtype_code
-from tensoracle.runtime.declaration import Shape
+from tensoracle.runtime.declaring.options import Shape
 
 # The bytes of inputs in all of an entry's samples, and of any one input.
 _ALL_BYTES, _MOST_BYTES = 3 << 20, 64 << 10

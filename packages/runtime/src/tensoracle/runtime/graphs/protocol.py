@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.core import Weights, _native
-from tensoracle.runtime.declaration import EngineOptions, Profile, Sample, check_keywords, parse_profiles
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.graphs.dims import parse_dims
-from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten, parse_tune
+from tensoracle.runtime.declaring.options import EngineOptions, Profile, Sample, check_keywords, parse_profiles
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.declaring.dims import parse_dims
+from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten, parse_tune
 from tensoracle.runtime.graphs.references import (
     Arrays,
     LiveSource,

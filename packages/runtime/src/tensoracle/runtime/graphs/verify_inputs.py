@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.declaration import Profile
-from tensoracle.runtime.graphs.dims import format_axes
+from tensoracle.runtime.declaring.options import Profile
+from tensoracle.runtime.declaring.dims import format_axes
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.varying import holds
-from tensoracle.runtime.lossless import convert
-from tensoracle.runtime.onnx_outline import Port
+from tensoracle.runtime.arrays.lossless import convert
+from tensoracle.runtime.graphs.onnx.outline import Port
 
 
 def _array(given: Any, port: Port, label: str) -> NDArray[Any]:
     if hasattr(given, "detach"):
-        from tensoracle.runtime.torch_arrays import to_array
+        from tensoracle.runtime.arrays.torch_tensors import to_array
 
         given = to_array(given)
     try:

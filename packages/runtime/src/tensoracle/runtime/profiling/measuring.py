@@ -12,8 +12,8 @@ import numpy as np
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.layer_timer import UNSTALLED_RUNS, LayerTimer
-from tensoracle.runtime.device_arrays import to_device, to_host
-from tensoracle.runtime.execution import Execution
+from tensoracle.runtime.arrays.on_device import to_device, to_host
+from tensoracle.runtime.running.execution import Execution
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.records import layers_of
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.pairing import pair_layers
-from tensoracle.runtime.text_table import abridged, table
+from tensoracle.core.text_table import abridged, table
 
 TOP = 15
 

@@ -33,7 +33,7 @@ def _to_namespace(example: Any, array: NDArray[Any]) -> Any:
 
 def _from_torch(tensor: Any, label: str) -> tuple[NDArray[Any], Restore]:
     # It imports torch, as the caller has.
-    from tensoracle.runtime.torch_arrays import to_array, to_tensor
+    from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 
     if tensor.is_meta or tensor.layout != sys.modules["torch"].strided:
         raise ArgumentError(f"{label} is a meta or sparse tensor; pass an ordinary one")

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.execution import Pad
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.execution import Pad
 from tensoracle.runtime.serving.request import Request, Results
 from tensoracle.runtime.serving.scheduler import BatcherStatistics, Scheduler
 from tensoracle.runtime.serving.served_engine import ServedEngine

@@ -9,8 +9,8 @@ import numpy as np
 
 from tensoracle.core import ArgumentError, SignatureError
 from tensoracle.runtime import lossless
-from tensoracle.runtime.declaration import Profile, Range, Shape, TensorSpec
-from tensoracle.runtime.patterns import by_pattern, unmatched
+from tensoracle.runtime.declaring.options import Profile, Range, Shape, TensorSpec
+from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
 
 Place = tuple[str, int]
 """An input, and one of its axes."""

@@ -10,7 +10,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensoracle.core import StateError, TensoracleError, _native
-from tensoracle.runtime.execution import Execution
+from tensoracle.runtime.running.execution import Execution
 from tensoracle.runtime.serving.delivery import Answer, deliver, still_wanted
 from tensoracle.runtime.serving.request import QueueFullError, Request, RequestTimeoutError, rows_of
 from tensoracle.runtime.serving.served_engine import EXECUTIONS, ServedEngine

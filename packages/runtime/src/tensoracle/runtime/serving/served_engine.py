@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError, SignatureError, _native
-from tensoracle.runtime.declaration import Shape
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.execution import Execution
+from tensoracle.runtime.declaring.options import Shape
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.execution import Execution
 from tensoracle.runtime.serving.array_kinds import to_numpy
 from tensoracle.runtime.serving.request import Request, Results, rows_of
 from tensoracle.runtime.serving.routing import Route, Router

@@ -1,7 +1,7 @@
 """Passes that make a model build, or answer rightly. They run for every dtype.
 
 Each returns whether it changed the model. A change to what one of them does needs a new version in
-tensoracle.runtime.graphs.rewrites, or old engines stay hits.
+tensoracle.runtime.graphs.onnx.rewrites, or old engines stay hits.
 """
 
 from collections.abc import Mapping

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensoracle.core import Weights
 from tensoracle.runtime.backend.constants import constant
 from tensoracle.runtime.backend.library import trt
-from tensoracle.runtime.declaration import Range
+from tensoracle.runtime.declaring.options import Range
 
 Arrays = Mapping[str, NDArray[Any]]
 _WIDTH, _LAYERS = 64, 3

@@ -16,10 +16,10 @@ from tensoracle.runtime import (
     load_engine,
     open_engine,
 )
-from tensoracle.runtime.backend.onnx_parser import Source, parse_model
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.backend.plugin_registry import holds_plugins
 from tensoracle.runtime.commands.self_test.cases import Case, all_cases
-from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.running.engine import Engine
 
 # Of the largest answer. fp16 and TF32 stay under a fifth of it, and a wrong kernel is off by the answer's size.
 _TOLERANCE = 0.02

@@ -14,11 +14,11 @@ from typing import Any, ClassVar
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.core.paths import PathLike, path_list
 from tensoracle.core.scratch import ScratchFolder
-from tensoracle.runtime.backend.onnx_gaps import warn_of_shapeless
-from tensoracle.runtime.backend.onnx_parser import Source, parse_model
-from tensoracle.runtime.declaration import EngineOptions, Profile
-from tensoracle.runtime.graphs.dims import resolve_profiles
-from tensoracle.runtime.graphs.formed import AS_WRITTEN, DEFAULT_FORM, Rewritten, identify_form
+from tensoracle.runtime.graphs.onnx.gaps import warn_of_shapeless
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.declaring.options import EngineOptions, Profile
+from tensoracle.runtime.declaring.dims import resolve_profiles
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Rewritten, identify_form
 from tensoracle.runtime.graphs.onnx.source import OnnxSource, file_stamps
 from tensoracle.runtime.graphs.onnx.verification import Session, Verification
 from tensoracle.runtime.graphs.protocol import Graph
@@ -29,9 +29,9 @@ from tensoracle.runtime.graphs.references import (
     References,
     identify_check,
 )
-from tensoracle.runtime.graphs.rewrites import AUTO, Rewrites, converter
-from tensoracle.runtime.onnx_files import OnnxError, model_files, read_model
-from tensoracle.runtime.onnx_outline import Outline, is_placeholder, outline_of
+from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites, converter
+from tensoracle.runtime.graphs.onnx.files import OnnxError, model_files, read_model
+from tensoracle.runtime.graphs.onnx.outline import Outline, is_placeholder, outline_of
 
 _log = logging.getLogger("tensoracle")
 _SPARE_DESCRIPTORS = 512

@@ -14,7 +14,7 @@ from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.structure import Named, Structure, flatten
-from tensoracle.runtime.torch_arrays import to_array, to_tensor
+from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.declaration import Profile, Shape
-from tensoracle.runtime.graphs.dims import BATCH, Axes, size_of
+from tensoracle.runtime.declaring.options import Profile, Shape
+from tensoracle.runtime.declaring.dims import BATCH, Axes, size_of
 from tensoracle.runtime.graphs.varying import Shapes
-from tensoracle.runtime.onnx_outline import is_placeholder
-from tensoracle.runtime.patterns import by_pattern, unmatched
+from tensoracle.runtime.graphs.onnx.outline import is_placeholder
+from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
 
 NamedAxes = Mapping[str, Mapping[int, str] | Sequence[str | None]]
 

@@ -17,7 +17,7 @@ from tensoracle.runtime.graphs.torch.structure import (
     rebuild,
     summary,
 )
-from tensoracle.runtime.torch_arrays import is_dense
+from tensoracle.runtime.arrays.torch_tensors import is_dense
 
 _Parameter = inspect.Parameter
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.graphs.dims import Axes
+from tensoracle.runtime.declaring.dims import Axes
 from tensoracle.runtime.graphs.references import Arrays
-from tensoracle.runtime.graphs.rewrites import Rewrites
+from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
 from tensoracle.runtime.graphs.torch.axes import NamedAxes, parse_axes
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def from_torch(
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
     from tensoracle.runtime.graphs.torch.call import Call
-    from tensoracle.runtime.torch_arrays import dtype_of, is_dense, to_array
+    from tensoracle.runtime.arrays.torch_tensors import dtype_of, is_dense, to_array
 
     tensors: list[tuple[str, Any]] = []
     call = Call(module, args, kwargs, tensors)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core import BuildError
-from tensoracle.runtime.declaration import Shape
+from tensoracle.runtime.declaring.options import Shape
 from tensoracle.runtime.graphs.made_up import Values, make_up
 from tensoracle.runtime.graphs.references import Arrays, shapes_of
 

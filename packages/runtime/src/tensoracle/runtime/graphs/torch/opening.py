@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensoracle.core import ArgumentError, BuildError, Weights, WeightsError, _native
-from tensoracle.runtime.backend.onnx_parser import Source
+from tensoracle.runtime.graphs.onnx.parsing import Source
 from tensoracle.runtime.backend.progress import show_stage
-from tensoracle.runtime.declaration import EngineOptions
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.graphs.dims import BATCH, resolve_profiles
-from tensoracle.runtime.graphs.formed import Rewritten, identify_form
-from tensoracle.runtime.graphs.live_checks import judge_example
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.declaring.dims import BATCH, resolve_profiles
+from tensoracle.runtime.graphs.onnx.forms import Rewritten, identify_form
+from tensoracle.runtime.resolving.live_checks import judge_example
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import (
     Arrays,
@@ -34,8 +34,8 @@ from tensoracle.runtime.graphs.torch.stored_call import module_notes, repeat_sto
 from tensoracle.runtime.graphs.torch.watch import ModuleWatch
 from tensoracle.runtime.graphs.varying import VaryingSizes, clamped, with_formulas
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
-from tensoracle.runtime.onnx_outline import Port
-from tensoracle.runtime.torch_arrays import to_array, to_tensor
+from tensoracle.runtime.graphs.onnx.outline import Port
+from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 
 if TYPE_CHECKING:
     from tensoracle.runtime.graphs.torch.exporting import ModuleExporter

@@ -29,7 +29,7 @@ from tensoracle.runtime.backend.builder import Build
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.debugging import automatic
-from tensoracle.runtime.declaration import (
+from tensoracle.runtime.declaring.options import (
     DeclaredIo,
     EngineOptions,
     Inputs,
@@ -41,16 +41,16 @@ from tensoracle.runtime.declaration import (
     plain_option,
     to_json,
 )
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.entry import Entry, describe_entry
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.entry import Entry, describe_entry
 from tensoracle.runtime.graphs.function import FunctionGraph, GraphFunction
-from tensoracle.runtime.graphs.live_checks import lend_source
+from tensoracle.runtime.resolving.live_checks import lend_source
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
-from tensoracle.runtime.plugins import register_plugins
-from tensoracle.runtime.remote import RemoteTier, remote_tier
-from tensoracle.runtime.tuning import tune
+from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.resolving.remote import RemoteTier, remote_tier
+from tensoracle.runtime.opening.tuning import tune
 
 _log = logging.getLogger("tensoracle")
 _started_devices: set[int] = set()

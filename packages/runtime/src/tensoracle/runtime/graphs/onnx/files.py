@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from tensoracle.core import FileError, MissingFileError, TensoracleError
-from tensoracle.runtime.onnx_references import EncodingError, ExternalTensor, external_tensors
+from tensoracle.runtime.graphs.onnx.encoding import EncodingError, ExternalTensor, external_tensors
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_POINTER_SIZE = 1024

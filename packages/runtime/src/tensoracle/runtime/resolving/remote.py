@@ -12,8 +12,8 @@ from typing import Any
 
 from tensoracle.core import ArgumentError, CacheMissError, TensoracleError, _native
 from tensoracle.core.paths import user_path
-from tensoracle.runtime.declaration import EngineOptions
-from tensoracle.runtime.entry import Entry
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.running.entry import Entry
 
 _log = logging.getLogger("tensoracle")
 # A remote that has failed is left alone for this long, so that a program with many engines waits for it once.

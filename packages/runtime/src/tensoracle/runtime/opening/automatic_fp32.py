@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tensoracle.core import CacheMissError, SampleCheckError, _native
-from tensoracle.runtime.declaration import EngineOptions
-from tensoracle.runtime.entry import describe_entry
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.running.entry import describe_entry
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays, stored_references
-from tensoracle.runtime.graphs.rewrites import AUTO
+from tensoracle.runtime.graphs.onnx.rewrites import AUTO
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")

@@ -67,7 +67,7 @@ def to_host(array: Any) -> Any:
     """A torch, CuPy or JAX array as NumPy's. Anything else stays as it is."""
     if hasattr(array, "detach"):
         # It imports torch, as the caller has.
-        from tensoracle.runtime.torch_arrays import to_array
+        from tensoracle.runtime.arrays.torch_tensors import to_array
 
         return to_array(array)
     if hasattr(array, "__cuda_array_interface__") and hasattr(array, "get"):

@@ -18,9 +18,9 @@ from tensoracle.core import (
     describe_gpu,
 )
 from tensoracle.core.scratch import scratch_folder
-from tensoracle.runtime.declaration import EngineOptions
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.graphs.formed import DEFAULT_FORM, Rewritten
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays, References, resized
 

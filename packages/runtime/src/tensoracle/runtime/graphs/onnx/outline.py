@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensoracle.runtime.onnx_references import BYTES, VARINT, EncodingError, fields, varint
+from tensoracle.runtime.graphs.onnx.encoding import BYTES, VARINT, EncodingError, fields, varint
 
 Span = tuple[int, int]
 # By TensorProto.DataType.

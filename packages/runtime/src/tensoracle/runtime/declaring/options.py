@@ -15,7 +15,7 @@ from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import dtype_code
 from tensoracle.core.weights import PathLike, path_list
 from tensoracle.runtime.backend.constants import dtype_name
-from tensoracle.runtime.params import encode_params
+from tensoracle.runtime.declaring.params import encode_params
 
 Shape = tuple[int, ...]
 

@@ -10,12 +10,12 @@ from tensoracle.runtime.backend.builder import Build
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.refit import refit
 from tensoracle.runtime.debugging import automatic
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.entry import describe_entry
-from tensoracle.runtime.graphs.live_checks import lend_source
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.entry import describe_entry
+from tensoracle.runtime.resolving.live_checks import lend_source
 from tensoracle.runtime.graphs.references import LiveSource
-from tensoracle.runtime.refit_plan import Layers
-from tensoracle.runtime.remote import remote_tier
+from tensoracle.runtime.backend.refit_plan import Layers
+from tensoracle.runtime.resolving.remote import remote_tier
 
 # These were for the earlier weights.
 _NOT_INHERITED = ("samples", "force_rebuild")

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from tensoracle.core import ArgumentError, StaleGraphError, StateError
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.execution import Pad
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.execution import Pad
 from tensoracle.runtime.graphs.torch.axes import NamedAxes
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.opening import open_graph
+from tensoracle.runtime.opening.engines import open_graph
 
 
 class _Build:
@@ -21,7 +21,7 @@ class _Build:
         from tensoracle.runtime.graphs.torch.opening import OpenedModule
         from tensoracle.runtime.graphs.torch.structure import rebuild
         from tensoracle.runtime.pytorch import arguments, gradients
-        from tensoracle.runtime.spare_outputs import SpareOutputs
+        from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
 
         opened = OpenedModule(graph, options, stands_in=True)
         opened.pads_calls = pad is not None

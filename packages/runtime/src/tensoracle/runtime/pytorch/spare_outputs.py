@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensoracle.core import _native
-from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.running.engine import Engine
 
 # Larger outputs come from calls so long that an allocation does not show.
 MAX_BYTES = 4 << 20

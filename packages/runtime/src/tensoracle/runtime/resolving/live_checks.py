@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from tensoracle.core import SampleCheckError, _native, describe_gpu
-from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.running.engine import Engine
 from tensoracle.runtime.graphs.references import (
     Arrays,
     HostTensor,

@@ -5,8 +5,8 @@ from typing import Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.scratch import scratch_folder
-from tensoracle.runtime.backend.onnx_parser import Source, parse_model
-from tensoracle.runtime.graphs.rewrites import converter
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.graphs.onnx.rewrites import converter
 
 DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
 # The converter has their meanings. Raise the version when one would make another network of the same model.

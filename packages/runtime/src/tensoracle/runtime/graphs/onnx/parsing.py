@@ -9,12 +9,12 @@ from typing import Any
 from tensoracle.core import BackendError, BuildError
 from tensoracle.runtime.backend.library import Backend, active_backend
 from tensoracle.runtime.backend.log import ERRORS, UINT8_AS_INT8, Errors
-from tensoracle.runtime.backend.onnx_gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
+from tensoracle.runtime.graphs.onnx.gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
-from tensoracle.runtime.onnx_axes import without_placeholders
-from tensoracle.runtime.onnx_files import map_model, read_model
-from tensoracle.runtime.onnx_outline import Node, needed_nodes, nodes_of, outline_of
+from tensoracle.runtime.graphs.onnx.placeholders import without_placeholders
+from tensoracle.runtime.graphs.onnx.files import map_model, read_model
+from tensoracle.runtime.graphs.onnx.outline import Node, needed_nodes, nodes_of, outline_of
 
 _MAX_REPORTED = 10
 # The parser's C++ condition, with or without words for the user behind it.

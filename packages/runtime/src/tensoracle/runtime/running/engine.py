@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tensoracle.core import ArgumentError, StateError, _native
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.declaration import Range, Shape, TensorSpec
-from tensoracle.runtime.entry import Entry
-from tensoracle.runtime.execution import Execution, Pad, Specialization, encode_pad
+from tensoracle.runtime.declaring.options import Range, Shape, TensorSpec
+from tensoracle.runtime.running.entry import Entry
+from tensoracle.runtime.running.execution import Execution, Pad, Specialization, encode_pad
 
 if TYPE_CHECKING:
     from tensoracle.runtime.backend.loaded_engine import LoadedEngine
@@ -156,7 +156,7 @@ class Engine:
         then keeps its weights.
         """
         # That module makes engines.
-        from tensoracle.runtime.refitting import refit_engine
+        from tensoracle.runtime.opening.refitting import refit_engine
 
         refit_engine(self, graph, options)
 

@@ -3,8 +3,8 @@
 import mmap
 from collections.abc import Iterator
 
-from tensoracle.runtime.onnx_outline import is_placeholder
-from tensoracle.runtime.onnx_references import BYTES, fields
+from tensoracle.runtime.graphs.onnx.outline import is_placeholder
+from tensoracle.runtime.graphs.onnx.encoding import BYTES, fields
 
 _GRAPH, _INPUT, _DIM_VALUE, _DIM_PARAM = 7, 11, 1, 2
 # From a model to an input's axis: graph, input, type, tensor_type, shape, dim.

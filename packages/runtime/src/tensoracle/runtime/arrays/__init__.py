@@ -1,0 +1,1 @@
+"""Arrays of NumPy, torch and the GPU, and conversions that keep their values."""

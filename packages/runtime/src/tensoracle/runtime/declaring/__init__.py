@@ -1,0 +1,1 @@
+"""What a caller declares about an engine: its options, params and sizes."""

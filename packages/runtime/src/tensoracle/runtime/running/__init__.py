@@ -1,0 +1,1 @@
+"""A loaded engine, its executions, and the facts of its entry."""
