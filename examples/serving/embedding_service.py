@@ -19,12 +19,12 @@ from tensoracle.core import NoGpuError
 from tensoracle.runtime import (
     Batcher,
     Buckets,
+    Entry,
     QueueFullError,
     RequestTimeoutError,
     build_engine,
     load_engine,
 )
-from tensoracle.runtime.running.entry import Entry
 
 MAX_TEXTS, MAX_TOKENS, MAX_BYTES, TIMEOUT_SECONDS = 256, 256, 1 << 20, 10
 

@@ -290,7 +290,7 @@ def test_timings_are_shared_among_entries_of_one_target(options, private_cache, 
         builder.TimedBuild, "attach", lambda self, saved: seen.append(saved) or attach(self, saved)
     )
     monkeypatch.setattr(builder.Backend, "is_rtx", False)
-    monkeypatch.setattr("tensoracle.runtime.opening.engines.DeviceScope", contextlib.nullcontext)
+    monkeypatch.setattr("tensoracle.runtime.resolving.entries.DeviceScope", contextlib.nullcontext)
     build_engine(affine, **options)
     (file,) = private_cache.glob("timings/*.timings")
     assert seen == [b""]

@@ -14,10 +14,10 @@ from safetensors.numpy import save_file
 
 from tensoracle.core import ArgumentError, FileError, Weights
 from tensoracle.runtime import Range, TensorSpec
+from tensoracle.runtime.arrays.on_device import BorrowedArray
 from tensoracle.runtime.commands.bench import choose_shapes, make_up, summarize, time_calls
 from tensoracle.runtime.commands.input_files import list_inputs, read_inputs
 from tensoracle.runtime.commands.output_files import write_outputs
-from tensoracle.runtime.arrays.on_device import BorrowedArray
 
 VALUES = np.array([[1, -2, 0.5], [3, 4, 8]], np.float32)
 OUTPUTS = {

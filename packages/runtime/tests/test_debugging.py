@@ -12,11 +12,14 @@ from planted_models import TRIU, NumpyEngine, X, fused_pair_loses_its_sign, laye
 from safetensors.numpy import load_file
 
 from tensoracle.core import ArgumentError, NoGpuError, SampleCheckError, describe_gpu
-from tensoracle.runtime import build_engine, debug, from_onnx, opening
+from tensoracle.runtime import build_engine, debug, from_onnx
 from tensoracle.runtime.debugging import entry_point, locating, subjects, trial_engines
 from tensoracle.runtime.debugging.errors import Measurement, measure
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.graphs.references import stored_references
+from tensoracle.runtime.opening import engines as opening
+from tensoracle.runtime.resolving import entries, loading
+from tensoracle.runtime.running.entry import describe_entry
 
 
 @pytest.fixture
@@ -247,7 +250,7 @@ def test_each_network_of_a_graph_functions_search_builds_with_the_types_that_it_
         pass
 
     def only_build(graph, options):
-        native = opening._resolve(graph, options, None, will_load=False)
+        native = entries.resolve(graph, options, None, will_load=False)
         raise Built(
             {one["name"]: one["dtype"] for one in json.loads(native.describe())["io"] if not one["input"]}
         )
@@ -277,14 +280,14 @@ def checked_in_numpy(engines, monkeypatch, tmp_path):
     """Has NumPy run the check of each entry that is loaded, with the nodes that the entry says it keeps."""
 
     def load(native, device, io, graph=None):
-        entry, (reference, _) = opening.describe_entry(native), next(stored_references(native))
+        entry, (reference, _) = describe_entry(native), next(stored_references(native))
         graph = from_onnx(tmp_path / "m.onnx", dtype="float16", keep_fp32=entry.keep_fp32)
         if not debug(graph, reference.inputs, cure=False, fault_dir=None).sound:
             raise SampleCheckError("it gives wrong answers")
         return contextlib.ExitStack()
 
-    monkeypatch.setattr(opening, "_load", load)
-    monkeypatch.setattr(opening, "_start_cuda", lambda device: 0)
+    monkeypatch.setattr(loading, "load", load)
+    monkeypatch.setattr(loading, "start_cuda", lambda device: 0)
 
 
 def test_auto_cures_once_and_stores_the_list(checked_in_numpy, tmp_path, private_cache):

@@ -11,7 +11,7 @@ import pytest
 from tensoracle.core import BackendError, MissingFileError, PluginError, _native
 from tensoracle.runtime import Backend, active_backend, build_engine, check_plugin, register_plugins
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
-from tensoracle.runtime.declaring.options import make_request
+from tensoracle.runtime.declaring.request import make_request
 
 ENTRY_POINTS = (
     "void* getCreators(int* count) { *count = 0; return 0; }\nvoid setLoggerFinder(void* finder) {}\n"

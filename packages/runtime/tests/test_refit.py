@@ -11,9 +11,12 @@ from safetensors.numpy import load_file
 from small_graphs import WIDTH
 
 from tensoracle.core import NoGpuError, RefitError
-from tensoracle.runtime import Engine, build_engine, opening, refitting, trt
+from tensoracle.runtime import Engine, build_engine, trt
 from tensoracle.runtime.backend import builder, refit
+from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.backend.refit_plan import plan_refit
+from tensoracle.runtime.opening import refitting
+from tensoracle.runtime.resolving import entries
 
 LAYERS = [{"name": name, "weights": name, "power": name} for name in "ab"]
 BOTH = {("a", "CONSTANT"), ("b", "CONSTANT")}
@@ -71,7 +74,7 @@ def given(monkeypatch):
         return donor.plan
 
     monkeypatch.setattr(builder, "_configure", plain)
-    monkeypatch.setattr(opening, "DeviceScope", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(entries, "DeviceScope", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(refit, "_refitted_plan", refitted_plan)
     monkeypatch.setattr(
         refitting, "refit", lambda _, plan, *rest: note(plan.build_facts()["constants"], *rest)
@@ -130,7 +133,8 @@ def test_a_running_engine_takes_the_values_on_a_miss_and_on_a_hit(given, tmp_pat
 
     options = checkpoint(tmp_path, 0) | {"graph_version": version}
     engine = Engine(Loaded(), first := build_engine(layered, **options), 0)
-    engine._plan, engine._options = opening.LoadedEngine(None, first._reopen(), first), options
+    engine._plan = LoadedEngine(None, first._reopen())
+    refitting.allow_refits(engine, options)
     for seed in (1, 0):
         engine.refit(layered, weights=checkpoint(tmp_path, seed)["weights"])
         assert given[-1] == values_of(checkpoint(tmp_path, seed))
@@ -143,7 +147,7 @@ def test_with_no_gpu_it_says_why_one_is_needed(tmp_path, monkeypatch):
     def no_gpu(device):
         raise NoGpuError("there is no driver")
 
-    monkeypatch.setattr(opening, "DeviceScope", no_gpu)
+    monkeypatch.setattr(entries, "DeviceScope", no_gpu)
     with pytest.raises(NoGpuError, match="refittable engine needs a GPU, but there is no driver"):
         build_engine(layered, **checkpoint(tmp_path, 0))
 

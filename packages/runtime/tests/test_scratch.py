@@ -11,11 +11,11 @@ from tensoracle.core.scratch import ScratchFolder
 from tensoracle.runtime import build_engine, from_onnx
 
 PAUSED_BUILD = """
-from tensoracle.runtime.graphs import formed
+from tensoracle.runtime.graphs.onnx import forms
 def pause(*arguments):
     print("saved", flush=True)
     sys.stdin.readline()
-formed.parse_model = pause
+forms.parse_model = pause
 build_engine(from_onnx(path, dtype="float16"), name="paused")
 """
 

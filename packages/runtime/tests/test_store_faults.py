@@ -134,9 +134,9 @@ def test_a_failed_save_names_path_and_cause_and_keeps_the_older_entry(
 
 def test_an_engine_that_is_to_be_loaded_survives_a_full_disk(options, run_python, fault):
     code = """
-        from tensoracle.runtime.opening.engines import _resolve
+        from tensoracle.runtime.resolving.entries import resolve
         from tensoracle.runtime.graphs.function import FunctionGraph
-        entry = _resolve(FunctionGraph(affine, options), options, None, will_load=True)
+        entry = resolve(FunctionGraph(affine, options), options, None, will_load=True)
         print(json.loads(entry.describe())["path"], entry.plan().size > 1000)
     """
     out, err = run_python(code, options=options, env=fault("write", 0, errno.ENOSPC))

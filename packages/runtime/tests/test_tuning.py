@@ -6,7 +6,9 @@ from onnx_models import relative_error, stored, tensoracle, weights, written
 from small_graphs import affine
 
 from tensoracle.core import ArgumentError, SampleCheckError, describe_gpu
-from tensoracle.runtime import Buckets, build_engine, from_onnx, open_engine, opening, tuning
+from tensoracle.runtime import Buckets, build_engine, from_onnx, open_engine
+from tensoracle.runtime.opening import tuning
+from tensoracle.runtime.resolving import loading
 from tensoracle.runtime.running.entry import describe_entry
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -66,7 +68,7 @@ def test_a_form_that_fails_its_check_is_passed_over_and_a_hit_times_nothing(doub
             raise SampleCheckError("planted")
         return mock.MagicMock(_plan=None)
 
-    monkeypatch.setattr(opening, "_load", load)
+    monkeypatch.setattr(loading, "load", load)
     monkeypatch.setattr(tuning, "describe_gpu", lambda _: {"kind": {"name": "a GPU"}})
     monkeypatch.setattr(tuning, "_microseconds", lambda *_: 7.0)
     graph, options = from_onnx(doubling, dtype="float16"), {"name": "m", "dims": {"rows": 2}, "tune": True}

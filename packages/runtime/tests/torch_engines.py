@@ -5,9 +5,9 @@ import shutil
 import pytest
 from torch_models import library, torch
 
-from tensoracle.runtime import opening
+from tensoracle.runtime.graphs.onnx import forms
+from tensoracle.runtime.resolving import loading
 from tensoracle.runtime.running.entry import describe_entry
-from tensoracle.runtime.graphs import formed
 
 nn = torch.nn
 
@@ -26,7 +26,7 @@ class Does(nn.Module):
 
 @pytest.fixture
 def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
-    parse = formed.parse_model
+    parse = forms.parse_model
 
     def keep(network, path, source):
         shutil.copytree(path.parent, tmp_path / "parsed", dirs_exist_ok=True)
@@ -50,8 +50,8 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
                 for output, result in zip(self.session.get_outputs(), results, strict=True)
             }
 
-    monkeypatch.setattr(formed, "parse_model", keep)
-    monkeypatch.setattr(opening, "_load", Engine)
+    monkeypatch.setattr(forms, "parse_model", keep)
+    monkeypatch.setattr(loading, "load", Engine)
 
 
 @pytest.fixture(params=["onnxruntime", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING
 
 from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
-from tensoracle.runtime.pytorch.compiled_module import CompiledModule, compile_module
+from tensoracle.runtime.backend.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 from tensoracle.runtime.declaring.options import Buckets, EngineOptions, Range, Sample, TensorSpec
+from tensoracle.runtime.graphs.onnx.files import OnnxError
+from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
+from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
+from tensoracle.runtime.opening.engines import build_engine, open_engine
+from tensoracle.runtime.opening.saved import load_engine, load_plan
+from tensoracle.runtime.pytorch.compiled_module import CompiledModule, compile_module
 from tensoracle.runtime.running.engine import ActivationMemory, Engine
 from tensoracle.runtime.running.entry import Entry, Timings
 from tensoracle.runtime.running.execution import Execution, ExecutionStatistics
-from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
-from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.graphs.onnx.files import OnnxError
-from tensoracle.runtime.opening.engines import build_engine, load_engine, load_plan, open_engine
-from tensoracle.runtime.backend.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 
 # What a first result does not need is imported when it is asked for.
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """The rewrites that ONNX files and PyTorch modules share, in their order.
 
-A change to what one of them does needs a new version in tensoracle.runtime.graphs.onnx.rewrites, or old engines stay hits.
+A change to what one of them does needs a new version in tensoracle.runtime.graphs.onnx.rewrites, or old engines
+stay hits.
 """
 
 from collections.abc import Mapping, Sequence

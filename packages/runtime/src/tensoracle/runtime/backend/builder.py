@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.core.scratch import remove_abandoned_scratch
@@ -11,17 +11,28 @@ from tensoracle.runtime.backend.layer_timer import keep_layer_details
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
-from tensoracle.runtime.graphs.onnx.parsing import libraries_of_parsed_plugins
+from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
+from tensoracle.runtime.backend.refit_plan import Layers
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.split_products import ProductSplitter
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
-from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.backend.refit_plan import Layers
 
 Profiles = Sequence[Mapping[str, Any]]
+
+
+class Buildable(Protocol):
+    """The part of a Graph that a build needs."""
+
+    may_round_attention: bool
+
+    def define(self, network: Any, weights: Weights) -> Mapping[str, object]: ...
+
+    def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None: ...
+
+    def notes(self) -> Mapping[str, object]: ...
 
 
 def _add_profiles(builder: Any, config: Any, network: Any, profiles: Profiles) -> None:
@@ -71,7 +82,7 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], p
     return config
 
 
-def _run(graph: Graph, network: Any, weights: Weights, errors: Errors) -> Mapping[str, object]:
+def _run(graph: Buildable, network: Any, weights: Weights, errors: Errors) -> Mapping[str, object]:
     try:
         known = graph.define(network, weights)
     except Exception as error:
@@ -88,7 +99,7 @@ class Build:
     """A request's build callback. It runs the graph function once, and keeps the network until `release`."""
 
     def __init__(
-        self, backend: Backend, graph: Graph, request: _native.Request, *, keeps: bool = False
+        self, backend: Backend, graph: Buildable, request: _native.Request, *, keeps: bool = False
     ) -> None:
         self._backend, self._graph, self._request, self._keeps = backend, graph, request, keeps
         self._builder: Any = None

@@ -1,6 +1,5 @@
 """Arrays handed to TensorRT, which reads them only when it builds and never copies them before that."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -9,25 +8,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.arrays.dtypes import MEMBERS, dtype_name
 from tensoracle.runtime.arrays.lossless import convert
-
-# NumPy's or ml_dtypes' name for each member of trt.DataType.
-_NAMES = {
-    "FLOAT": "float32",
-    "HALF": "float16",
-    "BF16": "bfloat16",
-    "FP8": "float8_e4m3fn",
-    "E8M0": "float8_e8m0fnu",
-    "FP4": "float4_e2m1fn",
-    "INT4": "int4",
-    "INT8": "int8",
-    "UINT8": "uint8",
-    "INT32": "int32",
-    "INT64": "int64",
-    "BOOL": "bool",
-}
-_MEMBERS = {name: member for member, name in _NAMES.items()}
+from tensoracle.runtime.backend.library import trt
 
 # For each network: its arrays, each with the number of layers that the network had when it was handed over.
 _held: weakref.WeakKeyDictionary[Any, list[tuple[int, NDArray[Any]]]] = weakref.WeakKeyDictionary()
@@ -37,30 +20,12 @@ def held_arrays(network: Any) -> list[tuple[int, NDArray[Any]]]:
     return _held.setdefault(network, [])
 
 
-@functools.cache
-def _numpy_name(dtype: np.dtype[Any]) -> str:
-    """NumPy works the name out in Python each time, and a graph with no version asks on every open."""
-    return dtype.name
-
-
-def dtype_name(dtype: Any) -> str:
-    """The NumPy name of a trt.DataType, or of anything that names a NumPy or ml_dtypes type."""
-    if type(dtype).__name__ == "DataType":
-        return _NAMES.get(dtype.name, str(dtype.name))
-    try:
-        return _numpy_name(numpy_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype))
-    except TypeError:
-        raise ArgumentError(
-            f"{dtype!r} is not a tensor type; use a name such as 'float16' or 'int32'"
-        ) from None
-
-
 def tensorrt_dtype(dtype: DTypeLike) -> Any:
     """The trt.DataType for a NumPy or ml_dtypes type or its name. Raises ArgumentError if TensorRT has none."""
     name = dtype_name(dtype)
-    if name not in _MEMBERS:
-        raise ArgumentError(f"TensorRT has no {name}; pass dtype= with one of {', '.join(_MEMBERS)}")
-    return getattr(trt.DataType, _MEMBERS[name])
+    if name not in MEMBERS:
+        raise ArgumentError(f"TensorRT has no {name}; pass dtype= with one of {', '.join(MEMBERS)}")
+    return getattr(trt.DataType, MEMBERS[name])
 
 
 def as_weights(network: Any, values: ArrayLike, dtype: DTypeLike | None = None) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle.runtime.backend.constants import dtype_name
+from tensoracle.runtime.arrays.dtypes import dtype_name
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.plugin_record import record_plugin

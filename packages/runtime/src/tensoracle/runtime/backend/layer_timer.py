@@ -5,9 +5,9 @@ import threading
 import time
 from typing import Any
 
+from tensoracle.runtime.arrays.on_device import stall
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors, shielded
-from tensoracle.runtime.arrays.on_device import stall
 
 UNSTALLED_RUNS = 3
 """The first enqueues warm up, and show how long the host takes."""

@@ -7,12 +7,11 @@ import weakref
 from typing import Any
 
 from tensoracle.core import ExecutionError, LoadError, _native, describe_gpu
-from tensoracle.runtime.backend.constants import dtype_name
+from tensoracle.runtime.arrays.dtypes import dtype_name
 from tensoracle.runtime.backend.context import Context
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import ERRORS, Errors
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
-from tensoracle.runtime.running.entry import Entry
 
 _BARE_ADVICE = (
     "\nA bare plan must be whole, and from this kind and version of TensorRT. One that is version-compatible needs "
@@ -113,17 +112,17 @@ def _add_value_ranges(engine: Any, description: dict[str, Any]) -> None:
 
 
 class LoadedEngine:
-    def __init__(self, backend: Backend, entry: _native.Entry, facts: Entry) -> None:
-        self._backend, self._entry, self._facts = backend, entry, facts
+    def __init__(self, backend: Backend, entry: _native.Entry) -> None:
+        self._backend, self._entry = backend, entry
         self.inputs: list[str] = []
         self.outputs: list[str] = []
 
     def load(self, owned: list[Any]) -> str:
-        backend, facts = self._backend, self._facts
+        backend, identity = self._backend, json.loads(self._entry.describe())["identity"]
         runtime = _create_runtime(backend, owned)
         register_standard_plugins(backend)
         with Errors() as errors:
-            if facts.identity["settings"].get("version_compatible"):
+            if identity["settings"].get("version_compatible"):
                 # Such a plan may carry plugins, and the lean runtime of the version that built it.
                 runtime.engine_host_code_allowed = True
             owned.append(runtime.deserialize_cuda_engine(self._entry.plan()))
@@ -131,8 +130,10 @@ class LoadedEngine:
             if self._engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
                 errors.messages += _diagnosis(backend, runtime, self._entry.plan())
-                reason = errors.explain(f"{backend.name} {backend.version} could not load {facts.name!r}")
-                raise LoadError(reason + (_BARE_ADVICE if "bare_plan" in facts.identity else ""))
+                reason = errors.explain(
+                    f"{backend.name} {backend.version} could not load {identity['name']!r}"
+                )
+                raise LoadError(reason + (_BARE_ADVICE if "bare_plan" in identity else ""))
         self._whole: Any = weakref.ref(owned[-1])
         if backend.is_rtx:
             owned.append(self._engine.create_runtime_config())
@@ -141,7 +142,7 @@ class LoadedEngine:
             # A proxy can be called, but not passed to TensorRT.
             self._kernels: Any = weakref.ref(owned[-1])
         description = _describe(backend.module, self._engine)
-        if "bare_plan" in facts.identity:
+        if "bare_plan" in identity:
             _add_value_ranges(self._engine, description)
         self._activation_bytes = description["activation_bytes"]
         for tensor in description["tensors"]:

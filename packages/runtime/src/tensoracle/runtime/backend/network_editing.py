@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.backend.constants import as_weights, constant, dtype_name, tensorrt_dtype
+from tensoracle.runtime.arrays.dtypes import dtype_name
+from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_dtype
 from tensoracle.runtime.backend.layer_record import LayerRecorder
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors

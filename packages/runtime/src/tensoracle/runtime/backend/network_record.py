@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tensoracle.core import BuildError
-from tensoracle.runtime.backend.constants import dtype_name, held_arrays
+from tensoracle.runtime.arrays.dtypes import dtype_name
+from tensoracle.runtime.backend.constants import held_arrays
 from tensoracle.runtime.backend.layer_record import Fields, LayerRecorder, array_constant
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors

@@ -10,7 +10,6 @@ from tensoracle.runtime.backend.constants import tensorrt_dtype
 from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.backend.log import Errors
-from tensoracle.runtime.running.entry import describe_entry
 from tensoracle.runtime.backend.refit_plan import Constants, Layers, plan_refit
 
 _log = logging.getLogger("tensoracle")
@@ -49,7 +48,7 @@ def _refitted_plan(
     backend: Backend, donor: _native.Entry, wanted: Constants, layers: Layers
 ) -> Callable[[], Any]:
     def make() -> Any:
-        loaded, owned = LoadedEngine(backend, donor, describe_entry(donor)), list[Any]()
+        loaded, owned = LoadedEngine(backend, donor), list[Any]()
         try:
             loaded.load(owned)
             refit(backend, loaded, wanted, layers)

@@ -1,18 +1,15 @@
 """Asks TensorRT what it makes of a model, without building it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import BackendError
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
-from tensoracle.runtime.graphs.onnx.gaps import lacking_nodes
-from tensoracle.runtime.graphs.onnx.parsing import create_parser
-from tensoracle.runtime.graphs.onnx.outline import Node
 
 
-def _empty_network() -> tuple[Any, Any]:
+def empty_network() -> tuple[Any, Any]:
     """With its builder, which must outlive it."""
     backend = active_backend()
     with Errors() as errors:
@@ -28,7 +25,7 @@ def _empty_network() -> tuple[Any, Any]:
 class ShapeProbe:
     def __init__(self, define: Callable[[Any], object]) -> None:
         """`define(network)` returns what must stay alive. Raises what it raises."""
-        self._builder, self._network = _empty_network()
+        self._builder, self._network = empty_network()
         self._parser = define(self._network)
         inputs = map(self._network.get_input, range(self._network.num_inputs))
         self._inputs = {tensor.name: tensor for tensor in inputs}
@@ -36,12 +33,6 @@ class ShapeProbe:
             name: math.prod(tensor.shape) for name, tensor in self._inputs.items() if tensor.is_shape_tensor
         }
         """The number of elements of each input whose values are sizes."""
-
-    @staticmethod
-    def lacking(nodes: Iterable[Node]) -> dict[str, list[Node]]:
-        """By operator, the nodes that the active backend has no layer for."""
-        _builder, network = _empty_network()
-        return lacking_nodes(active_backend(), create_parser(network).supports_operator, nodes)
 
     def fits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether every layer can work out its shape from inputs of these."""

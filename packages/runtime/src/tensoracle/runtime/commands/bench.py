@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, _native, describe_gpu
 from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.arrays.on_device import to_device
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.commands.engine_argument import add_engine_arguments, load_named_engine
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, read_inputs
@@ -23,7 +24,6 @@ from tensoracle.runtime.commands.layers import add_layer_arguments, profile_outc
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
 from tensoracle.runtime.commands.shapes import parse_shapes
 from tensoracle.runtime.declaring.options import Range, Shape, TensorSpec
-from tensoracle.runtime.arrays.on_device import to_device
 from tensoracle.runtime.running.engine import Engine
 
 _log = logging.getLogger("tensoracle")

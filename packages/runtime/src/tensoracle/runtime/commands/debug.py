@@ -16,11 +16,11 @@ from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs
 from tensoracle.runtime.commands.shapes import parse_dims, parse_profile
 from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.debugging.report import ROWS, report_lines
+from tensoracle.runtime.graphs.onnx.files import read_model
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph
+from tensoracle.runtime.graphs.onnx.outline import outline_of
 from tensoracle.runtime.graphs.onnx.rewrites import converter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.graphs.onnx.files import read_model
-from tensoracle.runtime.graphs.onnx.outline import outline_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

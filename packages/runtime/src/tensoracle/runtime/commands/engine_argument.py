@@ -8,8 +8,8 @@ from typing import Any
 
 from tensoracle.core import CacheMissError, CorruptEngineError
 from tensoracle.core.frame import UsageError
+from tensoracle.runtime.opening.saved import load_engine, load_plan
 from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.opening.engines import load_engine, load_plan
 
 _log = logging.getLogger("tensoracle")
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError
 from tensoracle.core.paths import user_path
 from tensoracle.core.tensor_files import SavedTensor, list_tensors
-from tensoracle.runtime.declaring.options import TensorSpec
 from tensoracle.runtime.arrays.lossless import convert
+from tensoracle.runtime.declaring.options import TensorSpec
 
 _log = logging.getLogger("tensoracle")
 INPUTS_HELP = "an .npz or .safetensors file of inputs by name, or NAME=FILE for a file of one array"

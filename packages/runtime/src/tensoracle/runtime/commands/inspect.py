@@ -11,19 +11,20 @@ from tensoracle.core import BackendError, BuildError
 from tensoracle.core.frame import Outcome
 from tensoracle.core.terminal import format_size
 from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.backend.shape_probe import ShapeProbe
+from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
+from tensoracle.runtime.declaring.dims import Axes, Bounds, axis_name, format_axes, terms_of
+from tensoracle.runtime.declaring.ports import Port
+from tensoracle.runtime.graphs.onnx.files import read_model
 from tensoracle.runtime.graphs.onnx.gaps import (
     INT8_RECIPE,
     explain_operators,
     explain_types,
     warn_of_shapeless,
 )
-from tensoracle.runtime.graphs.onnx.parsing import parse_model
-from tensoracle.runtime.backend.shape_probe import ShapeProbe
-from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
-from tensoracle.runtime.declaring.dims import Axes, Bounds, axis_name, format_axes, terms_of
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
-from tensoracle.runtime.graphs.onnx.files import read_model
-from tensoracle.runtime.graphs.onnx.outline import Node, Outline, Port, needed_nodes, nodes_of, outline_of
+from tensoracle.runtime.graphs.onnx.outline import Node, Outline, needed_nodes, nodes_of, outline_of
+from tensoracle.runtime.graphs.onnx.parsing import lacking_operators, parse_model
 
 # Nothing in a model says what a shape tensor's values may be.
 _GUESSED_VALUES = (1, 64, 512)
@@ -92,7 +93,7 @@ def _probe(graph: OnnxGraph, notes: list[str]) -> ShapeProbe:
 
 def _lacking(graph: OnnxGraph, nodes: Sequence[Node]) -> dict[str, list[Node]]:
     """By operator, the nodes that the backend has no layer for, and that the repairs do not write in other ones."""
-    lacking = ShapeProbe.lacking(nodes)
+    lacking = lacking_operators(nodes)
     if lacking:
         with contextlib.suppress(BuildError, BackendError):
             left = {node.op_type for node in graph._rewrite().model.graph.all_nodes()}

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, describe_gpu
 from tensoracle.core.frame import Outcome, UsageError, fields_of
 from tensoracle.core.paths import user_path
+from tensoracle.runtime.arrays.lossless import convert
 from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.engine_argument import load_named_engine
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
-from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.arrays.lossless import convert
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.pairing import pair_layers
 from tensoracle.runtime.profiling.tables import TOP, comparison_lines, profile_lines
+from tensoracle.runtime.running.engine import Engine
 
 _RUNS = 50
 

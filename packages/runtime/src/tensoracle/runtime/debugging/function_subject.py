@@ -10,8 +10,8 @@ from tensoracle.runtime.backend.network_editing import NetworkEditor
 from tensoracle.runtime.debugging.flow import Flow, Node
 from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
-from tensoracle.runtime.declaring.options import Profile
 from tensoracle.runtime.declaring.dims import resolve_profiles
+from tensoracle.runtime.declaring.options import Profile
 from tensoracle.runtime.graphs.function import FunctionGraph, _axes_of
 from tensoracle.runtime.graphs.references import Arrays
 
@@ -73,7 +73,7 @@ class FunctionSubject(Subject):
         graph, names = self._graph, dict[str, str]()
 
         def define(network: Any, weights: Weights) -> Sequence[Profile]:
-            graph._function(network, weights)
+            graph.function(network, weights)
             is_declared = any(graph.profiles) or any(graph.dims)
             declared = resolve_profiles(_axes_of(network), graph.profiles, graph.dims) if is_declared else []
             editor = NetworkEditor(network)

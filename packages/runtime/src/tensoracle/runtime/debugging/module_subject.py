@@ -20,7 +20,7 @@ class ModuleSubject(OnnxSubject):
 
     def __init__(self, opened: OpenedModule, runner: Runner, form: str) -> None:
         self._opened = opened
-        asked = opened._graph.rewrites.asked()
+        asked = opened.rewrites.asked()
         exported = self._export(asked | {"accumulate": None})
         super().__init__(
             exported.source,
@@ -31,7 +31,7 @@ class ModuleSubject(OnnxSubject):
         )
 
     def _export(self, rewrites: Mapping[str, Any]) -> Any:
-        with show_stage(self._opened._label) as stage:
+        with show_stage(self._opened.label) as stage:
             return self._opened.export(rewrites, stage)
 
     def answers(self, inputs: Arrays) -> Arrays:

@@ -3,8 +3,8 @@
 import math
 import textwrap
 
-from tensoracle.runtime.debugging.diagnosis import Diagnosis, Fault, Reading
 from tensoracle.core.text_table import table
+from tensoracle.runtime.debugging.diagnosis import Diagnosis, Fault, Reading
 
 ROWS = 12
 _WIDTH = 110

@@ -10,28 +10,28 @@ import numpy as np
 from tensoracle.core import ArgumentError, SignatureError, Weights
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.arrays.lossless import convert
+from tensoracle.runtime.arrays.on_device import to_host
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.network_editing import NetworkEditor
-from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.backend.plugins import register_plugins
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
-from tensoracle.runtime.backend.shape_probe import _empty_network
+from tensoracle.runtime.backend.shape_probe import empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
 from tensoracle.runtime.debugging.subject import Candidate, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
 from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
-from tensoracle.runtime.arrays.on_device import to_host
-from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, parse_tune
 from tensoracle.runtime.graphs.function import FunctionGraph
-from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
-from tensoracle.runtime.graphs.onnx.verification import Verification
-from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.graphs.references import Arrays
-from tensoracle.runtime.graphs.onnx.rewrites import converter
-from tensoracle.runtime.graphs.torch.graph import TorchGraph
-from tensoracle.runtime.arrays.lossless import convert
 from tensoracle.runtime.graphs.onnx.files import read_model
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, parse_tune
+from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.outline import outline_of
-from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.graphs.onnx.rewrites import converter
+from tensoracle.runtime.graphs.onnx.verification import Verification
+from tensoracle.runtime.graphs.references import Arrays
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
 
 
 def tensorrt_runner(engines: TrialEngines, profiles: Sequence[Profile]) -> Any:
@@ -64,10 +64,10 @@ def _onnx_subject(
     return OnnxSubject(model, asked, tensorrt_runner(engines, profiles), graph._origins, form)
 
 
-def subject_of(opened: Graph, engines: TrialEngines) -> Subject:
+def subject_of(opened: ModelGraph, engines: TrialEngines) -> Subject:
     """For an ONNX model or a module."""
     if isinstance(opened, OpenedOnnx):
-        return _onnx_subject(opened._graph, opened._own_profiles, opened.tune, engines)
+        return _onnx_subject(opened.graph(), opened.own_profiles, opened.tune, engines)
     converter("debugging", "torch")
     converter("debugging", "torch", "onnxruntime")
     module = converter("debugging", "torch", "tensoracle.runtime.debugging.module_subject")
@@ -96,7 +96,7 @@ def _prepare_onnx(
     outline = read_model(graph.path, outline_of)
     is_declared = not given or options.get("dims") or options.get("inputs")
     try:
-        profiles = OpenedOnnx(graph, options)._own_profiles if is_declared else []
+        profiles = OpenedOnnx(graph, options).own_profiles if is_declared else []
     except SignatureError as error:
         raise SignatureError(
             f"{error}" if given else f"{error}. Or give the inputs to debug on.", kind=error.kind
@@ -138,8 +138,8 @@ def _prepare_module(
     opened = OpenedModule(graph, options)
     for inputs in cases:
         with _in_debugs_words():
-            opened._parse_verify({name: np.zeros(array.shape, np.bool_) for name, array in inputs.items()})
-    return subject_of(opened, engines), cases or opened.example_inputs()
+            opened.parse_inputs({name: np.zeros(array.shape, np.bool_) for name, array in inputs.items()})
+    return subject_of(opened, engines), cases or [opened.example().inputs]
 
 
 def _prepare_function(
@@ -153,7 +153,7 @@ def _prepare_function(
     with (
         contextlib.nullcontext() if active_backend().is_rtx else DeviceScope(-1 if device is None else device)
     ):
-        _builder, plain = _empty_network()
+        _builder, plain = empty_network()
         network = RetainingNetwork(plain)
         function(network, weights)
         outline = NetworkEditor(network)

@@ -10,13 +10,14 @@ import numpy as np
 
 from tensoracle.core import Weights
 from tensoracle.core.scratch import scratch_folder
-from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range, encode_profiles
-from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.running.execution import Execution
+from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
+from tensoracle.runtime.declaring.request import encode_profiles
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays
-from tensoracle.runtime.opening.engines import open_graph
 from tensoracle.runtime.profiling.measuring import time_call
+from tensoracle.runtime.resolving.loading import open_apart
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.execution import Execution
 
 Define = Callable[[Any, Weights], Sequence[Profile]]
 """Fills in a network, and returns the profiles that were declared for it, if any."""
@@ -72,15 +73,18 @@ class _TrialGraph(Graph):
     # The search widens a 16-bit attention only to see what that changes.
     may_round_attention = True
 
-    def __init__(self, define: Define, cases: Sequence[Arrays], options: EngineOptions) -> None:
-        super().__init__(options)
+    def __init__(self, define: Define, cases: Sequence[Arrays]) -> None:
         self._define, self._cases = define, cases
+        self._profiles: list[Profile] = []
+
+    def declared(self, options: EngineOptions) -> EngineOptions:
+        return options | {"inputs": self._profiles}
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         profiles = _profiles(network, self._define(network, weights), self._cases)
         inputs = map(network.get_input, range(network.num_inputs))
-        if profiles != self.profiles and any(tensor.is_shape_tensor for tensor in inputs):
-            self.profiles = profiles
+        if profiles != self._profiles and any(tensor.is_shape_tensor for tensor in inputs):
+            self._profiles = profiles
             raise _UndeclaredValues
         return {"profiles": encode_profiles(profiles)}
 
@@ -151,12 +155,12 @@ class TrialEngines:
 
     @contextlib.contextmanager
     def open(self, define: Define, cases: Sequence[Arrays]) -> Iterator[_Trial]:
-        graph = _TrialGraph(define, cases, self._options)
+        graph = _TrialGraph(define, cases)
         with contextlib.ExitStack() as stack:
             stack.callback(self._tidy)
             with _without_notes():
                 try:
-                    engine = open_graph(graph, self._options)
+                    engine = open_apart(graph, self._options)
                 except _UndeclaredValues:
-                    engine = open_graph(graph, self._options)
+                    engine = open_apart(graph, self._options)
             yield _Trial(stack.enter_context(engine), stack)

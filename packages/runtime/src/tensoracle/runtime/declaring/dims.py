@@ -9,8 +9,8 @@ from typing import Any
 
 from tensoracle.core import ArgumentError, SignatureError
 from tensoracle.runtime.declaring.options import Buckets, Profile, Range, as_shape
-from tensoracle.runtime.graphs.onnx.outline import is_placeholder
 from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
+from tensoracle.runtime.declaring.ports import is_placeholder
 
 Bounds = tuple[int, int, int]
 Axes = Mapping[str, Sequence[int | str]]

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.core import ArgumentError, Weights
-from tensoracle.runtime.declaring.options import EngineOptions, encode_profiles
-from tensoracle.runtime.declaring.dims import Axes, resolve_profiles
+from tensoracle.runtime.declaring.dims import Axes, parse_dims, resolve_profiles
+from tensoracle.runtime.declaring.options import EngineOptions, check_keywords, parse_profiles
+from tensoracle.runtime.declaring.request import encode_profiles
 from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.references import parse_tolerance
 
 GraphFunction = Callable[[Any, Weights], object]
 
@@ -50,21 +52,22 @@ class FunctionGraph(Graph):
     def __init__(self, function: Any, options: EngineOptions) -> None:
         if advice := _what_to_call(function):
             raise ArgumentError(f"graph is {advice}")
-        super().__init__(options)
+        check_keywords(options)
+        self.profiles, self.dims = parse_profiles(options.get("inputs")), parse_dims(options.get("dims"))
         if not callable(function):
             raise ArgumentError(
                 f"graph must be a function of (network, weights), not {type(function).__name__}"
             )
-        if options.get("verify") not in (None, False) or self.limits:
+        if options.get("verify") not in (None, False) or parse_tolerance(options.get("tolerance")):
             raise ArgumentError(
                 "verify and tolerance compare an engine with its ONNX model or its module, and a graph function has "
                 "neither; give samples with the expected outputs"
             )
-        if self.tune:
+        if options.get("tune") not in (None, False, "default"):
             raise ArgumentError(
                 "tune chooses among the forms of an ONNX model or a module; a graph function has one"
             )
-        self._function = function
+        self.function = function
         self.graph_version = getattr(function, "graph_version", None)
         self.graph_files = tuple(map(Path, getattr(function, "graph_files", ())))
 
@@ -72,7 +75,7 @@ class FunctionGraph(Graph):
         return {"dims": self.dims} if any(self.dims) else {}
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        self._function(network, weights)
+        self.function(network, weights)
         if not network.num_outputs:
             # The core reports that, which is the greater fault.
             return {}

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import dtype_code, numpy_dtype
 from tensoracle.runtime.declaring.options import Shape
+from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
 from tensoracle.runtime.graphs.made_up import Draw, Values
 from tensoracle.runtime.graphs.varying import Shapes
-from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
 
 Arrays = Mapping[str, NDArray[Any]]
 HostTensor = tuple[str, int, list[int], Any]

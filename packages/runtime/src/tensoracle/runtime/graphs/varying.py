@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tensoracle.runtime.declaring.options import Profile, Shape
 from tensoracle.runtime.declaring.dims import Axes, size_of, terms_of
-from tensoracle.runtime.graphs.onnx.outline import is_placeholder
+from tensoracle.runtime.declaring.options import Profile, Shape
+from tensoracle.runtime.declaring.ports import is_placeholder
 
 Shapes = Mapping[str, Shape]
 Place = tuple[str, int]

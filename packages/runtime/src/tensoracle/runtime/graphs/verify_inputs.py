@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime.declaring.options import Profile
+from tensoracle.runtime.arrays.lossless import convert
 from tensoracle.runtime.declaring.dims import format_axes
+from tensoracle.runtime.declaring.options import Profile
+from tensoracle.runtime.declaring.ports import Port
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.varying import holds
-from tensoracle.runtime.arrays.lossless import convert
-from tensoracle.runtime.graphs.onnx.outline import Port
 
 
 def _array(given: Any, port: Port, label: str) -> NDArray[Any]:

@@ -1,30 +1,19 @@
 """`keep_fp32="auto"`: an engine that fails its check is debugged, and built again under the same key."""
 
 import contextlib
-import dataclasses
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensoracle.core import CacheMissError, SampleCheckError, _native
 from tensoracle.runtime.declaring.options import EngineOptions
-from tensoracle.runtime.running.entry import describe_entry
-from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.references import Arrays, stored_references
-from tensoracle.runtime.graphs.onnx.rewrites import AUTO
+from tensoracle.runtime.running.entry import describe_entry
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
-
-
-def is_automatic(graph: Graph) -> bool:
-    return graph._graph is not None and AUTO in graph._graph.rewrites.keep_fp32
-
-
-def _keep(graph: Graph, patterns: Sequence[str]) -> None:
-    rewrites = dataclasses.replace(graph._graph.rewrites, found=tuple(patterns))
-    graph._graph = dataclasses.replace(graph._graph, rewrites=rewrites)
 
 
 def _is_on(options: Any, name: str) -> bool:
@@ -33,9 +22,10 @@ def _is_on(options: Any, name: str) -> bool:
     return bool(_native.read_flag(variable, os.environ.get(variable) or "0") if given is None else given)
 
 
-def _checked_inputs(graph: Graph, entry: _native.Entry) -> list[Arrays]:
+def _checked_inputs(graph: ModelGraph, entry: _native.Entry) -> list[Arrays]:
     """The caller's example and those of the entry's references, by the model's own names."""
-    return graph.example_inputs() + [
+    example = graph.example()
+    return ([example.inputs] if example else []) + [
         {
             name[2:] if graph.network_name(name[2:]) == name else name: array
             for name, array in reference.inputs.items()
@@ -45,15 +35,16 @@ def _checked_inputs(graph: Graph, entry: _native.Entry) -> list[Arrays]:
 
 
 def _find_cure(
-    graph: Graph, options: EngineOptions, entry: _native.Entry, failure: SampleCheckError
+    graph: ModelGraph, options: EngineOptions, entry: _native.Entry, failure: SampleCheckError
 ) -> list[str]:
+    # Few opens need the debugger, and it takes long to import.
     from tensoracle.runtime.debugging.report import fault_words
     from tensoracle.runtime.debugging.search import Search
     from tensoracle.runtime.debugging.subjects import subject_of
     from tensoracle.runtime.debugging.trial_engines import TrialEngines
 
     _log.warning("%r failed its check; looking for the nodes to keep in fp32", options["name"])
-    _keep(graph, ())
+    graph.keep_in_fp32(())
     with contextlib.ExitStack() as stack:
         subject = subject_of(graph, TrialEngines(options, stack))
         found = Search(subject, _checked_inputs(graph, entry), graph.limits).run(
@@ -66,25 +57,23 @@ def _find_cure(
             f"{failure}\nkeep_fp32='auto' found no cure. {why} `tensoracle debug` tells more.",
             kind=failure.kind,
         ) from None
-    patterns = [one for one in found.cure.keep_fp32 if one not in graph._graph.rewrites.keep_fp32]
+    patterns = [one for one in found.cure.keep_fp32 if one not in graph.rewrites.keep_fp32]
     _log.warning("%s Keeping %s in fp32 cures it.", fault_words(found.faults[0], found), patterns)
     return patterns
 
 
-def with_cure(
-    graph: Graph,
+def with_automatic_fp32(
+    graph: ModelGraph,
     options: EngineOptions,
     resolve: Callable[[EngineOptions], _native.Entry],
     use: Callable[[_native.Entry], _Result],
 ) -> _Result:
     """`use(resolve(options))`, where `use` raises SampleCheckError for a wrong engine."""
-    if not is_automatic(graph):
-        return use(resolve(options))
     # Its network is known only once the entry has told what was kept.
     unchecked: EngineOptions = options | {"check_graph": False}
     entry = resolve(unchecked)
     if _is_on(options, "check_graph") and not describe_entry(entry).built:
-        _keep(graph, describe_entry(entry).keep_fp32)
+        graph.keep_in_fp32(describe_entry(entry).keep_fp32)
         entry = resolve(options)
     try:
         return use(entry)
@@ -98,5 +87,5 @@ def with_cure(
         later = resolve(own | {"no_build": True})
         if describe_entry(later).keep_fp32 != describe_entry(entry).keep_fp32:
             return use(later)
-    _keep(graph, _find_cure(graph, options, entry, failure))
+    graph.keep_in_fp32(_find_cure(graph, options, entry, failure))
     return use(resolve(own | {"force_rebuild": True}))

@@ -1,179 +1,41 @@
-"""The ways to get an engine."""
+"""Getting the engine of a graph."""
 
-import contextlib
-import dataclasses
+import functools
 import json
 import logging
-import os
-import threading
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from typing import TypeVar, Unpack
 
 from tensoracle.core import (
-    ArgumentError,
-    BuildError,
     CudaError,
     IncompatibleEngineError,
     LoadError,
-    MissingFileError,
     NoGpuError,
     SampleCheckError,
-    TensoracleError,
-    Weights,
     _native,
 )
-from tensoracle.core.gpu import DeviceScope
-from tensoracle.core.weights import PathLike, path_list
-from tensoracle.runtime.backend.builder import Build
-from tensoracle.runtime.backend.library import active_backend
-from tensoracle.runtime.backend.loaded_engine import LoadedEngine
-from tensoracle.runtime.debugging import automatic
-from tensoracle.runtime.declaring.options import (
-    DeclaredIo,
-    EngineOptions,
-    Inputs,
-    encode_cache,
-    encode_io,
-    encode_profiles,
-    make_request,
-    parse_profiles,
-    plain_option,
-    to_json,
-)
-from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.running.entry import Entry, describe_entry
-from tensoracle.runtime.graphs.function import FunctionGraph, GraphFunction
-from tensoracle.runtime.resolving.live_checks import lend_source
-from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.graphs.function import GraphFunction
+from tensoracle.runtime.graphs.kinds import graph_of
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
-from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.opening.automatic_fp32 import with_automatic_fp32
+from tensoracle.runtime.opening.refitting import allow_refits
+from tensoracle.runtime.resolving import entries, loading
 from tensoracle.runtime.resolving.remote import RemoteTier, remote_tier
-from tensoracle.runtime.opening.tuning import tune
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.entry import Entry, describe_entry
 
 _log = logging.getLogger("tensoracle")
-_started_devices: set[int] = set()
-_MAX_ANSWERS = 32
 _Result = TypeVar("_Result")
 
 
-def _start_cuda(device: int | None) -> int:
-    """Initialises CUDA on another thread, while this one finds the entry and verifies its file."""
-    chosen: int = _native.gpu_current() if device is None else int(plain_option("device", device))
+def _tune(graph: ModelGraph, options: EngineOptions) -> None:
+    # A hit does not need the profiler that it imports.
+    from tensoracle.runtime.opening.tuning import tune
 
-    def initialize() -> None:
-        # A failure shows again when the device is needed.
-        with contextlib.suppress(TensoracleError), DeviceScope(chosen):
-            pass
-
-    if chosen not in _started_devices:
-        _started_devices.add(chosen)
-        threading.Thread(target=initialize, name="tensoracle-cuda-start").start()
-    return chosen
-
-
-def _opened(graph: GraphFunction | TorchGraph, options: EngineOptions) -> Graph:
-    if isinstance(graph, TorchGraph):
-        # It imports torch.
-        from tensoracle.runtime.graphs.torch.opening import OpenedModule
-
-        return OpenedModule(graph, options)
-    return OpenedOnnx(graph, options) if isinstance(graph, OnnxGraph) else FunctionGraph(graph, options)
-
-
-def _resolve(
-    graph: Graph,
-    options: EngineOptions,
-    remote: RemoteTier | None,
-    *,
-    will_load: bool,
-    kept: list[Build] | None = None,
-) -> _native.Entry:
-    """A graph that differs from the entry under its key goes on to the next key of a series. So both entries stay.
-
-    `kept` gains each Build, which the caller then releases.
-    """
-    options, facts = graph.declared(options), graph.identify()
-    model, why = facts, None
-    for count in range(1, _MAX_ANSWERS + 1):
-        native = _resolve_key(graph, options, model, remote, will_load=will_load, kept=kept, miss_reason=why)
-        why = None if describe_entry(native).built else graph.difference_from(native)
-        if why is None:
-            graph.entry = native
-            return native
-        model = {**facts, "answer_to_the_example": f"changed ({count})"}
-    raise BuildError(
-        f"the cache has {_MAX_ANSWERS} entries for {options['name']!r} that differ only in what the module does, "
-        f"and again {why}. Something outside the module changes it: make that an argument, or remove those entries.",
-        kind="unsteady",
-    )
-
-
-def _resolve_key(
-    graph: Graph,
-    options: EngineOptions,
-    model: Mapping[str, object],
-    remote: RemoteTier | None,
-    *,
-    will_load: bool,
-    kept: list[Build] | None,
-    miss_reason: str | None,
-) -> _native.Entry:
-    backend = active_backend()
-    request = make_request(
-        graph, options, backend.describe(), will_load=will_load, model=model, miss_reason=miss_reason
-    )
-    build = Build(backend, graph, request, keeps=kept is not None)
-
-    def run_builder(weights: _native.Weights, define_only: bool) -> None:
-        register_plugins(options.get("plugins") or ())
-        if graph.tune is True and not define_only:
-            tune(graph, options, open_graph)
-        device = options.get("device")
-        needs_gpu = not backend.is_rtx or (options.get("refittable") and not define_only)
-        with DeviceScope(-1 if device is None else device) if needs_gpu else contextlib.nullcontext():
-            build(Weights._adopt(weights), define_only)
-
-    try:
-        return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
-    except NoGpuError as error:
-        if not options.get("refittable"):
-            raise
-        raise NoGpuError(f"building or refitting a refittable engine needs a GPU, but {error}") from None
-    finally:
-        if kept is None:
-            build.release()
-        else:
-            kept.append(build)
-
-
-def _load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None = None) -> Engine:
-    """With the entry's `graph`, the engine is checked against its source too."""
-    start = time.perf_counter()
-    backend, entry = active_backend(), describe_entry(native)
-    try:
-        native.check_compatible(json.dumps(backend.describe()), device)
-    except NoGpuError as error:
-        saved = f" The engine is at {entry.path}." if entry.path else ""
-        raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
-    register_plugins(entry.plugins)
-    plan = LoadedEngine(backend, native, entry)
-    loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
-    timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
-    if graph is not None:
-        lend_source(loaded, native, graph.live_source(native))
-    loaded.check_samples()
-    engine = Engine(loaded, dataclasses.replace(entry, timings=timings), device)
-    if entry.identity["settings"].get("refittable"):
-        engine._plan = plan
-    try:
-        if graph is not None:
-            graph.check_example(engine, native)
-    except BaseException:
-        engine.close()
-        raise
-    return engine
+    tune(graph, options)
 
 
 def _resolve_and_use(
@@ -185,9 +47,10 @@ def _resolve_and_use(
     will_load: bool,
 ) -> _Result:
     """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead."""
+    tunes = functools.partial(_tune, graph) if isinstance(graph, ModelGraph) and graph.tune is True else None
 
     def resolve(given: EngineOptions) -> _native.Entry:
-        return _resolve(graph, given, remote, will_load=will_load)
+        return entries.resolve(graph, given, remote, will_load=will_load, before_build=tunes)
 
     def use_or_build(native: _native.Entry) -> _Result:
         try:
@@ -199,24 +62,21 @@ def _resolve_and_use(
             _log.warning("%s\nIt was refitted, so it is built instead.", error)
         return use(resolve(options | {"force_rebuild": True}))
 
-    return automatic.with_cure(graph, options, resolve, use_or_build)
+    if isinstance(graph, ModelGraph) and graph.finds_fp32_nodes:
+        return with_automatic_fp32(graph, options, resolve, use_or_build)
+    return use_or_build(resolve(options))
 
 
-def open_graph(graph: Graph, options: EngineOptions) -> Engine:
-    device = _start_cuda(options.get("device"))
-    remote = remote_tier(options)
-    engine = _resolve_and_use(
-        graph,
-        options | {"device": device},
-        remote,
-        lambda native: _load(native, device, options.get("io"), graph),
-        will_load=True,
-    )
-    if engine._plan is not None:
-        engine._options = options
+def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.Entry]:
+    device, remote = loading.start_cuda(options.get("device")), remote_tier(options)
+
+    def load(native: _native.Entry) -> tuple[Engine, _native.Entry]:
+        return allow_refits(loading.load(native, device, options.get("io"), graph), options), native
+
+    engine, native = _resolve_and_use(graph, options | {"device": device}, remote, load, will_load=True)
     if remote is not None and remote.will_push(engine.entry):
         remote.push(engine.entry)
-    return engine
+    return engine, native
 
 
 def open_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Engine:
@@ -228,7 +88,7 @@ def open_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptio
     nothing behind. An engine that cannot be saved is returned all the same, with a warning in the log.
     See EngineOptions for the keywords, and tensoracle.core for the errors.
     """
-    return open_graph(_opened(graph, options), options)
+    return open_graph(graph_of(graph, options), options)[0]
 
 
 def _check_if_possible(graph: Graph, native: _native.Entry, options: EngineOptions) -> bool:
@@ -236,7 +96,7 @@ def _check_if_possible(graph: Graph, native: _native.Entry, options: EngineOptio
     if not json.loads(native.describe())["samples"]:
         return True
     try:
-        _load(native, _start_cuda(options.get("device")), None, graph).close()
+        loading.load(native, loading.start_cuda(options.get("device")), None, graph).close()
     except (NoGpuError, IncompatibleEngineError):
         # Each machine that pulls the entry runs them before it uses it.
         _log.info(
@@ -257,93 +117,16 @@ def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOpti
     push of an engine that has samples, it is loaded after all where there is a GPU for it, and may raise
     SampleCheckError.
     """
-    remote, opened = remote_tier(options), _opened(graph, options)
+    remote, opened = remote_tier(options), graph_of(graph, options)
 
     def check_and_push(native: _native.Entry) -> Entry:
         entry = describe_entry(native)
         pushes = remote is not None and remote.will_push(entry)
-        wants_check = pushes or options.get("verify") not in (None, False) or automatic.is_automatic(opened)
+        wants_check = pushes or options.get("verify") not in (None, False)
+        wants_check |= isinstance(opened, ModelGraph) and opened.finds_fp32_nodes
         wants_check |= entry.built and entry.refitted_from is not None
         if wants_check and _check_if_possible(opened, native, options) and pushes and remote is not None:
             remote.push(entry)
         return entry
 
     return _resolve_and_use(opened, options, remote, check_and_push, will_load=False)
-
-
-def _refuse_other_than_engine(path: str) -> None:
-    if path.endswith(".onnx"):
-        raise ArgumentError(
-            f"{path!r} is a model, not an engine; call open_engine(from_onnx({path!r}), name=...)"
-        )
-    if os.sep not in path and not path.endswith((".engine", ".plan")) and not os.path.isfile(path):
-        raise MissingFileError(
-            f"there is no engine file {path!r}; for the cached engine of that name, call load_engine(name={path!r})"
-        )
-
-
-def load_engine(
-    path: PathLike | None = None,
-    *,
-    name: str | None = None,
-    key: str | None = None,
-    latest: bool = False,
-    io: DeclaredIo | None = None,
-    plugins: PathLike | Iterable[PathLike] = (),
-    device: int | None = None,
-    cache_dir: PathLike | None = None,
-    cache_layers: PathLike | Iterable[PathLike] | None = None,
-) -> Engine:
-    """Loads one engine file, with no graph, weights or builder: by `path`, or from the cache by `name` or `key`.
-
-    The start of a key is enough. A name or key must single out one entry that this GPU and backend can load; with
-    `latest`, the last of them to be built is taken.
-    `plugins` are registered first, for libraries that are neither in the cache nor where they were at build time.
-
-    Raises CorruptEngineError, IncompatibleEngineError, CacheMissError, or SignatureError if `io` does not match.
-    """
-    if (path is None) == (name is None and key is None):
-        raise ArgumentError("give either a path, or a name or key")
-    if path is not None:
-        _refuse_other_than_engine(path_list([path], "path")[0])
-    chosen = _start_cuda(device)
-    query = encode_cache(cache_dir, cache_layers) | {"name": name, "key": key, "device": chosen}
-    query["latest"] = bool(latest)
-    query |= (
-        {"backend": active_backend().describe()} if path is None else {"path": path_list([path], "path")[0]}
-    )
-    native = _native.open_entry(to_json(query))
-    register_plugins(plugins)
-    return _load(native, chosen, io)
-
-
-def load_plan(
-    path: PathLike,
-    *,
-    io: DeclaredIo | None = None,
-    plugins: PathLike | Iterable[PathLike] = (),
-    value_ranges: Inputs | Sequence[Inputs] | None = None,
-    allow_host_code: bool = False,
-    device: int | None = None,
-    cache_dir: PathLike | None = None,
-    cache_layers: PathLike | Iterable[PathLike] | None = None,
-) -> Engine:
-    """Loads a bare TensorRT plan, such as trtexec and Polygraphy save. It has no checksum: damage can go unnoticed.
-
-    Compiled kernels are kept in the cache, under the plan's digest. `value_ranges` gives the Range of each shape
-    tensor's values, where TensorRT does not report it. `allow_host_code` lets a version-compatible plan run the code
-    that it carries.
-
-    Raises CorruptEngineError for a file that is no plan, LoadError, or SignatureError if `io` does not match.
-    """
-    file = path_list([path], "path")[0]
-    chosen = _start_cuda(device)
-    query = encode_cache(cache_dir, cache_layers) | {
-        "plan": file,
-        "backend": active_backend().describe(),
-        "value_ranges": encode_profiles(parse_profiles(value_ranges)),
-        "allow_host_code": bool(allow_host_code),
-    }
-    native = _native.open_entry(to_json(query))
-    register_plugins(plugins)
-    return _load(native, chosen, io)

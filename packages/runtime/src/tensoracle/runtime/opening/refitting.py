@@ -1,21 +1,23 @@
 """New weights for an engine that is running."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from tensoracle.core import RefitError, StateError, _native
-from tensoracle.runtime import opening
 from tensoracle.runtime.backend.builder import Build
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.refit import refit
-from tensoracle.runtime.debugging import automatic
+from tensoracle.runtime.backend.refit_plan import Layers
+from tensoracle.runtime.graphs.kinds import graph_of
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.references import LiveSource
+from tensoracle.runtime.resolving import entries, loading
+from tensoracle.runtime.resolving.live_checks import lend_source
+from tensoracle.runtime.resolving.remote import remote_tier
 from tensoracle.runtime.running.engine import Engine
 from tensoracle.runtime.running.entry import describe_entry
-from tensoracle.runtime.resolving.live_checks import lend_source
-from tensoracle.runtime.graphs.references import LiveSource
-from tensoracle.runtime.backend.refit_plan import Layers
-from tensoracle.runtime.resolving.remote import remote_tier
 
 # These were for the earlier weights.
 _NOT_INHERITED = ("samples", "force_rebuild")
@@ -57,33 +59,32 @@ def _apply(engine: Engine, native: _native.Entry, layers: Layers, source: LiveSo
         raise failures.pop()
 
 
-def refit_engine(engine: Engine, graph: Any, given: Mapping[str, Any]) -> None:
-    """See Engine.refit."""
-    if engine._loaded is None:
-        raise StateError("this engine is closed", kind="closed")
-    if engine._plan is None or active_backend().name == "tensorrt_lean":
-        raise RefitError(
-            f"{engine!r} cannot be refitted: that needs refittable=True, and a backend that can build",
-            kind="not_refittable",
-        )
-    inherited = {name: value for name, value in engine._options.items() if name not in _NOT_INHERITED}
+def allow_refits(engine: Engine, options: Mapping[str, Any]) -> Engine:
+    """Makes `Engine.refit` work if the plan allows it. `options` are those that the engine was opened with."""
+    if engine._plan is not None and active_backend().name != "tensorrt_lean":
+        engine._refit = functools.partial(_refit_engine, options)
+    return engine
+
+
+def _refit_engine(earlier: Mapping[str, Any], engine: Engine, graph: Any, given: Mapping[str, Any]) -> None:
+    inherited = {name: value for name, value in earlier.items() if name not in _NOT_INHERITED}
     chosen: Any = {"name": engine.entry.name, **inherited, **given}
     # On a hit too the values must come from the network, and be the ones that the entry has.
     options: Any = chosen | {"refittable": True, "check_graph": True, "device": engine.device}
     remote, builds = remote_tier(options), list[Build]()
-    opened = opening._opened(graph, options)
-    if automatic.is_automatic(opened):
-        automatic._keep(opened, engine.entry.keep_fp32)
+    opened = graph_of(graph, options)
+    if isinstance(opened, ModelGraph) and opened.finds_fp32_nodes:
+        opened.keep_in_fp32(engine.entry.keep_fp32)
     try:
-        native = opening._resolve(opened, options, remote, will_load=True, kept=builds)
+        native = entries.resolve(opened, options, remote, will_load=True, kept=builds)
         if json.loads(native.describe())["samples"]:
-            opening._load(native, engine.device, options.get("io"), opened).close()
+            loading.load(native, engine.device, options.get("io"), opened).close()
         if remote is not None and remote.will_push(entry := describe_entry(native)):
             remote.push(entry)
         layers = builds[-1].layers
         assert layers is not None
         _apply(engine, native, layers, opened.live_source(native))
-        engine._options = chosen
+        allow_refits(engine, chosen)
     finally:
         for build in builds:
             build.release()

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,13 @@ from tensoracle.core import (
 )
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.protocol import Example, Graph
+from tensoracle.runtime.graphs.references import Arrays, References, add_references, resized
+from tensoracle.runtime.profiling.measuring import time_call
+from tensoracle.runtime.resolving.loading import open_apart
 from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten
-from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.graphs.references import Arrays, References, resized
 
 _log = logging.getLogger("tensoracle")
 # A form must beat the default by more than two runs of one engine differ.
@@ -40,24 +44,22 @@ _APART: EngineOptions = {  # type: ignore[typeddict-item]
 }
 
 
+@dataclass
 class _Candidate(Graph):
-    graph_version = "candidate"
-
-    def __init__(
-        self, tuned: Graph, rewritten: Rewritten, form: str, references: References, options: EngineOptions
-    ) -> None:
-        super().__init__(options)
-        self._tuned, self._rewritten, self._own_form, self._references = tuned, rewritten, form, references
+    tuned: ModelGraph
+    form: str
+    references: References
+    graph_version: str | None = "candidate"
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        self._rewritten.add_to(network, self._own_form)
+        self.tuned.rewritten().add_to(network, self.form)
         return {}
 
-    def check_example(self, engine: Engine, entry: _native.Entry) -> None:
-        self._tuned.check_example(engine, entry)
+    def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
+        add_references(request, self.references, self.tuned.limits, types)
 
-    def references(self) -> References:
-        return self._references
+    def example(self) -> Example | None:
+        return self.tuned.example()
 
 
 def _timed_inputs(engine: Engine, example: Arrays) -> list[Arrays]:
@@ -80,8 +82,6 @@ def _timed_inputs(engine: Engine, example: Arrays) -> list[Arrays]:
 
 
 def _microseconds(engine: Engine, example: Arrays) -> float:
-    from tensoracle.runtime.profiling.measuring import time_call
-
     times = []
     with engine.create_execution(specialization="eager") as execution:
         for inputs in _timed_inputs(engine, example):
@@ -98,8 +98,8 @@ def fastest(times: Mapping[str, float | None]) -> str:
     )
 
 
-def tune(graph: Graph, options: EngineOptions, open_graph: Callable[[Graph, EngineOptions], Engine]) -> None:
-    """Sets the graph's `tuning`. `options` are as it declared them. Raises NoGpuError."""
+def tune(graph: ModelGraph, options: EngineOptions) -> None:
+    """Tells the graph which form to build. `options` are as it declared them. Raises NoGpuError."""
     try:
         gpu = describe_gpu(options.get("device"))["kind"]["name"]
     except NoGpuError as error:
@@ -115,10 +115,10 @@ def tune(graph: Graph, options: EngineOptions, open_graph: Callable[[Graph, Engi
         with scratch_folder() as folder:
             own: EngineOptions = options | _APART | {"cache_dir": folder}
             try:
-                with open_graph(_Candidate(graph, rewritten, form, references, own), own) as engine:
+                with open_apart(_Candidate(graph, form, references), own) as engine:
                     times[form] = round(_microseconds(engine, references.samples[0].inputs), 1)
                 _log.info("%r takes %s us in the form %r", options["name"], times[form], form)
             except (BuildError, LoadError, ExecutionError, SampleCheckError) as error:
                 _log.info("%r fails in the form %r: %s", options["name"], form, error)
                 times[form] = None
-    graph.tuning = {"form": fastest(times), "gpu": gpu, "microseconds": times}
+    graph.take_tuning({"form": fastest(times), "gpu": gpu, "microseconds": times})

@@ -5,20 +5,35 @@ import numbers
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.core.gpu import DeviceScope
-from tensoracle.runtime.backend.layer_timer import UNSTALLED_RUNS, LayerTimer
 from tensoracle.runtime.arrays.on_device import to_device, to_host
-from tensoracle.runtime.running.execution import Execution
+from tensoracle.runtime.backend.layer_timer import UNSTALLED_RUNS, LayerTimer
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.records import layers_of
 
 # Enough for `run` to capture its CUDA graph.
 _SETTLING_CALLS = 8
+
+
+class Execution(Protocol):
+    """What is timed. `Execution.profile` calls this file, so this file does not import that class."""
+
+    _device: int
+    _inputs: Mapping[str, Any]
+
+    @property
+    def statistics(self) -> Any: ...
+
+    def run(self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> dict[str, Any]: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
 
 
 def time_call(

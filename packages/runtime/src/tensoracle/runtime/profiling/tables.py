@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from tensoracle.core.text_table import abridged, table
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.pairing import pair_layers
-from tensoracle.core.text_table import abridged, table
 
 TOP = 15
 

@@ -1,1 +1,1 @@
-"""What makes an engine stand in for a PyTorch module. These files import torch."""
+"""What makes an engine stand in for a PyTorch module. Only `compiled_module` can be imported without torch."""

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from tensoracle.core import ArgumentError, StaleGraphError, StateError
-from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.running.execution import Pad
 from tensoracle.runtime.graphs.torch.axes import NamedAxes
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
 from tensoracle.runtime.opening.engines import open_graph
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.execution import Pad
 
 
 class _Build:
@@ -23,21 +23,22 @@ class _Build:
         from tensoracle.runtime.pytorch import arguments, gradients
         from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
 
-        opened = OpenedModule(graph, options, stands_in=True)
-        opened.pads_calls = pad is not None
-        self.engine = open_graph(opened, options)
+        opened = OpenedModule(graph, options, stands_in=True, pads_calls=pad is not None)
+        self.engine, entry = open_graph(opened, options)
         try:
             if pad is not None:
                 self.engine._pad_calls(pad)
-            self.watch = opened.watch(opened.entry)
+            self.watch = opened.watch(entry)
         except BaseException:
             self.engine.close()
             raise
         self.spares = SpareOutputs(self.engine)
-        self._call, self._layout, self._label = graph._call, opened.layout, type(graph.module).__name__
+        self._call, self._layout, self._label = opened.call, opened.layout, opened.label
         self._rebuild, self._arguments, self._forbid_backward = rebuild, arguments, gradients.forbid_backward
         # The engine has float32 for these.
-        self._double_inputs = [name for name, array in graph._example.items() if array.dtype == "float64"]
+        self._double_inputs = [
+            name for name, array in opened.example().inputs.items() if array.dtype == "float64"
+        ]
         self._double_outputs = [name for name, dtype in opened.output_dtypes.items() if dtype == "float64"]
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], frozen: bool) -> Any:

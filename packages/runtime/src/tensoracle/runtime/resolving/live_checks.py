@@ -4,8 +4,11 @@ import json
 import logging
 from typing import Any
 
+import numpy as np
+
 from tensoracle.core import SampleCheckError, _native, describe_gpu
-from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.arrays.on_device import to_host
+from tensoracle.runtime.graphs.protocol import Example
 from tensoracle.runtime.graphs.references import (
     Arrays,
     HostTensor,
@@ -14,6 +17,7 @@ from tensoracle.runtime.graphs.references import (
     host_tensors,
     usual_magnitude,
 )
+from tensoracle.runtime.running.engine import Engine
 
 _log = logging.getLogger("tensoracle")
 # Those of the stored samples come first.
@@ -44,9 +48,20 @@ def lend_source(loaded: _native.Engine, entry: _native.Entry, source: LiveSource
     loaded.set_source(entry, None if source is None else answer)
 
 
-def judge_example(engine: Engine, entry: _native.Entry, found: Arrays, expected: Arrays) -> None:
+def _run_example(engine: Engine, example: Example) -> Arrays:
+    inputs = {
+        name: example.place(np.asarray(example.inputs[name], spec.dtype, order="C"), engine.device)
+        for name, spec in engine.inputs.items()
+    }
+    if example.runs_as_first_call:
+        return {name: to_host(output) for name, output in engine(inputs).items()}
+    with engine.create_execution() as execution:
+        return {name: to_host(output) for name, output in execution.run(inputs).items()}
+
+
+def check_example(engine: Engine, entry: _native.Entry, example: Example) -> None:
     """Keeps the verdict beside the entry, and none of the values. Raises SampleCheckError."""
-    rule = _stored_rule(entry)
+    expected, found, rule = example.answer(), _run_example(engine, example), _stored_rule(entry)
     for name, output in rule["outputs"].items():
         if expected[name].size >= _LEAST_FOR_MAGNITUDE:
             output["scale"] = usual_magnitude([expected[name]])

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.runtime import lossless
+from tensoracle.runtime.arrays import lossless
 
 Allocator = Callable[[tuple[int, ...]], Any]
 

@@ -3,17 +3,15 @@
 import json
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
-from tensoracle.core import ArgumentError, StateError, _native
+from tensoracle.core import ArgumentError, RefitError, StateError, _native
 from tensoracle.core.dtypes import numpy_dtype
+from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaring.options import Range, Shape, TensorSpec
 from tensoracle.runtime.running.entry import Entry
 from tensoracle.runtime.running.execution import Execution, Pad, Specialization, encode_pad
-
-if TYPE_CHECKING:
-    from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 
 _RUN_KEYWORDS = ("out", "stream", "cast")
 
@@ -31,9 +29,9 @@ class Engine:
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
         self._pad: Pad | None = None  # for the executions that it keeps
-        # For a refittable engine: its backend's side, and the options that it was opened with.
+        # For a refittable engine: its backend's side, and what carries out `refit`.
         self._plan: LoadedEngine | None = None
-        self._options: Mapping[str, Any] = {}
+        self._refit: Callable[[Engine, Any, Mapping[str, Any]], None] | None = None
         self.entry = entry
         self.device = device
 
@@ -155,10 +153,13 @@ class Engine:
         Raises RefitError if the new weights need an engine of their own, and what `open_engine` does. The engine
         then keeps its weights.
         """
-        # That module makes engines.
-        from tensoracle.runtime.opening.refitting import refit_engine
-
-        refit_engine(self, graph, options)
+        self._open()
+        if self._refit is None:
+            raise RefitError(
+                f"{self!r} cannot be refitted: that needs refittable=True, and a backend that can build",
+                kind="not_refittable",
+            )
+        self._refit(self, graph, options)
 
     def _open(self) -> _native.Engine:
         loaded = self._loaded

@@ -14,8 +14,8 @@ from tensoracle.core import ArgumentError, _native
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.core.progress import can_draw
 from tensoracle.core.terminal import show_status
-from tensoracle.runtime import call_hooks
 from tensoracle.runtime.declaring.options import as_shape
+from tensoracle.runtime.running import call_hooks
 
 if TYPE_CHECKING:
     from tensoracle.runtime.profiling.layers import LayerProfile

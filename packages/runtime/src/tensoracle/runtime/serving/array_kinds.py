@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime import call_hooks
+from tensoracle.runtime.running import call_hooks
 
 Restore = Callable[[NDArray[Any]], Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensoracle.core import ArgumentError, SignatureError
-from tensoracle.runtime import lossless
+from tensoracle.runtime.arrays import lossless
 from tensoracle.runtime.declaring.options import Profile, Range, Shape, TensorSpec
 from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
 

@@ -16,9 +16,9 @@ from tensoracle.runtime import (
     load_engine,
     open_engine,
 )
-from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.backend.plugin_registry import holds_plugins
 from tensoracle.runtime.commands.self_test.cases import Case, all_cases
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.running.engine import Engine
 
 # Of the largest answer. fp16 and TF32 stay under a fifth of it, and a wrong kernel is off by the answer's size.

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tensoracle.runtime.backend.library import Backend
-from tensoracle.runtime.graphs.onnx.outline import Node, Outline, Port
+from tensoracle.runtime.declaring.ports import Port
+from tensoracle.runtime.graphs.onnx.outline import Node, Outline
 
 # Its parser claims these, and then it or the builder fails an assertion.
 _NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}

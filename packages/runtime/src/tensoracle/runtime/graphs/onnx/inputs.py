@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.declaring.options import Shape
+from tensoracle.runtime.declaring.ports import Port
 from tensoracle.runtime.graphs.made_up import Values
-from tensoracle.runtime.graphs.onnx.outline import Port
 
 # What each further attempt tries, for a model that refuses the first: the bounds of its floats and of its integers.
 _FURTHER_BOUNDS = (((0.1, 0.9), (0, 1)), ((0.1, 0.9), (1, 1)), ((1, 2), (0, 0)), ((1, 2), (2, 16)))

@@ -7,21 +7,25 @@ import os
 import reprlib
 import resource
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.core.paths import PathLike, path_list
 from tensoracle.core.scratch import ScratchFolder
-from tensoracle.runtime.graphs.onnx.gaps import warn_of_shapeless
-from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
-from tensoracle.runtime.declaring.options import EngineOptions, Profile
 from tensoracle.runtime.declaring.dims import resolve_profiles
+from tensoracle.runtime.declaring.options import EngineOptions, Profile
+from tensoracle.runtime.declaring.ports import is_placeholder
+from tensoracle.runtime.graphs.onnx.files import OnnxError, model_files, read_model
 from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Rewritten, identify_form
+from tensoracle.runtime.graphs.onnx.gaps import warn_of_shapeless
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.onnx.outline import Outline, outline_of
+from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites, converter
 from tensoracle.runtime.graphs.onnx.source import OnnxSource, file_stamps
 from tensoracle.runtime.graphs.onnx.verification import Session, Verification
-from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import (
     DEFAULT_LIMITS,
     JITTER_SHARE,
@@ -29,9 +33,6 @@ from tensoracle.runtime.graphs.references import (
     References,
     identify_check,
 )
-from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites, converter
-from tensoracle.runtime.graphs.onnx.files import OnnxError, model_files, read_model
-from tensoracle.runtime.graphs.onnx.outline import Outline, is_placeholder, outline_of
 
 _log = logging.getLogger("tensoracle")
 _SPARE_DESCRIPTORS = 512
@@ -104,11 +105,9 @@ class OnnxGraph:
         return Rewritten(model, self.rewrites.accumulate, source, is_repaired)
 
 
-class OpenedOnnx(Graph):
-    _graph: OnnxGraph
-
+class OpenedOnnx(ModelGraph):
     def __init__(self, graph: OnnxGraph, options: EngineOptions) -> None:
-        super().__init__(options)
+        super().__init__(graph.rewrites, options)
         self._graph, self.graph_version, self.graph_files = graph, graph.graph_version, graph.graph_files
         self._stamps = file_stamps(graph.graph_files)
         self._outline = outline = read_model(graph.path, outline_of)
@@ -121,12 +120,12 @@ class OpenedOnnx(Graph):
         declared = [
             {own_names.get(name, name): bounds for name, bounds in own.items()} for own in self.profiles
         ]
-        self._own_profiles = resolve_profiles(
+        self.own_profiles = resolve_profiles(
             {port.name: port.axes for port in outline.inputs}, declared, self.dims
         )
         self.profiles = [
             {self.network_name(name): bounds for name, bounds in profile.items()}
-            for profile in self._own_profiles
+            for profile in self.own_profiles
         ]
         verify = options.get("verify")
         if verify is False and (AUTO in graph.rewrites.keep_fp32 or self.tune is True):
@@ -137,7 +136,7 @@ class OpenedOnnx(Graph):
                 "tolerance is the limit of the check, which verify=False turns off; give one of them"
             )
         self.verification = (
-            None if verify is False else Verification(verify, outline, self._own_profiles, network_names)
+            None if verify is False else Verification(verify, outline, self.own_profiles, network_names)
         )
         self._asks_for_check = bool(
             (verify is not None and verify is not False)
@@ -157,10 +156,10 @@ class OpenedOnnx(Graph):
         return f"__{input_name}" if passed_through else input_name
 
     def identify(self) -> Mapping[str, object]:
-        facts = self._graph.rewrites.identify(has_own_version=self._has_own_version)
-        if self._graph.rewrites.declared() or self.tune:
+        facts = self.rewrites.identify(has_own_version=self._has_own_version)
+        if self.rewrites.declared() or self.tune:
             facts |= identify_form(self.tune)
-        if _ties_placeholders(self._outline, self._own_profiles):
+        if _ties_placeholders(self._outline, self.own_profiles):
             facts["unnamed_axes"] = "independent"
         if self.verification and not self._check_is_outside_key():
             facts |= {"verify": self.verification.identify()} | identify_check(
@@ -184,15 +183,19 @@ class OpenedOnnx(Graph):
         verify = json.loads(entry.describe())["build"].get("notes", {}).get("verify")
         return None if verify in (None, bool(self.verification)) else f"it was built with verify={verify}"
 
+    def graph(self) -> OnnxGraph:
+        """With the nodes that have since been found to need fp32."""
+        return replace(self._graph, rewrites=self.rewrites)
+
     def _rewrite(self) -> Rewritten:
-        rewritten = self._graph._rewrite()
+        rewritten = self.graph()._rewrite()
         self._precision = rewritten.precision()
         return rewritten
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         if self.tune:
-            return self._define_rewritten(network)
-        self._graph._add_to(network, self._rewrite())
+            return super().define(network, weights)
+        self.graph()._add_to(network, self._rewrite())
         return {}
 
     @contextlib.contextmanager
@@ -201,7 +204,7 @@ class OpenedOnnx(Graph):
         convert = converter("checking an ONNX model's engine", "onnx")
         converter("checking an ONNX model's engine", "onnx", "onnxruntime")
         model = convert.load_model(self._graph.path)
-        if self._graph.rewrites.outputs:
+        if self.rewrites.outputs:
             convert.cut_at(model, self._outputs)
         with convert.reference_session(model, jitter) as session:
             yield session

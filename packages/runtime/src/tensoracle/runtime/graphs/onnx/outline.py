@@ -4,6 +4,7 @@ import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tensoracle.runtime.declaring.ports import Port
 from tensoracle.runtime.graphs.onnx.encoding import BYTES, VARINT, EncodingError, fields, varint
 
 Span = tuple[int, int]
@@ -35,24 +36,6 @@ _TYPES = (
     *("float8_e5m2", "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu"),
 )
 _MAX_DEPTH = 100
-# Exporters write these for "any size". They do not say that two axes are equal.
-_PLACEHOLDERS = {"", "?", "none", "null", "unk", "unknown", "dynamic", "-1"}
-
-
-def is_placeholder(name: str) -> bool:
-    return name.strip().lower() in _PLACEHOLDERS
-
-
-@dataclass(frozen=True)
-class Port:
-    """An input or an output."""
-
-    name: str
-    dtype: str
-    axes: tuple[int | str, ...]
-    """A size, or for an axis that varies its name, which may be empty."""
-    has_shape: bool = True
-    """False if the model does not say how many axes it has."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,20 @@
-"""TensorRT's ONNX parser."""
+"""Gives a model to TensorRT's parser, and explains what the parser refuses."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensoracle.core import BackendError, BuildError
+from tensoracle.core import BuildError
 from tensoracle.runtime.backend.library import Backend, active_backend
 from tensoracle.runtime.backend.log import ERRORS, UINT8_AS_INT8, Errors
-from tensoracle.runtime.graphs.onnx.gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
-from tensoracle.runtime.backend.retaining_network import RetainingNetwork
-from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
-from tensoracle.runtime.graphs.onnx.placeholders import without_placeholders
+from tensoracle.runtime.backend.onnx_parser import allow_unfused_attention, create_parser
+from tensoracle.runtime.backend.shape_probe import empty_network
 from tensoracle.runtime.graphs.onnx.files import map_model, read_model
+from tensoracle.runtime.graphs.onnx.gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
 from tensoracle.runtime.graphs.onnx.outline import Node, needed_nodes, nodes_of, outline_of
+from tensoracle.runtime.graphs.onnx.placeholders import without_placeholders
 
 _MAX_REPORTED = 10
 # The parser's C++ condition, with or without words for the user behind it.
@@ -23,7 +23,6 @@ _ASSERTION = re.compile(
         | (?: Assertion\ failed:\ .*?:\ (?=[A-Z]) | false:\  | .*\ &&\ "(?=.*"$) ) (?P<words> .*? ) "? $ )""",
     re.VERBOSE,
 )
-_FUSED_HEAD_WIDTHS = range(16, 257, 8)
 # The parser's advice for asymmetric quantisation names a flag that only serves the DLA.
 _ASYMMETRIC = ("ASYMMETRIC_QUANTIZATION", "shiftIsAllZeros", "Non-zero zero point")
 
@@ -76,43 +75,6 @@ def _explain(
     return lines
 
 
-def create_parser(network: Any) -> Any:
-    backend = active_backend()
-    if not hasattr(backend.module, "OnnxParser"):
-        raise BackendError(
-            f"{backend.name} has no ONNX parser; install tensoracle-runtime[tensorrt] or [rtx]"
-        )
-    register_standard_plugins(backend)
-    retains = type(network) is RetainingNetwork
-    # The parser holds its network by a reference that the collector cannot see, so a cycle would never be freed.
-    parser = backend.module.OnnxParser(network._network if retains else network, backend.logger)
-    if retains:
-        network._retained.append(parser)
-    return parser
-
-
-def libraries_of_parsed_plugins(network: RetainingNetwork) -> list[str]:
-    """What a version-compatible plan must carry, for the operators that the parser made plugins of."""
-    trt = active_backend().module
-    parsers = (one for one in network._retained if isinstance(one, trt.OnnxParser))
-    try:
-        return sorted({path for parser in parsers for path in parser.get_used_vc_plugin_libraries()})
-    except RuntimeError as error:
-        raise BuildError(f"TensorRT could not find the plugins that this model needs: {error}") from None
-
-
-def _allow_unfused_attention(network: Any, layers: range, *, everywhere: bool) -> None:
-    """The parser demands a fused kernel for each Attention, and there is none for fp32 or an unusual width."""
-    trt = active_backend().module
-    for layer in map(network.get_layer, layers):
-        if layer.type == trt.LayerType.ATTENTION_INPUT:
-            query = layer.get_input(0)
-            if everywhere or query.dtype == trt.float32 or query.shape[-1] not in _FUSED_HEAD_WIDTHS:
-                # The bindings hand out every layer as the base class.
-                layer.__class__ = trt.IAttentionInputLayer
-                layer.attention.decomposable = True
-
-
 def _lacking(backend: Backend, parser: Any, path: Path, *, parsed: bool) -> dict[str, list[Node]]:
     # TensorRT's own plugins stand in for operators, so there only the parser can tell.
     if parsed and not backend.is_rtx:
@@ -128,6 +90,12 @@ def _lacking(backend: Backend, parser: Any, path: Path, *, parsed: bool) -> dict
     return lacking_nodes(backend, lambda _: True, needed_nodes(nodes, read_model(path, outline_of)))
 
 
+def lacking_operators(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+    """By operator, the nodes that the active backend has no layer for."""
+    _builder, network = empty_network()
+    return lacking_nodes(active_backend(), create_parser(network).supports_operator, nodes)
+
+
 def parse_model(network: Any, path: Path, source: Source) -> Any:
     """Adds the model to `network`. The parser that it returns owns the weights. Raises BuildError."""
     backend = active_backend()
@@ -136,7 +104,7 @@ def parse_model(network: Any, path: Path, source: Source) -> Any:
         parsed = parser.parse(without_placeholders(model), str(path))
     if parsed:
         # A model that built as it is must keep its network, which check_graph compares with its entry's.
-        _allow_unfused_attention(network, range(first, network.num_layers), everywhere=path != source.path)
+        allow_unfused_attention(network, range(first, network.num_layers), everywhere=path != source.path)
     lacking = _lacking(backend, parser, path, parsed=parsed)
     if parsed and not lacking and not any(UINT8_AS_INT8 in message for message in errors.messages):
         return parser

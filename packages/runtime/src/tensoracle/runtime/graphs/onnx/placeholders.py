@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Iterator
 
-from tensoracle.runtime.graphs.onnx.outline import is_placeholder
+from tensoracle.runtime.declaring.ports import is_placeholder
 from tensoracle.runtime.graphs.onnx.encoding import BYTES, fields
 
 _GRAPH, _INPUT, _DIM_VALUE, _DIM_PARAM = 7, 11, 1, 2

@@ -9,9 +9,11 @@ import numpy as np
 
 from tensoracle.core import BuildError
 from tensoracle.runtime.declaring.options import Profile
+from tensoracle.runtime.declaring.ports import Port
 from tensoracle.runtime.graphs.checked_shapes import USUAL_SAMPLES, answer_each, plan_shapes
 from tensoracle.runtime.graphs.made_up import MadeUp, Values, make_up
 from tensoracle.runtime.graphs.onnx.inputs import ATTEMPTS, MadeUpPort, Role, choose, values_of
+from tensoracle.runtime.graphs.onnx.outline import Outline
 from tensoracle.runtime.graphs.references import (
     Arrays,
     Reference,
@@ -24,7 +26,6 @@ from tensoracle.runtime.graphs.references import (
 from tensoracle.runtime.graphs.rows import examine_rows
 from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, at_bound, holds
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
-from tensoracle.runtime.graphs.onnx.outline import Outline, Port
 
 
 class Session(Protocol):

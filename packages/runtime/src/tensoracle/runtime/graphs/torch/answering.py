@@ -8,13 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.call import Call, flatten_result
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.structure import Named, Structure, flatten
-from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 
 
 @dataclass(frozen=True)

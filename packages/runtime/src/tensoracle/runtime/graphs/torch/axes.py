@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.declaring.options import Profile, Shape
 from tensoracle.runtime.declaring.dims import BATCH, Axes, size_of
-from tensoracle.runtime.graphs.varying import Shapes
-from tensoracle.runtime.graphs.onnx.outline import is_placeholder
+from tensoracle.runtime.declaring.options import Profile, Shape
 from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
+from tensoracle.runtime.declaring.ports import is_placeholder
+from tensoracle.runtime.graphs.varying import Shapes
 
 NamedAxes = Mapping[str, Mapping[int, str] | Sequence[str | None]]
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tensoracle.core import ArgumentError, BuildError
+from tensoracle.runtime.arrays.torch_tensors import is_dense
 from tensoracle.runtime.graphs.torch.structure import (
     Leaf,
     Named,
@@ -17,7 +18,6 @@ from tensoracle.runtime.graphs.torch.structure import (
     rebuild,
     summary,
 )
-from tensoracle.runtime.arrays.torch_tensors import is_dense
 
 _Parameter = inspect.Parameter
 

@@ -8,8 +8,8 @@ import torch
 
 from tensoracle.core import BuildError
 from tensoracle.runtime.declaring.dims import axis_name
-from tensoracle.runtime.graphs.references import Arrays, resized
 from tensoracle.runtime.graphs.onnx.rewrites import converter
+from tensoracle.runtime.graphs.references import Arrays, resized
 from tensoracle.runtime.graphs.torch.answering import Answerer, call_for_outputs, output_arrays
 from tensoracle.runtime.graphs.torch.branches import Suspect, first_baked_in, suspects_of
 from tensoracle.runtime.graphs.torch.export_lock import export_lock

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.declaring.dims import Axes
-from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
+from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.axes import NamedAxes, parse_axes
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ def from_torch(
     The module is exported only on a miss, which needs the `torch` extra. Raises ArgumentError.
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
-    from tensoracle.runtime.graphs.torch.call import Call
     from tensoracle.runtime.arrays.torch_tensors import dtype_of, is_dense, to_array
+    from tensoracle.runtime.graphs.torch.call import Call
 
     tensors: list[tuple[str, Any]] = []
     call = Call(module, args, kwargs, tensors)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from tensoracle.core import ArgumentError, _native
+from tensoracle.runtime.arrays.torch_tensors import dtype_of
 from tensoracle.runtime.graphs.code_identity import Describer, digest_text, library_version, telling_names
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.structure import Branch, Leaf, Structure
-from tensoracle.runtime.arrays.torch_tensors import dtype_of
 
 _MAX_THREADS = 8
 # Elements. For fewer, passing the GIL among threads takes longer than the copy and the digest.

@@ -1,20 +1,18 @@
 """One open of a PyTorch module: its key, its export and answers on a miss, and its checks on a hit too."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tensoracle.core import ArgumentError, BuildError, Weights, WeightsError, _native
-from tensoracle.runtime.graphs.onnx.parsing import Source
+from tensoracle.runtime.arrays.torch_tensors import to_tensor
 from tensoracle.runtime.backend.progress import show_stage
-from tensoracle.runtime.declaring.options import EngineOptions
-from tensoracle.runtime.running.engine import Engine
 from tensoracle.runtime.declaring.dims import BATCH, resolve_profiles
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.declaring.ports import Port
 from tensoracle.runtime.graphs.onnx.forms import Rewritten, identify_form
-from tensoracle.runtime.resolving.live_checks import judge_example
-from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.onnx.parsing import Source
+from tensoracle.runtime.graphs.protocol import Example
 from tensoracle.runtime.graphs.references import (
     Arrays,
     LiveSource,
@@ -34,25 +32,24 @@ from tensoracle.runtime.graphs.torch.stored_call import module_notes, repeat_sto
 from tensoracle.runtime.graphs.torch.watch import ModuleWatch
 from tensoracle.runtime.graphs.varying import VaryingSizes, clamped, with_formulas
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
-from tensoracle.runtime.graphs.onnx.outline import Port
-from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 
 if TYPE_CHECKING:
     from tensoracle.runtime.graphs.torch.exporting import ModuleExporter
 
 
-class OpenedModule(Graph):
+class OpenedModule(ModelGraph):
     # Change it if the same module could come to give another network.
     graph_version = "torch-4"
-    _graph: TorchGraph
     layout: CallLayout
     """It is set by a build or by a hit, as are the outputs' types."""
     output_dtypes: dict[str, Any]
 
-    def __init__(self, graph: TorchGraph, options: EngineOptions, *, stands_in: bool = False) -> None:
+    def __init__(
+        self, graph: TorchGraph, options: EngineOptions, *, stands_in: bool = False, pads_calls: bool = False
+    ) -> None:
         """`stands_in` says that a CompiledModule will call the engine, and change the arguments as the module does."""
-        super().__init__(options)
-        self._graph, self._label, self._stands_in = graph, type(graph.module).__name__, stands_in
+        super().__init__(graph.rewrites, options)
+        self._graph, self.label, self._stands_in = graph, type(graph.module).__name__, stands_in
         shapes = shapes_of(graph._example)
         if graph._axes is None and (
             unknown := [name for dims in self.dims for name in dims if name != BATCH]
@@ -64,7 +61,7 @@ class OpenedModule(Graph):
         self._axes = complete_axes(graph._axes, shapes, self.profiles, has_batch=any(self.dims))
         self.profiles = resolve_profiles(self._axes, self.profiles, self.dims)
         self._sizes = VaryingSizes(self._axes, self.profiles)
-        self._verify = self._parse_verify(options.get("verify"))
+        self._verify = self.parse_inputs(options.get("verify"))
         if not self._sizes.accepts(shapes):
             shapes = with_formulas(self._axes, clamped(self.profiles[0], shapes))
         self._example = {name: resized(array, shapes[name]) for name, array in graph._example.items()}
@@ -72,9 +69,10 @@ class OpenedModule(Graph):
         self._facts: dict[str, Any] = {}
         self._exporter: ModuleExporter | None = None
         self._watch: tuple[_native.Entry, ModuleWatch] | None = None
-        self.pads_calls = False
+        self._pads_calls = pads_calls
+        self.call = graph._call
 
-    def _parse_verify(self, verify: Any) -> list[Arrays]:
+    def parse_inputs(self, verify: Any) -> list[Arrays]:
         if verify is False:
             raise ArgumentError(
                 "a module's engine is always checked against it; loosen the check with tolerance="
@@ -110,7 +108,7 @@ class OpenedModule(Graph):
         if changed and not self._stands_in:
             place = write_places.get(changed[0])
             raise BuildError(
-                f"{self._label} writes to its argument {changed[0]!r}{f', at {place}' if place else ''}, and an engine "
+                f"{self.label} writes to its argument {changed[0]!r}{f', at {place}' if place else ''}, and an engine "
                 "leaves its inputs alone. Use compile_module, which writes to it as the module does; or have the "
                 "module change a clone, and return that.",
                 kind="writes",
@@ -135,25 +133,25 @@ class OpenedModule(Graph):
         return self.exporter().export(rewrites, stage)
 
     def _rewrite(self) -> Rewritten:
-        rewrites = self._graph.rewrites
-        with show_stage(self._label) as stage:
+        rewrites = self.rewrites
+        with show_stage(self.label) as stage:
             exported = self.export(rewrites.asked() | {"accumulate": None}, stage)
-        source = Source(f"the module {self._label}", None, exported.origins)
+        source = Source(f"the module {self.label}", None, exported.origins)
         rewritten = Rewritten(exported.model, rewrites.accumulate, source)
         self._precision = rewritten.precision()
         return rewritten
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        self._kept_rewritten = self._kept_rewritten or self._rewrite()
-        with show_stage(self._label) as stage:
+        self.rewritten()
+        with show_stage(self.label) as stage:
             stage("importing it into TensorRT")
-            return self._define_rewritten(network)
+            return super().define(network, weights)
 
     def references(self) -> References:
         exporter = self.exporter()
         references = exporter.sampler.references(self._precision, exporter.suspects)
         if describe_tensors(self._graph.module) != self._tensor_facts():
-            raise WeightsError(f"the weights of {self._label} changed while it was exported", kind="changed")
+            raise WeightsError(f"the weights of {self.label} changed while it was exported", kind="changed")
         return references
 
     def notes(self) -> Mapping[str, object]:
@@ -179,30 +177,15 @@ class OpenedModule(Graph):
         values = None if self._exporter is None else self._exporter.sampler.values
         return ModuleSource(self.watch(entry), self._answerer, self._example, values)
 
-    def example_inputs(self) -> list[Arrays]:
-        return [self._example]
+    def example(self) -> Example:
+        def answer() -> Arrays:
+            if self._exporter is not None:
+                return self._exporter.sampler.example_answer.outputs
+            return self._answerer.answer(self._answerer.replica(self._graph.module), self._example).outputs
 
-    def check_example(self, engine: Engine, entry: _native.Entry) -> None:
-        answerer, module = self._answerer, self._graph.module
-        if self._exporter is None:
-            expected = answerer.answer(answerer.replica(module), self._example).outputs
-        else:
-            expected = self._exporter.sampler.example_answer.outputs
-        inputs: dict[str, Any] = {
-            name: np.asarray(self._example[name], spec.dtype, order="C")
-            for name, spec in engine.inputs.items()
-        }
-        # Host arrays would leave the execution with buffers that a caller on the GPU never needs.
-        if any(device.type == "cuda" for device in self._graph._devices.values()):
-            inputs = {name: to_tensor(array, f"cuda:{engine.device}") for name, array in inputs.items()}
-        with contextlib.ExitStack() as stack:
-            # The first call needs this thread's execution anyway.
-            keeps = self._stands_in and not self.pads_calls
-            execution = (
-                engine._execution_for_thread() if keeps else stack.enter_context(engine.create_execution())
-            )
-            outputs = execution.run(inputs)
-            found = {
-                name: one if isinstance(one, np.ndarray) else to_array(one) for name, one in outputs.items()
-            }
-        judge_example(engine, entry, found, expected)
+        def place(array: Any, device: int) -> Any:
+            # Host arrays would leave the execution with buffers that a caller on the GPU never needs.
+            on_gpu = any(own.type == "cuda" for own in self._graph._devices.values())
+            return to_tensor(array, f"cuda:{device}") if on_gpu else array
+
+        return Example(self._example, answer, place, self._stands_in and not self._pads_calls)

@@ -1,0 +1,89 @@
+"""What the graphs of an ONNX file and of a module share: both are rewritten in ONNX, and checked against a source."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensoracle.core import Weights, _native
+from tensoracle.runtime.declaring.dims import parse_dims
+from tensoracle.runtime.declaring.options import (
+    EngineOptions,
+    Profile,
+    Sample,
+    check_keywords,
+    parse_profiles,
+)
+from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten, parse_tune
+from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.references import References, add_references, parse_tolerance
+
+
+class ModelGraph(Graph):
+    def __init__(self, rewrites: Rewrites, options: EngineOptions) -> None:
+        check_keywords(options)
+        self.rewrites = rewrites
+        self.profiles: list[Profile] = parse_profiles(options.get("inputs"))
+        """As they enter the key."""
+        self.dims = parse_dims(options.get("dims"))
+        self.limits = parse_tolerance(options.get("tolerance"))
+        self.tune = parse_tune(options.get("tune"))
+        self._tuning: Mapping[str, Any] = {}
+        self._kept: Rewritten | None = None
+
+    @abstractmethod
+    def _rewrite(self) -> Rewritten: ...
+
+    @abstractmethod
+    def references(self) -> References | None:
+        """The source's own answers. It is called after `rewritten`."""
+
+    def rewritten(self) -> Rewritten:
+        """The next `define` takes the same one, so that a module is exported once."""
+        self._kept = self._kept or self._rewrite()
+        return self._kept
+
+    @property
+    def finds_fp32_nodes(self) -> bool:
+        """Whether the caller gave `keep_fp32="auto"`."""
+        return AUTO in self.rewrites.keep_fp32
+
+    def keep_in_fp32(self, patterns: Sequence[str]) -> None:
+        """Takes what `keep_fp32="auto"` has found. The key stays the same."""
+        self.rewrites = replace(self.rewrites, found=tuple(patterns))
+        self._kept = None
+
+    def take_tuning(self, tuning: Mapping[str, Any]) -> None:
+        """Takes what `tune=True` has found. Its "form" is the one to build."""
+        self._tuning = tuning
+
+    def network_name(self, input_name: str) -> str:
+        """What TensorRT calls one of the model's inputs."""
+        return input_name
+
+    def declared(self, options: EngineOptions) -> EngineOptions:
+        samples = [
+            replace(sample, inputs={self.network_name(name): value for name, value in sample.inputs.items()})
+            if isinstance(sample, Sample) and isinstance(sample.inputs, Mapping)
+            else sample
+            for sample in options.get("samples") or ()
+        ]
+        # Another timing may choose another network.
+        unchecked: Any = {"check_graph": False} if self.tune is True else {}
+        return options | {"inputs": self.profiles, "samples": samples} | unchecked  # type: ignore[no-any-return]
+
+    def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
+        rewritten, self._kept = self.rewritten(), None
+        rewritten.add_to(
+            network, self.tune if isinstance(self.tune, str) else self._tuning.get("form", DEFAULT_FORM)
+        )
+        return {}
+
+    def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
+        if references := self.references():
+            add_references(request, references, self.limits, types)
+
+    def notes(self) -> Mapping[str, object]:
+        found = {"keep_fp32": self.rewrites.found, "tuning": self._tuning}
+        return {name: note for name, note in found.items() if note}

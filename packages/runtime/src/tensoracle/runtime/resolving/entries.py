@@ -1,0 +1,102 @@
+"""From a graph to its entry: from the cache, from the remote, or built."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+
+from tensoracle.core import (
+    BuildError,
+    NoGpuError,
+    Weights,
+    _native,
+)
+from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.backend.builder import Build
+from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.declaring.options import (
+    EngineOptions,
+)
+from tensoracle.runtime.declaring.request import (
+    make_request,
+)
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.resolving.remote import RemoteTier
+from tensoracle.runtime.running.entry import describe_entry
+
+_MAX_ANSWERS = 32
+
+
+def resolve(
+    graph: Graph,
+    options: EngineOptions,
+    remote: RemoteTier | None,
+    *,
+    will_load: bool,
+    before_build: Callable[[EngineOptions], None] | None = None,
+    kept: list[Build] | None = None,
+) -> _native.Entry:
+    """A graph that differs from the entry under its key goes on to the next key of a series. So both entries stay.
+
+    `before_build` is called on a miss, under the entry's lock. `kept` gains each Build, which the caller then releases.
+    """
+    options, facts = graph.declared(options), graph.identify()
+    model, why = facts, None
+    for count in range(1, _MAX_ANSWERS + 1):
+        native = _resolve_key(
+            graph,
+            options,
+            model,
+            remote,
+            will_load=will_load,
+            before_build=before_build,
+            kept=kept,
+            miss_reason=why,
+        )
+        why = None if describe_entry(native).built else graph.difference_from(native)
+        if why is None:
+            return native
+        model = {**facts, "answer_to_the_example": f"changed ({count})"}
+    raise BuildError(
+        f"the cache has {_MAX_ANSWERS} entries for {options['name']!r} that differ only in what the module does, "
+        f"and again {why}. Something outside the module changes it: make that an argument, or remove those entries.",
+        kind="unsteady",
+    )
+
+
+def _resolve_key(
+    graph: Graph,
+    options: EngineOptions,
+    model: Mapping[str, object],
+    remote: RemoteTier | None,
+    *,
+    will_load: bool,
+    before_build: Callable[[EngineOptions], None] | None,
+    kept: list[Build] | None,
+    miss_reason: str | None,
+) -> _native.Entry:
+    backend = active_backend()
+    request = make_request(
+        graph, options, backend.describe(), will_load=will_load, model=model, miss_reason=miss_reason
+    )
+    build = Build(backend, graph, request, keeps=kept is not None)
+
+    def run_builder(weights: _native.Weights, define_only: bool) -> None:
+        register_plugins(options.get("plugins") or ())
+        if before_build is not None and not define_only:
+            before_build(options)
+        device = options.get("device")
+        needs_gpu = not backend.is_rtx or (options.get("refittable") and not define_only)
+        with DeviceScope(-1 if device is None else device) if needs_gpu else contextlib.nullcontext():
+            build(Weights._adopt(weights), define_only)
+
+    try:
+        return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
+    except NoGpuError as error:
+        if not options.get("refittable"):
+            raise
+        raise NoGpuError(f"building or refitting a refittable engine needs a GPU, but {error}") from None
+    finally:
+        if kept is None:
+            build.release()
+        else:
+            kept.append(build)

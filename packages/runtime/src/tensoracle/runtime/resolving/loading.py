@@ -1,0 +1,83 @@
+"""From an entry to a checked engine on a GPU."""
+
+import contextlib
+import dataclasses
+import json
+import threading
+import time
+
+from tensoracle.core import (
+    NoGpuError,
+    TensoracleError,
+    _native,
+)
+from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.backend.loaded_engine import LoadedEngine
+from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.declaring.options import (
+    DeclaredIo,
+    EngineOptions,
+    plain_option,
+)
+from tensoracle.runtime.declaring.request import (
+    encode_io,
+)
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.resolving.entries import resolve
+from tensoracle.runtime.resolving.live_checks import check_example, lend_source
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.entry import describe_entry
+
+_started_devices: set[int] = set()
+
+
+def start_cuda(device: int | None) -> int:
+    """Initialises CUDA on another thread, while this one finds the entry and verifies its file."""
+    chosen: int = _native.gpu_current() if device is None else int(plain_option("device", device))
+
+    def initialize() -> None:
+        # A failure shows again when the device is needed.
+        with contextlib.suppress(TensoracleError), DeviceScope(chosen):
+            pass
+
+    if chosen not in _started_devices:
+        _started_devices.add(chosen)
+        threading.Thread(target=initialize, name="tensoracle-cuda-start").start()
+    return chosen
+
+
+def load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None = None) -> Engine:
+    """With the entry's `graph`, the engine is checked against its source too."""
+    start = time.perf_counter()
+    backend, entry = active_backend(), describe_entry(native)
+    try:
+        native.check_compatible(json.dumps(backend.describe()), device)
+    except NoGpuError as error:
+        saved = f" The engine is at {entry.path}." if entry.path else ""
+        raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
+    register_plugins(entry.plugins)
+    plan = LoadedEngine(backend, native)
+    loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
+    timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
+    if graph is not None:
+        lend_source(loaded, native, graph.live_source(native))
+    loaded.check_samples()
+    engine = Engine(loaded, dataclasses.replace(entry, timings=timings), device)
+    if entry.identity["settings"].get("refittable"):
+        engine._plan = plan
+    try:
+        if graph is not None and (example := graph.example()):
+            check_example(engine, native, example)
+    except BaseException:
+        engine.close()
+        raise
+    return engine
+
+
+def open_apart(graph: Graph, options: EngineOptions) -> Engine:
+    """An engine that is only tried out: with no remote, and no second attempt."""
+    device = start_cuda(options.get("device"))
+    return load(
+        resolve(graph, options | {"device": device}, None, will_load=True), device, options.get("io"), graph
+    )
