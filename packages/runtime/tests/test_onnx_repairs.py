@@ -20,7 +20,7 @@ from repaired_models import (
 from tensoracle.convert.onnx import load_model, rewrite
 from tensoracle.core import BuildError
 from tensoracle.runtime import build_engine, from_onnx, trt
-from tensoracle.runtime.backend.shape_probe import _empty_network
+from tensoracle.runtime.backend.shape_probe import empty_network
 from tensoracle.runtime.graphs.onnx import model as onnx_model
 
 
@@ -77,7 +77,7 @@ def test_a_pooling_in_ceil_mode_is_right_at_every_size(tmp_path, operator):
 
 
 def test_tensorrt_is_told_which_triangle_through_the_callers_own_function(tmp_path):
-    _builder, network = _empty_network()
+    _builder, network = empty_network()
     _parser = from_onnx(OPERATORS["an upper triangle"].write(tmp_path))(network)
     comparisons = set()
     for layer in map(network.get_layer, range(network.num_layers)):
