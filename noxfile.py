@@ -64,9 +64,13 @@ def _add_workspace(session: nox.Session) -> Path:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check the Python and C++ sources with ruff and clang-format."""
+    """Check the Python and C++ sources with ruff and clang-format, and the imports with import-linter."""
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    # With -S, the core's editable install does not hide that `tensoracle` is a namespace package.
+    folders = ["packages/runtime/src", "packages/convert/src", sysconfig.get_path("purelib")]
+    code = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+    session.run("python", "-S", "-c", code, "--no-cache", env={"PYTHONPATH": os.pathsep.join(folders)})
     session.run("clang-format", "--dry-run", "--Werror", *_native_sources(), log=False)
 
 

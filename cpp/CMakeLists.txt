@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26...4.0)
-project(tensoracle VERSION 0.1.0 LANGUAGES C CXX)
+project(tensoracle VERSION 0.3.0 LANGUAGES C CXX)
 
 option(TENSORACLE_TESTS "Build the C and C++ tests" OFF)
 option(TENSORACLE_WERROR "Treat warnings as errors" OFF)

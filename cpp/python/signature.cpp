@@ -1,5 +1,6 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "tensor_shape.hpp"
@@ -29,6 +30,30 @@ const part signatures([](nb::module_& m) {
         return index < patterns.size() ? std::optional(patterns[index]) : std::nullopt;
       },
       "patterns"_a, "name"_a);
+  m.def(
+      "choose_bucket",
+      [](const std::vector<std::vector<std::pair<int64_t, int64_t>>>& profiles,
+         const std::vector<int64_t>& sizes) {
+        std::vector<int64_t> bounds;
+        for (const auto& profile : profiles) {
+          if (profile.size() != sizes.size())
+            throw error(TENSORACLE_INVALID_ARGUMENT, "each size needs its bounds");
+          for (const auto& [least, most] : profile) bounds.insert(bounds.end(), {least, most});
+        }
+        const size_t index =
+            tensoracle_choose_bucket(bounds.data(), profiles.size(), sizes.data(), sizes.size());
+        return index < profiles.size() ? std::optional(index) : std::nullopt;
+      },
+      "profiles"_a, "sizes"_a);
+  m.def(
+      "input_names",
+      [](const char* name, const std::vector<std::string>& outputs) {
+        std::vector<const char*> texts;
+        for (const std::string& output : outputs) texts.push_back(output.c_str());
+        const document names = document::from(tensoracle_input_names, name, texts.data(), texts.size());
+        return std::pair<std::string, std::string>(names.string("/in_network"), names.string("/in_model"));
+      },
+      "name"_a, "outputs"_a);
 });
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include "check.hpp"
 #include "identity/identity.hpp"
 #include "store/entry.hpp"
+#include "store/request.hpp"
+#include "store/side_file.hpp"
 #include "tensoracle/base.hpp"
 
 using namespace tensoracle::core;
@@ -86,9 +88,9 @@ TEST(timings_are_merged_with_the_latest_and_refused_ones_are_replaced) {
         Builder& self = *static_cast<Builder*>(user);
         self.held += self.adds;
         *built = 1;
-        if (self.meanwhile.empty()) return 0;
-        return tensoracle_request_write_timings(self.request, self.meanwhile.data(), self.meanwhile.size(),
-                                                nullptr);
+        if (!self.meanwhile.empty())
+          write_side_file(self.request->timings_path(true), "timings", Json::object(), self.meanwhile);
+        return 0;
       };
       timing.merge = [](void* user, const void* data, size_t size, const void** merged, size_t* merged_size) {
         Builder& self = *static_cast<Builder*>(user);
@@ -131,14 +133,6 @@ TEST(an_entry_stays_readable_while_it_is_replaced) {
   CHECK(resolve(cache.path, builds, {{"force_rebuild", true}})->built);
   old->file.release_pages();
   CHECK(old->file.section("plan") == "plan");
-}
-
-TEST(there_is_room_for_eight_mebibytes_of_kernels) {
-  const tensoracle::test::TemporaryFolder cache;
-  std::atomic<int> builds{0};
-  const Entry entry = resolve(cache.path, builds);
-  CHECK(tensoracle_entry_has_room_for_kernels(entry.get(), 8 << 20));
-  CHECK(!tensoracle_entry_has_room_for_kernels(entry.get(), (8 << 20) + 1));
 }
 
 TEST(the_wrong_backend_version_or_platform_is_named_without_a_gpu) {

@@ -37,7 +37,6 @@ struct entry {
 
 namespace detail {
 using entry_handle = owned<tensoracle_entry, tensoracle_entry_destroy>;
-using blob = owned<tensoracle_blob, tensoracle_blob_destroy>;
 }  // namespace detail
 
 }  // namespace tensoracle

@@ -158,7 +158,7 @@ class execution {
     call(tensoracle_execution_enqueue, given.data(), given.size(), stream);
   }
 
-  // How the calls to run were carried out: see tensoracle_runner_statistics.
+  // How the calls to run were carried out: see tensoracle_execution_statistics.
   document statistics() const { return document::from(tensoracle_execution_statistics, handle()); }
 
  private:

@@ -16,7 +16,12 @@ struct tensoracle_activations : Activations {
   using Activations::Activations;
 };
 
-struct tensoracle_execution : ExecutionHandle {};
+struct tensoracle_execution {
+  ~tensoracle_execution() {
+    if (execution) execution->close();
+  }
+  std::shared_ptr<Execution> execution;
+};
 
 namespace {
 

@@ -70,14 +70,6 @@ class Execution : public std::enable_shared_from_this<Execution> {
   std::atomic<bool> closed_{false}, save_reminder_{false};
 };
 
-// Closes its execution when it goes.
-struct ExecutionHandle {
-  ~ExecutionHandle() {
-    if (execution) execution->close();
-  }
-  std::shared_ptr<Execution> execution;
-};
-
 // Runs the entry's samples in each way that the execution may launch them. Throws for a wrong answer.
 void check_samples(const tensoracle_entry& entry, Execution& execution);
 

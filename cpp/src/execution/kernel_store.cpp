@@ -63,8 +63,15 @@ void KernelStore::save() {
 }
 
 bool KernelStore::has_room(size_t size) {
-  full_ =
-      saved_size_ != 0 && !tensoracle_entry_has_room_for_kernels(&entry_, size - std::min(size, allowance_));
+  // TensorRT-RTX 1.6 takes about 0.1 s and up to 30 MB of host memory to load each MiB.
+  constexpr size_t kMaxMebibytes = 8;
+  full_ = saved_size_ != 0 && size > allowance_ + (kMaxMebibytes << 20);
+  if (full_) {
+    log_warning("TensorRT-RTX has compiled more than ", kMaxMebibytes, " MiB of kernels for ",
+                quote(entry_.name()),
+                ", so no more are saved. Each new shape makes a call wait for the compiler, and keeps host "
+                "memory until the engine is closed. Pad the inputs to fewer shapes.");
+  }
   return !full_;
 }
 

@@ -1,5 +1,7 @@
 #include "execution/padding.hpp"
 
+#include "signature/bucket_choice.hpp"
+
 #include <algorithm>
 
 #include "signature/patterns.hpp"
@@ -153,16 +155,18 @@ bool Padding::raise(std::vector<Shape>& extents) {
       axis.size = shape[place.axis];
     }
   }
-  const auto bucket = std::find_if(buckets_.begin(), buckets_.end(), [&](int profile) {
-    return std::all_of(axes_.begin(), axes_.end(), [&](const Axis& axis) {
-      const VaryingAxis::Bounds& bounds = axis.bounds[profile];
-      return axis.size <= bounds.max && (axis.size >= bounds.min || bounds.min == bounds.max);
-    });
-  });
-  if (bucket == buckets_.end()) return false;
+  const auto size = [&](size_t axis) { return axes_[axis].size; };
+  const auto span = [&](size_t bucket, size_t axis) {
+    const VaryingAxis::Bounds& bounds = axes_[axis].bounds[buckets_[bucket]];
+    // An axis that no bucket fixes has no filling.
+    return axes_[axis].padded || size(axis) >= bounds.min ? SizeSpan{bounds.min, bounds.max}
+                                                          : SizeSpan{0, -2};
+  };
+  const std::optional<size_t> bucket = choose_bucket(buckets_.size(), axes_.size(), size, span);
+  if (!bucket) return false;
   bool raised = false;
   for (const Axis& axis : axes_) {
-    const int64_t wanted = axis.bounds[*bucket].min;
+    const int64_t wanted = axis.bounds[buckets_[*bucket]].min;
     if (axis.size >= wanted) continue;
     for (const AxisOf& place : axis.given) extents[place.tensor][place.axis] = wanted;
     raised = true;

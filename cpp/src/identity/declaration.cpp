@@ -63,8 +63,6 @@ void check_declared_fields(const Json& root) {
                {"name",
                 "backend",
                 "graph_version",
-                "graph_source",
-                "graph_arguments",
                 "params",
                 "model",
                 "weights",
@@ -109,11 +107,9 @@ EngineDeclaration read_declaration(const Json& root) {
   }
   result.graph = Json::object();
   if (root.contains("graph_version")) result.graph["version"] = root.at("graph_version").get<std::string>();
-  if (root.contains("graph_source")) result.graph["source"] = root.at("graph_source");
   if (result.graph.value("version", "given").empty())
     refuse_declaration(
         "graph_version is empty; give the graph a version, or leave it out to go by the graph's network");
-  if (!root.value("graph_arguments", Json()).empty()) result.graph["arguments"] = root.at("graph_arguments");
   if (!root.value("params", Json()).empty()) result.graph["params"] = root.at("params");
   result.model = root.value("model", Json());
   for (const auto& [field, paths] : {std::pair{"weights", &result.weights},

@@ -23,7 +23,7 @@ Backend parse_backend(const Json& backend);
 
 struct EngineDeclaration {
   std::string name;
-  Json graph;  // "version", "source", "arguments", "params": those that were given
+  Json graph;  // "version" and "params": those that were given
   Json model;  // what else a front end knows to shape the engine, such as a module's tensors
   std::vector<std::string> weights, plugins, graph_files;
   std::vector<Profile> profiles;
@@ -39,7 +39,7 @@ struct EngineDeclaration {
   std::optional<double> lock_timeout;
 
   // Whether nothing was given to stand for the graph, so that the network which it defines does.
-  bool by_network() const { return !graph.contains("version") && !graph.contains("source"); }
+  bool by_network() const { return !graph.contains("version"); }
 };
 
 // A field that is null counts as left out.

@@ -123,8 +123,9 @@ const TensorSpec* find_tensor(const std::vector<TensorSpec>& tensors, std::strin
 }
 
 std::string shown_name(const std::vector<TensorSpec>& tensors, const TensorSpec& input) {
-  const bool renamed = input.input && input.name.rfind("__", 0) == 0;
-  const TensorSpec* output = renamed ? find_tensor(tensors, input.name.substr(2)) : nullptr;
+  const bool renamed = input.input && input.name.rfind(kRenamedPrefix, 0) == 0;
+  const TensorSpec* output =
+      renamed ? find_tensor(tensors, input.name.substr(sizeof kRenamedPrefix - 1)) : nullptr;
   return output && !output->input ? output->name : input.name;
 }
 

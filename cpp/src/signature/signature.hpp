@@ -47,6 +47,9 @@ void check_runnable(const Json& description);
 std::vector<std::string> names_of(const std::vector<TensorSpec>& tensors, bool inputs_only);
 const TensorSpec* find_tensor(const std::vector<TensorSpec>& tensors, std::string_view name);
 
+// ONNX's parser puts this before the name of an input that is an output too.
+inline constexpr char kRenamedPrefix[] = "__";
+
 // The name that users know an input by. ONNX's parser renames one that is also an output from X to __X.
 std::string shown_name(const std::vector<TensorSpec>& tensors, const TensorSpec& input);
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "abi/structs.hpp"
+#include "signature/bucket_choice.hpp"
 #include "signature/patterns.hpp"
 #include "signature/signature.hpp"
 
@@ -84,5 +85,32 @@ tensoracle_status tensoracle_best_pattern(const char* const* patterns, size_t co
     const std::optional<std::string> best = best_pattern(given, required(name, "name"));
     *required(index, "index") =
         static_cast<size_t>(std::find(given.begin(), given.end(), best) - given.begin());
+  });
+}
+
+size_t tensoracle_choose_bucket(const int64_t* bounds, size_t profiles, const int64_t* sizes, size_t axes) {
+  if (axes && (!bounds || !sizes)) return profiles;
+  const auto span = [&](size_t profile, size_t axis) {
+    const int64_t* const pair = bounds + 2 * (profile * axes + axis);
+    return SizeSpan{pair[0], pair[1]};
+  };
+  return choose_bucket(profiles, axes, [&](size_t axis) { return sizes[axis]; }, span).value_or(profiles);
+}
+
+tensoracle_status tensoracle_input_names(const char* name, const char* const* outputs, size_t count,
+                                         tensoracle_document** names, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(names, "names");
+    std::vector<TensorSpec> tensors(count);
+    for (size_t index = 0; index < count; ++index) {
+      tensors[index].name = required(required(outputs, "outputs")[index], "an output's name");
+      tensors[index].input = false;
+    }
+    TensorSpec input;
+    input.name = required(name, "name");
+    input.input = true;
+    const std::string in_network =
+        find_tensor(tensors, input.name) ? kRenamedPrefix + input.name : input.name;
+    *names = make_document({{"in_network", in_network}, {"in_model", shown_name(tensors, input)}});
   });
 }

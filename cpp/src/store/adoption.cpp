@@ -91,8 +91,7 @@ std::string doubt(const Json& stored, const Network& network, const EngineDeclar
 
 bool had_another_key(const Json& identity) {
   return by_network(identity) ||
-         (identity.at("graph").contains("version") && !identity.at("graph").contains("source") &&
-          common_part(identity) != identity);
+         (identity.at("graph").contains("version") && common_part(identity) != identity);
 }
 
 Adoption adopt(const EngineDeclaration& declaration, const Json& identity,

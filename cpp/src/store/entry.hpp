@@ -24,7 +24,8 @@ struct tensoracle_entry {
   std::string key() const { return file.header().at("key"); }
 
   void record_use() const;
-  // As tensoracle_entry_loaded.
+  // Checks the loaded engine's description against `io`, records the time of use, and lets go of the plan's
+  // pages.
   void note_loaded(const Json& description, const char* io);
 
   // A side file for `device`: the one in the writable cache, else the one beside the engine.

@@ -80,7 +80,8 @@ int64_t count_nonfinite(const tensoracle_binding& output) {
 }
 
 Verdict wrong_shape(const Shape& found, const Shape& expected) {
-  return {false, text("has shape ", format_shape(found), " instead of ", format_shape(expected), ".")};
+  return {false, text("has shape ", format_shape(found), " instead of ", format_shape(expected), "."),
+          HUGE_VAL};
 }
 
 Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record,
@@ -96,34 +97,38 @@ Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expecte
   const tensoracle_comparison result = compare_thinned(found, expected, step, far_off * scale, far_off);
 
   const std::string bound = "; the limit is " + three_digits(limit);
-  const auto failure = [&](const std::string& words, const tensoracle_compare_element& element) {
+  const auto failure = [&](const std::string& words, const tensoracle_compare_element& element,
+                           double error) {
     const std::string where =
         element.index < 0 || !quotable
             ? ""
             : text(". Element ", element.index * step, " is ", three_digits(element.candidate),
                    " instead of ", three_digits(element.reference));
     const std::string advice = rule.at("advice");
-    return Verdict{false, text(words, bound, where, advice.empty() ? "" : ". Try ", advice, ".")};
+    return Verdict{false, text(words, bound, where, advice.empty() ? "" : ". Try ", advice, "."), error};
   };
   if (result.first_nonfinite.index >= 0 || (step > 1 && count_nonfinite(found) != stored.at("nonfinite"))) {
     return failure(text("is not finite where ", source, " is, or the reverse, so its error is infinite"),
-                   result.first_nonfinite);
+                   result.first_nonfinite, HUGE_VAL);
   }
   const double share = static_cast<double>(result.mismatch_count) / static_cast<double>(result.element_count);
   const std::string differing = text(is_floating(found.dtype) ? "is far from " : "differs from ", source,
                                      " in a share of ", three_digits(share), " of its elements");
   if (!is_floating(found.dtype))
-    return share > limit ? failure(differing, result.first_mismatch)
-                         : Verdict{true, differing + bound, share / limit};
+    return share > limit ? failure(differing, result.first_mismatch, share)
+                         : Verdict{true, differing + bound, share, share / limit};
 
   // With nothing finite to compare, or two tensors of zeros, there is no norm to divide by.
   const double worst = result.worst.index < 0 ? 0 : result.max_absolute_error;
   const double relative = std::isnan(result.relative_l2_error) ? worst : result.relative_l2_error;
-  const std::string error = text("has a relative error of ", three_digits(relative), " against ", source);
-  if (relative > limit && worst > limit * scale) return failure(error, result.worst);
+  const std::string words = text("has a relative error of ", three_digits(relative), " against ", source);
+  // Values that are near zero by chance are measured against the output's usual magnitude.
+  const double by_norm = scale > 0 ? std::min(relative, worst / scale) : relative;
   // A few huge elements, such as masked logits, hide all the others from a norm.
-  return share > limit ? failure(differing, result.first_mismatch)
-                       : Verdict{true, error + bound, relative / limit};
+  const double error = std::max(by_norm, share);
+  if (by_norm > limit) return failure(words, result.worst, error);
+  return share > limit ? failure(differing, result.first_mismatch, error)
+                       : Verdict{true, words + bound, error, relative / limit};
 }
 
 }  // namespace tensoracle::core
@@ -149,9 +154,11 @@ tensoracle_status tensoracle_judge_outputs(const tensoracle_binding* found,
         Verdict own = judge(candidates[index], references[index], record, 1, false);
         own.words = text("output ", quote(name), " at shape ", format_shape(shape_of(candidates[index])), " ",
                          own.words);
-        if (!own.passed || own.used >= worst.used) worst = std::move(own);
+        if (!own.passed || !(own.used < worst.used)) worst = std::move(own);
       }
     });
-    *verdict = make_document({{"passed", worst.passed}, {"words", worst.words}});
+    *verdict = make_document({{"passed", worst.passed},
+                              {"words", worst.words},
+                              {"error", std::isfinite(worst.error) ? Json(worst.error) : Json()}});
   });
 }

@@ -29,6 +29,7 @@ int64_t count_nonfinite(const tensoracle_binding& output);
 struct Verdict {
   bool passed = true;
   std::string words;  // to follow the output's name
+  double error = 0;   // what is held against the limit
   double used = 0;    // the error, as a part of its limit
 };
 

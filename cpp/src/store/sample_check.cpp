@@ -107,9 +107,3 @@ void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensor
   log_info("engine ", quote(entry.name()), " passed its check on ",
            cuda::gpu_kind(device).at("name").get<std::string>(), ". At worst, ", closest.words);
 }
-
-tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device, int32_t* needed,
-                                               tensoracle_error** error) {
-  return guard(error,
-               [&] { *required(needed, "needed") = needs_sample_check(*required(entry, "entry"), device); });
-}

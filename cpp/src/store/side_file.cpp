@@ -35,14 +35,4 @@ bool write_side_file(const std::string& path, const char* kind, Json facts, std:
   }
 }
 
-tensoracle_blob* make_blob(std::optional<EngineFile> file) {
-  if (!file) return nullptr;
-  const std::string_view bytes = file->section("data");
-  return new tensoracle_blob{std::move(*file), bytes};
-}
-
 }  // namespace tensoracle::core
-
-const void* tensoracle_blob_data(const tensoracle_blob* blob) { return blob ? blob->bytes.data() : nullptr; }
-size_t tensoracle_blob_size(const tensoracle_blob* blob) { return blob ? blob->bytes.size() : 0; }
-void tensoracle_blob_destroy(tensoracle_blob* blob) { delete blob; }

@@ -5,12 +5,6 @@
 #include <string>
 
 #include "store/engine_file.hpp"
-#include "tensoracle/c/store.h"
-
-struct tensoracle_blob {
-  tensoracle::core::EngineFile file;
-  std::string_view bytes;
-};
 
 namespace tensoracle::core {
 
@@ -20,8 +14,5 @@ std::optional<EngineFile> read_side_file(const std::string& path, const char* ki
 // `facts` join the header. The folder must exist. False, with a line in the log, if the file could not be
 // written.
 bool write_side_file(const std::string& path, const char* kind, Json facts, std::string_view data);
-
-// Null for an empty `file`.
-tensoracle_blob* make_blob(std::optional<EngineFile> file);
 
 }  // namespace tensoracle::core

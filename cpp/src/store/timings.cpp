@@ -48,16 +48,3 @@ tensoracle_status tensoracle_request_build_with_timings(const tensoracle_request
   return guard(
       error, [&] { build_with_timings(*required(request, "request"), read_struct(callbacks, "callbacks")); });
 }
-
-tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,
-                                                  tensoracle_blob** timings, tensoracle_error** error) {
-  return guard(error, [&] {
-    required(timings, "timings");
-    *timings = make_blob(read_side_file(required(request, "request")->timings_path(false), "timings", true));
-  });
-}
-
-tensoracle_status tensoracle_request_write_timings(const tensoracle_request* request, const void* data,
-                                                   size_t size, tensoracle_error** error) {
-  return guard(error, [&] { save_timings(*required(request, "request"), data, size); });
-}

@@ -1,11 +1,11 @@
-/* A program as it was compiled against version 1 of the C ABI, whose headers lie frozen beside it. It passes
- * each struct that can grow, alone and in arrays, and gets them back. It runs on the test driver. */
+/* A program as it was compiled against the C ABI of release 0.2, whose headers lie frozen beside it. It
+ * passes each struct that can grow, alone and in arrays, and gets them back. It runs on the test driver. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <tensoracle/c/compare.h>
+#include <tensoracle/c/engine.h>
 #include <tensoracle/c/plugin.h>
-#include <tensoracle/c/store.h>
 
 #include "../driver/test_driver.h"
 
@@ -42,11 +42,24 @@ static int build(void* user, tensoracle_request* request, const tensoracle_weigh
          tensoracle_request_set_plan(request, "plan", 4, NULL);
 }
 
-static int create(void* user, int32_t profile, int32_t specialized, void* workspace, void* stream,
-                  void** context) {
-  CHECK(profile == 0 && workspace && stream);
-  *(int*)user += specialized;
+static int load(void* user, tensoracle_deliver deliver, void* sink) {
+  static const char description[] = "{" TENSORS ", " PROFILES ", \"activation_bytes\": 64}";
+  (void)user;
+  deliver(sink, description, sizeof description - 1);
+  return 0;
+}
+
+static void release(void* user) { ++*(int*)user; }
+
+static int create(void* user, tensoracle_strategy strategy, void** context) {
+  (void)user;
+  (void)strategy;
   *context = calloc(1, sizeof(int64_t));
+  return 0;
+}
+
+static int attach(void* user, void* context, int32_t profile, void* activations, void* stream) {
+  CHECK(user && context && profile == 0 && activations && stream);
   return 0;
 }
 
@@ -55,10 +68,10 @@ static void destroy(void* user, void* context) {
   free(context);
 }
 
-static int set_shapes(void* user, void* context, tensoracle_binding* bindings) {
+static int set_shapes(void* user, void* context, tensoracle_binding* const* tensors) {
   (void)user;
-  CHECK(strcmp(bindings[2].name, "z") == 0 && bindings[1].struct_size == sizeof *bindings);
-  bindings[1].shape[0] = bindings[2].shape[0] = *(int64_t*)context = bindings[0].shape[0];
+  CHECK(strcmp(tensors[2]->name, "z") == 0 && tensors[1]->struct_size >= sizeof **tensors);
+  tensors[1]->shape[0] = tensors[2]->shape[0] = *(int64_t*)context = tensors[0]->shape[0];
   return 0;
 }
 
@@ -92,41 +105,44 @@ static tensoracle_entry* store(void) {
   return entry;
 }
 
-static void run(const tensoracle_entry* entry) {
-  int specialized = 0, call;
+static void run(tensoracle_entry* entry) {
+  int released = 0, call;
   int32_t profile = -1;
   float found_y[3], found_z[3];
   tensoracle_binding bindings[] = {bind("x", x), bind("y", found_y), bind("z", found_z)},
                      described = bind("", NULL);
-  const tensoracle_context_callbacks callbacks = {sizeof callbacks, &specialized, create,
-                                                  destroy,          set_shapes,   enqueue};
-  const tensoracle_runner_options options = {sizeof options, 64, 0, 1, 1, 0};
+  const tensoracle_backend backend = {sizeof backend, &released,  load,    release, create, attach,
+                                      destroy,        set_shapes, enqueue, NULL,    NULL,   NULL};
+  const tensoracle_execution_options options = {.struct_size = sizeof options};
   tensoracle_signature* signature;
-  tensoracle_runner* runner;
+  tensoracle_engine* engine;
+  tensoracle_execution* execution;
   tensoracle_document* statistics;
   CALL(tensoracle_signature_create, "{" TENSORS ", " PROFILES "}", &signature);
   CALL(tensoracle_signature_get, signature, 2, &described);
   CHECK(described.struct_size == sizeof described && strcmp(described.name, "z") == 0);
   CALL(tensoracle_signature_select, signature, bindings, 1, &profile);
   CALL(tensoracle_signature_check_addresses, signature, bindings, 3);
-  CALL(tensoracle_runner_create, signature, &options, &callbacks, &runner);
+  CALL(tensoracle_engine_create, entry, 0, NULL, &backend, &engine);
+  CALL(tensoracle_engine_check_samples, engine);
+  CALL(tensoracle_execution_create, engine, &options, &execution);
   for (call = 0; call < 6; ++call) {
     memset(bindings + 1, 0, 2 * sizeof *bindings);
-    CALL(tensoracle_runner_prepare, runner, bindings, 3, tensoracle_runner_stream(runner));
+    CALL(tensoracle_execution_prepare, execution, bindings, 3, tensoracle_execution_stream(execution));
     CHECK(bindings[2].shape[0] == 3 && bindings[2].struct_size == sizeof *bindings);
     bindings[1].data = memset(found_y, 0, sizeof found_y);
     bindings[2].data = memset(found_z, 0, sizeof found_z);
     bindings[1].on_host = bindings[2].on_host = 1;
-    CALL(tensoracle_runner_launch, runner, bindings, 3, tensoracle_runner_stream(runner));
+    CALL(tensoracle_execution_launch, execution, bindings, 3, tensoracle_execution_stream(execution));
     CHECK(memcmp(found_y, y, sizeof y) == 0 && memcmp(found_z, z, sizeof z) == 0);
   }
-  CALL(tensoracle_runner_statistics, runner, &statistics);
-  CHECK(tensoracle_document_integer(statistics, "/replays", 0) == 3 && specialized == 1 && profile == 0);
-  CALL(tensoracle_entry_check_samples, entry, runner);
+  CALL(tensoracle_execution_statistics, execution, &statistics);
+  CHECK(tensoracle_document_integer(statistics, "/replays", 0) > 0 && profile == 0);
   tensoracle_document_destroy(statistics);
-  tensoracle_runner_destroy(runner);
+  tensoracle_execution_destroy(execution);
+  tensoracle_engine_destroy(engine);
   tensoracle_signature_destroy(signature);
-  CHECK(test_driver_live() == 0);
+  CHECK(released == 1 && test_driver_live() == 0);
 }
 
 static void compare(void) {

@@ -90,9 +90,9 @@ TEST(after_warming_up_no_padded_call_reaches_the_backend_or_allocates) {
       CHECK(run(execution, rows_of(rows, 3)) == answer_to(rows_of(rows, 3)));
     CHECK(callbacks == 0 && statistic(execution, "replays") == 64 && test_driver_live() == resources);
     engine.hook = nullptr;
-    // Those of the first context, the range, the three buckets, and the two shapes that prove the padding.
+    // The generic ones, those of the three buckets, and the two shapes that prove the padding.
     CHECK(TestEngine(engine.traits, cache.path).load().kernels == engine.kernels &&
-          engine.kernels.size() == 7);
+          engine.kernels.size() == 6);
   }
 }
 

@@ -194,13 +194,13 @@ def test_a_driver_before_cuda_12_4_only_cannot_move_graphs(stand_in, run_python,
     lacking = driver.read_bytes().replace(b"cuFuncGetParamInfo\0", b"cuFuncGetParamInf_\0")
     (tmp_path / driver.name).write_bytes(lacking if is_old else driver.read_bytes())
     code = """
-        import contextlib
-        from tensoracle.core.gpu import DeviceScope
         from tensoracle.runtime.arrays.on_device import to_device
-        with DeviceScope(0), contextlib.ExitStack() as memory, open_engine(affine, **options).create_execution() as execution:
+        with open_engine(affine, **options).create_execution() as execution:
+            alive = []
             for fill in range(20):
                 y = np.zeros((2, WIDTH), np.float32)
-                execution.run({"x": to_device(y + fill, 0, memory)}, out={"y": y})
+                alive.append(to_device(y + fill, 0))
+                execution.run({"x": alive[-1]}, out={"y": y})
                 assert (y == 2 * fill + 1).all()
             print(execution.statistics.moved_replays)
     """

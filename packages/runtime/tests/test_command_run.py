@@ -14,8 +14,7 @@ from safetensors.numpy import save_file
 
 from tensoracle.core import ArgumentError, FileError, Weights
 from tensoracle.runtime import Range, TensorSpec
-from tensoracle.runtime.arrays.on_device import BorrowedArray
-from tensoracle.runtime.commands.bench import choose_shapes, make_up, summarize, time_calls
+from tensoracle.runtime.commands.bench import choose_shapes, summarize, time_calls
 from tensoracle.runtime.commands.input_files import list_inputs, read_inputs
 from tensoracle.runtime.commands.output_files import write_outputs
 
@@ -168,11 +167,3 @@ def test_shapes_not_given_come_from_the_profile_that_takes_the_others():
     assert choose_shapes(specs, profiles, {"a": (12,)}) == {"a": (12,), "b": (11,), "c": (3,)}
     with pytest.raises(ArgumentError, match="inputs are 'a', 'b', 'c'"):
         choose_shapes(specs, profiles, {"z": (1,)})
-
-
-@pytest.mark.parametrize("dtype", ["float16", "float32", "int64", "uint8", "bool"])
-@pytest.mark.parametrize("shape", [(), (2, 3)])
-def test_numpy_reads_a_borrowed_array_as_its_source(dtype, shape):
-    source = make_up(np.dtype(dtype), shape)
-    borrowed = BorrowedArray(source.ctypes.data, source, (1, 0))
-    np.testing.assert_array_equal(np.from_dlpack(borrowed).copy(), source, strict=True)

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import ml_dtypes
@@ -134,10 +133,9 @@ def test_the_engine_reads_the_copies_that_bench_puts_on_the_gpu(affine_engine):
     x, y = random_rows(3), np.zeros((3, 64), np.float32)
     with (
         DeviceScope(affine_engine.device),
-        ExitStack() as stack,
         affine_engine.create_execution() as execution,
     ):
-        execution.run({"x": to_device(x, affine_engine.device, stack)}, out={"y": y})
+        execution.run({"x": to_device(x, affine_engine.device)}, out={"y": y})
     np.testing.assert_allclose(y, 2 * x + 1, atol=1e-6)
 
 
@@ -150,3 +148,12 @@ def test_doctor_describes_this_gpu():
     assert not codes & {"no_gpu", "old_driver", "no_backend"}
     if backend.is_rtx and gpu["kind"]["compute_capability"] == 90:
         assert "unsupported_gpu" in codes
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int64", "uint8", "bool"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_torch_reads_a_copy_on_the_gpu_as_its_source(dtype, shape, torch):
+    source = np.asarray(np.random.default_rng(0).integers(0, 3, shape)).astype(dtype)
+    copy = torch.from_dlpack(to_device(source, 0))
+    assert copy.is_cuda
+    np.testing.assert_array_equal(copy.cpu().numpy(), source, strict=True)

@@ -51,7 +51,7 @@ enum {
   TENSORACLE_LOAD_FAILED = 28
 };
 
-/* The library's version, such as "0.1.0". */
+/* The library's version, such as "0.3.0". */
 TENSORACLE_API const char* tensoracle_version(void);
 
 typedef struct tensoracle_error tensoracle_error;

@@ -170,7 +170,8 @@ TENSORACLE_API tensoracle_status tensoracle_execution_enqueue(tensoracle_executi
                                                               size_t count, void* stream,
                                                               tensoracle_error** error);
 
-/* As tensoracle_runner_statistics. */
+/* {"enqueues", "replays", "moved_replays", "staged_replays", "captures", "graphs", "contexts"}: counts of
+ * calls by the way they ran, and of what the execution holds now. The caller destroys the document. */
 TENSORACLE_API tensoracle_status tensoracle_execution_statistics(tensoracle_execution* execution,
                                                                  tensoracle_document** statistics,
                                                                  tensoracle_error** error);

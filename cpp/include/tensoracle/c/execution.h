@@ -1,5 +1,4 @@
-/* The rules for an engine's tensors, and a runner that stages host memory and replays CUDA graphs over
- * contexts that the caller manages. c/engine.h manages them too, and is the one to use in new code. */
+/* An engine's tensors, and the rules for their names, shapes and profiles. */
 #ifndef TENSORACLE_C_EXECUTION_H
 #define TENSORACLE_C_EXECUTION_H
 
@@ -74,67 +73,17 @@ TENSORACLE_API tensoracle_status tensoracle_best_pattern(const char* const* patt
                                                          const char* name, size_t* index,
                                                          tensoracle_error** error);
 
-/* Execution contexts, lent to a runner. A callback returns 0, or nonzero to fail the runner's call with
- * TENSORACLE_CALLBACK_FAILED. The device's primary context is current during each. `bindings` and `addresses`
- * hold every tensor, in the signature's order. */
-typedef struct tensoracle_context_callbacks {
-  size_t struct_size;
-  void* user;
-  /* A context on `profile` that uses `workspace` for its activations. With `specialized` it is for one shape
-   * that keeps recurring. `stream` is for setting the profile; the runner waits for it. */
-  int (*create)(void* user, int32_t profile, int32_t specialized, void* workspace, void* stream,
-                void** context);
-  void (*destroy)(void* user, void* context);
-  /* Sets the inputs' shapes, and fills in those of the outputs. */
-  int (*set_shapes)(void* user, void* context, tensoracle_binding* bindings);
-  /* `capturing` is nonzero while the runner records a graph: a failure then only means "cannot be captured".
-   */
-  int (*enqueue)(void* user, void* context, void* const* addresses, void* stream, int32_t capturing);
-} tensoracle_context_callbacks;
+/* The profile that a call is padded to: of those that are large enough, the one that fixes the most axes, and
+ * then gives the fewest elements. `sizes` has the call's `axes` sizes. `bounds` has the least and the
+ * greatest size of each axis in each profile, in that order. Returns `profiles` if none is large enough. */
+TENSORACLE_API size_t tensoracle_choose_bucket(const int64_t* bounds, size_t profiles, const int64_t* sizes,
+                                               size_t axes);
 
-typedef struct tensoracle_runner_options {
-  size_t struct_size;
-  uint64_t workspace_size; /* bytes of activation memory, which all of the runner's contexts share */
-  int32_t device;
-  int32_t cuda_graphs; /* nonzero: replay recurring calls as CUDA graphs */
-  int32_t specializes; /* nonzero: a specialised context differs from a general one */
-  /* Nonzero: a context is replaced after this many changes of shape. TensorRT-RTX keeps 20 KB or more of host
-   * memory for each until the context is destroyed. */
-  uint32_t max_shape_changes;
-} tensoracle_runner_options;
-
-/* Runs one engine, one call at a time: it is not safe from several threads at once. */
-typedef struct tensoracle_runner tensoracle_runner;
-
-/* The signature and the callbacks' `user` must outlive the runner. No callback is called yet. */
-TENSORACLE_API tensoracle_status tensoracle_runner_create(const tensoracle_signature* signature,
-                                                          const tensoracle_runner_options* options,
-                                                          const tensoracle_context_callbacks* callbacks,
-                                                          tensoracle_runner** runner,
-                                                          tensoracle_error** error);
-/* Waits for the runner's work. In a forked child it frees nothing. */
-TENSORACLE_API void tensoracle_runner_destroy(tensoracle_runner* runner);
-
-/* The activation memory, and a non-blocking stream for callers that have none. The runner owns both. */
-TENSORACLE_API void* tensoracle_runner_workspace(const tensoracle_runner* runner);
-TENSORACLE_API void* tensoracle_runner_stream(const tensoracle_runner* runner);
-
-/* Checks the inputs' types and shapes, and fills in name, dtype, rank and shape of the outputs. `bindings`
- * holds every tensor, in the signature's order. `stream` is the one to launch on; nothing is issued to it. */
-TENSORACLE_API tensoracle_status tensoracle_runner_prepare(tensoracle_runner* runner,
-                                                           tensoracle_binding* bindings, size_t count,
-                                                           void* stream, tensoracle_error** error);
-
-/* Checks all of `bindings` and runs the engine on `stream`, after the runner's earlier calls. It waits for
- * the result if any tensor is on the host, and otherwise does not wait. The stream must not be capturing. */
-TENSORACLE_API tensoracle_status tensoracle_runner_launch(tensoracle_runner* runner,
-                                                          const tensoracle_binding* bindings, size_t count,
-                                                          void* stream, tensoracle_error** error);
-
-/* {"enqueues", "replays", "moved_replays", "staged_replays", "captures", "graphs", "contexts"}: counts of
- * calls by the way they ran, and of what the runner holds now. */
-TENSORACLE_API tensoracle_status tensoracle_runner_statistics(const tensoracle_runner* runner,
-                                                              tensoracle_document** statistics,
-                                                              tensoracle_error** error);
+/* ONNX's parser renames an input that is an output too, and callers go on using the model's name. This gives
+ * both names of an input. `outputs` has the `count` names of the
+ * outputs. The caller destroys the document, {"in_network", "in_model"}; `name` may be either. */
+TENSORACLE_API tensoracle_status tensoracle_input_names(const char* name, const char* const* outputs,
+                                                        size_t count, tensoracle_document** names,
+                                                        tensoracle_error** error);
 
 #endif

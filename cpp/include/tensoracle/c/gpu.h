@@ -31,4 +31,18 @@ TENSORACLE_API tensoracle_status tensoracle_gpu_synchronize(void* stream, tensor
 TENSORACLE_API tensoracle_status tensoracle_gpu_copy(void* destination, const void* source, size_t size,
                                                      void* stream, tensoracle_error** error);
 
+/* Memory on a GPU, for a caller that has no CUDA library of its own. It starts as a copy of the `size` bytes
+ * of `content`, which stay the caller's. The caller destroys it once no work uses it. */
+typedef struct tensoracle_gpu_memory tensoracle_gpu_memory;
+TENSORACLE_API tensoracle_status tensoracle_gpu_memory_create(int32_t device, const void* content,
+                                                              size_t size, tensoracle_gpu_memory** memory,
+                                                              tensoracle_error** error);
+TENSORACLE_API void* tensoracle_gpu_memory_data(const tensoracle_gpu_memory* memory);
+TENSORACLE_API void tensoracle_gpu_memory_destroy(tensoracle_gpu_memory* memory);
+
+/* Makes the stream's later work wait so long. The host does not wait. The stream's context must be current.
+ */
+TENSORACLE_API tensoracle_status tensoracle_gpu_pause(void* stream, uint32_t microseconds,
+                                                      tensoracle_error** error);
+
 #endif

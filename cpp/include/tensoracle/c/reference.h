@@ -13,7 +13,8 @@ TENSORACLE_API tensoracle_status tensoracle_draw_tensor(const void* pool, size_t
 /* Judges `count` outputs of an engine by the source's, which have the same names and order. All are in host
  * memory, and stay the caller's. `rule` is as for tensoracle_request_add_reference. The caller owns
  * `verdict`:
- * {"passed", "words": what is wrong, or else how near the worst output came to its limit}. */
+ * {"passed", "words": what is wrong, or else how near the worst output came to its limit, "error": the figure
+ * of that output that is held against its limit, or null if it is infinite}. */
 TENSORACLE_API tensoracle_status tensoracle_judge_outputs(const tensoracle_binding* found,
                                                           const tensoracle_binding* expected, size_t count,
                                                           const char* rule, tensoracle_document** verdict,

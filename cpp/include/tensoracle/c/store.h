@@ -12,12 +12,6 @@ TENSORACLE_API tensoracle_status tensoracle_cache_locate(const char* cache_dir,
                                                          tensoracle_document** location,
                                                          tensoracle_error** error);
 
-/* Bytes that the library read for the caller. */
-typedef struct tensoracle_blob tensoracle_blob;
-TENSORACLE_API const void* tensoracle_blob_data(const tensoracle_blob* blob);
-TENSORACLE_API size_t tensoracle_blob_size(const tensoracle_blob* blob);
-TENSORACLE_API void tensoracle_blob_destroy(tensoracle_blob* blob);
-
 /* One engine file, mapped, with every checksum verified. */
 typedef struct tensoracle_entry tensoracle_entry;
 
@@ -58,38 +52,6 @@ TENSORACLE_API tensoracle_status tensoracle_entry_check_compatible(const tensora
                                                                    const char* backend, int32_t device,
                                                                    tensoracle_error** error);
 
-/* Call after TensorRT has loaded the plan, with the engine's description (see tensoracle_signature_create).
- * Checks it against `io`, if that is not NULL, records the time of use, and lets go of the plan's pages. */
-TENSORACLE_API tensoracle_status tensoracle_entry_loaded(tensoracle_entry* entry, const char* description,
-                                                         const char* io, tensoracle_error** error);
-
-/* Call before creating a context. As tensoracle_signature_create, but from the record of the network, which
- * knows of shape tensors that TensorRT-RTX's loaded engine does not report and then crashes on. */
-TENSORACLE_API tensoracle_status tensoracle_entry_check_runnable(const tensoracle_entry* entry,
-                                                                 tensoracle_error** error);
-
-/* Whether the entry has samples that have not yet passed on this kind of GPU. */
-TENSORACLE_API tensoracle_status tensoracle_entry_needs_check(const tensoracle_entry* entry, int32_t device,
-                                                              int32_t* needed, tensoracle_error** error);
-/* Runs the samples, and records the verdict beside the entry. Fails with TENSORACLE_SAMPLE_CHECK_FAILED. */
-TENSORACLE_API tensoracle_status tensoracle_entry_check_samples(const tensoracle_entry* entry,
-                                                                tensoracle_runner* runner,
-                                                                tensoracle_error** error);
-
-/* TensorRT-RTX's compiled kernels for this entry, GPU kind, driver and TF32 state. `*kernels` is NULL if
- * there are none; a damaged file is dropped. A write that the folder does not allow is logged, and is no
- * failure. */
-TENSORACLE_API tensoracle_status tensoracle_entry_read_kernels(const tensoracle_entry* entry, int32_t device,
-                                                               tensoracle_blob** kernels,
-                                                               tensoracle_error** error);
-TENSORACLE_API tensoracle_status tensoracle_entry_write_kernels(const tensoracle_entry* entry, int32_t device,
-                                                                const void* data, size_t size,
-                                                                tensoracle_error** error);
-
-/* Zero, with a warning, if kernels of `size` bytes are too many to save: every later process would load them
- * all. Then stop saving for this entry. Its first kernels are saved whatever their size, so do not ask. */
-TENSORACLE_API int32_t tensoracle_entry_has_room_for_kernels(const tensoracle_entry* entry, size_t size);
-
 /* A wish for one engine. Not safe from several threads at once. */
 typedef struct tensoracle_request tensoracle_request;
 
@@ -99,8 +61,7 @@ typedef struct tensoracle_request tensoracle_request;
  *   name                  required: 1 to 255 bytes
  *   backend               required: {"name": "tensorrt", "tensorrt_rtx" or "tensorrt_lean",
  *                         "version": the loaded library's four numbers}
- *   graph_version         text. With neither this nor graph_source, the network stands for the graph.
- *   graph_source, graph_arguments   any JSON of your own that stands for the graph, as a version does
+ *   graph_version         text. Without it, the network stands for the graph.
  *   model                 an object of what else a front end knows to shape the engine
  *   params                an object; 2 and 2.0 differ
  *   weights, plugins, graph_files   lists of paths, by their contents
@@ -167,6 +128,7 @@ TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_re
                                                              tensoracle_document** description,
                                                              tensoracle_error** error);
 
+/* clang-format off */
 /* `network` is JSON:
  *   tensors        the inputs and outputs: {"name", "input", "dtype", "shape", "shape_tensor"?}. A dtype is
  *                  NumPy's name, and a size that varies is -1.
@@ -175,17 +137,18 @@ TENSORACLE_API tensoracle_status tensoracle_request_describe(const tensoracle_re
  *   all_tensors    every tensor: its "name", and a text for each thing that has been set on it. A tensor's
  *                  number is its place here.
  *   layers         each one's "name" and other fields. A field is a text, a list of tensors' numbers (null
- *                  where none is connected), or a constant: {"dtype", "count", "address"}. A text
- * "unreadable" says what could not be read, and makes a version necessary. "earlier" has what a record
- *                  without `format` called otherwise.
+ *                  where none is connected), or a constant: {"dtype", "count", "address"}. The text
+ *                  "unreadable" says what could not be read, and makes a version necessary. "earlier" has
+ *                  what a record without `format` called otherwise.
  *   network        such fields for the network as a whole
  *   profiles       optional: the ranges to build with, where only the network could resolve the declaration's
  *   fp32_products  optional: whether it has fp32 products or convolutions, which TensorRT-RTX runs in TF32
  *   splittable_products  optional: whether it has fp32 matrix products that the callback can split
  *
- * The memory of its constants must stay as it is until the
- * plan or another network has been set, or else until tensoracle_request_resolve returns. The declared
- * inputs, io and samples are checked against it before a build. */
+ * The memory of its constants must stay as it is until the plan or another network has been set, or else
+ * until tensoracle_request_resolve returns. The declared inputs, io and samples are checked against it before
+ * a build. */
+/* clang-format on */
 TENSORACLE_API tensoracle_status tensoracle_request_set_network(tensoracle_request* request,
                                                                 const char* network,
                                                                 tensoracle_error** error);
@@ -245,13 +208,5 @@ typedef struct tensoracle_timing_callbacks {
 TENSORACLE_API tensoracle_status
 tensoracle_request_build_with_timings(const tensoracle_request* request,
                                       const tensoracle_timing_callbacks* callbacks, tensoracle_error** error);
-
-/* That timing cache, for a caller with a policy of its own. As for kernels above. */
-TENSORACLE_API tensoracle_status tensoracle_request_read_timings(const tensoracle_request* request,
-                                                                 tensoracle_blob** timings,
-                                                                 tensoracle_error** error);
-TENSORACLE_API tensoracle_status tensoracle_request_write_timings(const tensoracle_request* request,
-                                                                  const void* data, size_t size,
-                                                                  tensoracle_error** error);
 
 #endif

@@ -3,7 +3,8 @@
  * - A function that can fail returns a status. Its last parameter, if not NULL, then receives an error that
  * the caller destroys. Output parameters are written only on success. No exception leaves the library.
  * - Handles are opaque. Each has one destroy function, which accepts NULL.
- * - A struct starts with struct_size: set it to sizeof the struct. Later versions only append fields.
+ * - A struct starts with struct_size: set it to sizeof the struct. Later versions only append fields, and
+ * accept the struct of any other version. In an array, the first struct's size is the stride.
  * - Text is UTF-8 and ends with NUL. A returned pointer lives as long as the handle that it came from. */
 #ifndef TENSORACLE_C_BASE_H
 #define TENSORACLE_C_BASE_H

@@ -29,7 +29,8 @@ TENSORACLE_API tensoracle_status tensoracle_cache_diff(const char* before, const
                                                        tensoracle_error** error);
 
 /* What a prune would remove. Changes nothing. `options` has exactly one of "unused_for" (seconds), "max_size"
- * (bytes) and "keys" (whole keys; this leaves the rest of the cache alone).
+ * (bytes), "keep" (of each name, backend version, target and platform, this many of the last to be built) and
+ * "keys" (whole keys; this leaves the rest of the cache alone).
  *
  * {"path", "layers", "size", "size_after", "remove": [item...], "excluded": [item...]}, where an item is
  * {"kind", "file", "size", "last_use", "reason"}, and an entry's also has "name", "key" and "side_files". */

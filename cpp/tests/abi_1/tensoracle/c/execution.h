@@ -1,5 +1,5 @@
-/* Running a loaded engine: the rules for its tensors, and a runner that stages host memory and replays CUDA
- * graphs. The library does not link TensorRT, so the caller lends it execution contexts through callbacks. */
+/* The rules for an engine's tensors, and a runner that stages host memory and replays CUDA graphs over
+ * contexts that the caller manages. c/engine.h manages them too, and is the one to use in new code. */
 #ifndef TENSORACLE_C_EXECUTION_H
 #define TENSORACLE_C_EXECUTION_H
 
@@ -24,8 +24,10 @@ typedef struct tensoracle_signature tensoracle_signature;
 
 /* `description` is JSON:
  *   {"tensors": [{"name", "input": bool, "dtype": "float16", "shape": [-1, 8],
- *                 "host"?: bool, "shape_tensor"?: bool, "linear"?: bool, "data_dependent"?: bool}...],
+ *                 "host"?: bool, "shape_tensor"?: bool, "linear"?: bool, "data_dependent"?: bool,
+ *                 "aliases"?: the input whose memory this output shares}...],
  *    "profiles"?: [{input: {"min": [...], "opt": [...], "max": [...]}}...]}
+ * The range of a shape tensor is that of its values.
  * Fails with TENSORACLE_SIGNATURE_MISMATCH, naming the tensor, for an engine that cannot be run. */
 TENSORACLE_API tensoracle_status tensoracle_signature_create(const char* description,
                                                              tensoracle_signature** signature,
@@ -43,9 +45,20 @@ TENSORACLE_API tensoracle_status tensoracle_signature_get(const tensoracle_signa
 TENSORACLE_API tensoracle_status tensoracle_signature_find(const tensoracle_signature* signature,
                                                            const char* name, size_t* index,
                                                            tensoracle_error** error);
+/* As above, but "X" finds the input "__X" if X is an output: ONNX's parser so renames an input that is both.
+ */
+TENSORACLE_API tensoracle_status tensoracle_signature_find_input(const tensoracle_signature* signature,
+                                                                 const char* name, size_t* index,
+                                                                 tensoracle_error** error);
+/* Nonzero for an input whose values, not only its shape, decide other shapes. */
+TENSORACLE_API int32_t tensoracle_signature_is_shape_tensor(const tensoracle_signature* signature,
+                                                            size_t index);
+/* Nonzero, in an execution's signature, for a tensor that it keeps on the GPU between calls. */
+TENSORACLE_API int32_t tensoracle_signature_is_state(const tensoracle_signature* signature, size_t index);
 
 /* Checks the names and shapes of `inputs`, in any order, and picks the profile that holds them all with the
- * nearest optimum. Every ranged input must be among them; a fixed one may be. */
+ * most fixed axes, and then the nearest optimum. Every ranged input must be among them; a fixed one may be.
+ */
 TENSORACLE_API tensoracle_status tensoracle_signature_select(const tensoracle_signature* signature,
                                                              const tensoracle_binding* inputs, size_t count,
                                                              int32_t* profile, tensoracle_error** error);
@@ -54,6 +67,12 @@ TENSORACLE_API tensoracle_status tensoracle_signature_select(const tensoracle_si
 TENSORACLE_API tensoracle_status tensoracle_signature_check_addresses(const tensoracle_signature* signature,
                                                                       const tensoracle_binding* bindings,
                                                                       size_t count, tensoracle_error** error);
+
+/* Which of `count` patterns, where * is any text, applies to a tensor's `name`: the name itself, else the
+ * longest that matches it, and of those the first by its bytes. `index` is `count` if none matches. */
+TENSORACLE_API tensoracle_status tensoracle_best_pattern(const char* const* patterns, size_t count,
+                                                         const char* name, size_t* index,
+                                                         tensoracle_error** error);
 
 /* Execution contexts, lent to a runner. A callback returns 0, or nonzero to fail the runner's call with
  * TENSORACLE_CALLBACK_FAILED. The device's primary context is current during each. `bindings` and `addresses`

@@ -22,6 +22,12 @@ typedef struct tensoracle_weight {
 TENSORACLE_API tensoracle_status tensoracle_weights_open(const char* const* paths, size_t count,
                                                          tensoracle_weights** weights,
                                                          tensoracle_error** error);
+/* The same, but of each folder it takes the files of a variant: for "fp16", model.fp16.safetensors. A folder
+ * that has no such files fails with TENSORACLE_FILE_NOT_FOUND. `variant` may be NULL or "" for none. */
+TENSORACLE_API tensoracle_status tensoracle_weights_open_variant(const char* const* paths, size_t count,
+                                                                 const char* variant,
+                                                                 tensoracle_weights** weights,
+                                                                 tensoracle_error** error);
 TENSORACLE_API void tensoracle_weights_destroy(tensoracle_weights* weights);
 
 TENSORACLE_API size_t tensoracle_weights_count(const tensoracle_weights* weights);
@@ -33,7 +39,8 @@ TENSORACLE_API int tensoracle_weights_contains(const tensoracle_weights* weights
 TENSORACLE_API tensoracle_status tensoracle_weights_get(const tensoracle_weights* weights, const char* name,
                                                         tensoracle_weight* weight, tensoracle_error** error);
 
-/* {"files": [path...], "metadata": {key: text}}. Where files disagree on a key, the first wins. */
+/* {"files": [path...], "metadata": {key: text}}. Where files disagree on a key, it has the value that
+ * sorts first, whatever their order. */
 TENSORACLE_API tensoracle_status tensoracle_weights_describe(const tensoracle_weights* weights,
                                                              tensoracle_document** description,
                                                              tensoracle_error** error);

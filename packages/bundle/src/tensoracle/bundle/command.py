@@ -9,6 +9,7 @@ from tensoracle.bundle.wheel import load_wheel
 from tensoracle.core import frame
 from tensoracle.core.paths import user_path
 from tensoracle.core.terminal import format_size
+from tensoracle.core.text_table import table
 
 
 def _describe(bundle: Bundle) -> list[str]:
@@ -27,8 +28,7 @@ def _describe(bundle: Bundle) -> list[str]:
                 " ".join(f"{name}={divisor}" for name, divisor in cubin["divisible_by"].items()) or "-",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = table("<" * len(rows[0]), rows)
     lines.append("")
     lines += [f"{name}({', '.join(map(': '.join, kernel.signature))})" for name, kernel in bundle.items()]
     lines += ["", f"verified: {bundle.digest}"]

@@ -12,6 +12,8 @@ from typing import Any
 from tensoracle.cache.entries import SHORT_KEY, CachedEntry, EntryDetails, as_time, is_digest
 from tensoracle.cache.prune import PruneItem, PrunePlan, PruneReport
 from tensoracle.cache.remote import RemoteEntry, Transfer
+from tensoracle.core import text_table
+from tensoracle.core.input_names import name_in_model
 from tensoracle.core.terminal import format_size, printable
 
 _TARGET_WIDTH = 16
@@ -71,19 +73,17 @@ def _width(text: str) -> int:
 def table(header: Sequence[str], body: Iterable[Sequence[str]]) -> Iterator[str]:
     """Aligned columns. On a terminal, a first cell that is too wide gets a line of its own, so none is cut."""
     rows = [list(header), *([printable(cell) for cell in row] for row in body)]
-    widths = [max(map(len, column)) for column in list(zip(*rows, strict=True))[1:]]
-    room = shutil.get_terminal_size().columns - sum(width + 2 for width in widths)
+    rests = text_table.table(
+        "".join(">" if title == "SIZE" else "<" for title in header[1:]), [row[1:] for row in rows]
+    )
+    room = shutil.get_terminal_size().columns - max(map(len, rests)) - 2
     first_width = max(min(max(_width(row[0]) for row in rows), room), len(header[0]))
     folds = sys.stdout.isatty() or "COLUMNS" in os.environ
-    for first, *rest in rows:
+    for (first, *_), rest in zip(rows, rests, strict=True):
         if folds and _width(first) > first_width:
             yield first
             first = ""
-        cells = (
-            cell.rjust(width) if title == "SIZE" else cell.ljust(width)
-            for title, cell, width in zip(header[1:], rest, widths, strict=True)
-        )
-        yield "  ".join([first + " " * (first_width - _width(first)), *cells]).rstrip()
+        yield f"{first}{' ' * (first_width - _width(first))}  {rest}".rstrip()
 
 
 def _entry_table(
@@ -162,6 +162,18 @@ def _moment(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S} UTC"
 
 
+def _with_model_names(identity: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+    def renamed(profile: Mapping[str, Any]) -> dict[str, Any]:
+        return {name_in_model(name, outputs): bounds for name, bounds in profile.items()}
+
+    shown = dict(identity)
+    if "inputs" in shown:
+        shown["inputs"] = renamed(shown["inputs"])
+    if "more_profiles" in shown:
+        shown["more_profiles"] = list(map(renamed, shown["more_profiles"]))
+    return shown
+
+
 def show_lines(details: EntryDetails) -> Iterator[str]:
     limit, build = details.workspace_limit, details.build
     built = f"{_moment(as_time(build.get('time', 0)))}, in {build.get('seconds', 0):.2f} s"
@@ -182,12 +194,17 @@ def show_lines(details: EntryDetails) -> Iterator[str]:
         verdicts = [f"{'passed' if one.passed else 'FAILED'} on {one.gpu}" for one in details.verdicts]
         summary.append(("samples", f"{details.samples}, {', '.join(verdicts) or 'not yet run here'}"))
     yield from _section("", summary)
+    outputs = [tensor["name"] for tensor in details.io if not tensor["input"]]
     for title, is_input in (("inputs", True), ("outputs", False)):
         tensors = (tensor for tensor in details.io if tensor["input"] == is_input)
         yield from _section(
-            title, ((one["name"], f"{one['dtype']} {tuple(one['shape'])}") for one in tensors)
+            title,
+            (
+                (name_in_model(one["name"], outputs), f"{one['dtype']} {tuple(one['shape'])}")
+                for one in tensors
+            ),
         )
-    yield from _section("identity", _fields(details.identity))
+    yield from _section("identity", _fields(_with_model_names(details.identity, outputs)))
     for part in ("weights", "plugins", "graph_files"):
         title = f"{part.replace('_', ' ')}, as they were at build time"
         yield from _section(title, ((one["digest"][:SHORT_KEY], one["path"]) for one in build.get(part, ())))

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tensoracle.compare.named import NamedComparison, Verdict
+from tensoracle.core import text_table
 from tensoracle.core.terminal import printable
 
 
@@ -74,11 +75,7 @@ def as_text(result: NamedComparison) -> str:
     """A table with a row for each tensor, the reasons for each failure, and a last line that sums up."""
     rows = [["tensor", "shape", "dtype", "max error", "relative L2", "cosine", "outside", "result"]]
     rows += [_row(name, verdict) for name, verdict in result.outputs.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>>><", widths, strict=True))
-        for row in rows
-    ]
+    table = text_table.table("<<<>>>><", rows)
     outcomes = [row[-1] for row in rows[1:]]
     summary = (
         f"{'PASS' if result.passed else 'FAIL'}: {len(outcomes)} compared, {outcomes.count('FAIL')} failed"

@@ -9,6 +9,7 @@ from tensoracle.convert.elements import CAST_TARGETS
 from tensoracle.core import frame
 from tensoracle.core.progress import progress_bar
 from tensoracle.core.terminal import format_size, printable
+from tensoracle.core.text_table import table
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,8 +48,7 @@ def _tensors(count: int, size: int) -> str:
 
 def _listing(contents: Contents) -> Iterator[str]:
     rows = [(printable(t.name), t.dtype, str(list(t.shape)), format_size(t.size)) for t in contents.tensors]
-    widths = [min(max(map(len, column)), 100) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    yield from table("<<<<", rows)
     yield _tensors(len(rows), sum(tensor.size for tensor in contents.tensors))
     for heading, entries in (("left out:", contents.left_out), ("prevents conversion:", contents.problems)):
         if entries:

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+# One very long name must not widen every row.
+_WIDEST = 100
+
 
 def table(alignments: str, rows: Iterable[Sequence[str]]) -> list[str]:
     """`alignments` has a `<` or a `>` for each column."""
     listed = list(rows)
-    widths = [max(map(len, column)) for column in zip(*listed, strict=True)]
+    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*listed, strict=True)]
     return [
         "  ".join(
             f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)

@@ -19,11 +19,12 @@ from tensoracle.runtime.running.execution import Execution, ExecutionStatistics
 
 # What a first result does not need is imported when it is asked for.
 if TYPE_CHECKING:
-    from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, Reading
+    from tensoracle.runtime.debugging.diagnosis import Diagnosis
     from tensoracle.runtime.debugging.entry_point import debug
+    from tensoracle.runtime.debugging.findings import Cure, Fault, Reading
     from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
     from tensoracle.runtime.serving.batcher import Batcher
-    from tensoracle.runtime.serving.request import QueueFullError, RequestTimeoutError
+    from tensoracle.runtime.serving.errors import QueueFullError, RequestTimeoutError
     from tensoracle.runtime.serving.scheduler import BatcherStatistics
 else:
 
@@ -35,11 +36,12 @@ else:
 
 
 _LATE = {
-    "debugging.diagnosis": ("Cure", "Diagnosis", "Fault", "Reading"),
+    "debugging.diagnosis": ("Diagnosis",),
+    "debugging.findings": ("Cure", "Fault", "Reading"),
     "debugging.entry_point": ("debug",),
     "profiling.layers": ("LayerProfile", "LayerTime"),
     "serving.batcher": ("Batcher",),
-    "serving.request": ("QueueFullError", "RequestTimeoutError"),
+    "serving.errors": ("QueueFullError", "RequestTimeoutError"),
     "serving.scheduler": ("BatcherStatistics",),
 }
 

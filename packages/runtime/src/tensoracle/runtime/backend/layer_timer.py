@@ -5,7 +5,7 @@ import threading
 import time
 from typing import Any
 
-from tensoracle.runtime.arrays.on_device import stall
+from tensoracle.core import _native
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors, shielded
 
@@ -69,7 +69,8 @@ class LayerTimer:
         self.runs.append([])
         # The GPU waits until all is issued. Otherwise a short layer's time is that of the host's next launch.
         if len(self._seconds) >= UNSTALLED_RUNS:
-            stall(stream, min(1.5 * min(self._seconds[:UNSTALLED_RUNS]), _LONGEST_STALL))
+            seconds = min(1.5 * min(self._seconds[:UNSTALLED_RUNS]), _LONGEST_STALL)
+            _native.gpu_pause(stream, round(1e6 * seconds))
         start = time.perf_counter()
         enqueued = bool(context.execute_async_v3(stream))
         self._seconds.append(time.perf_counter() - start)

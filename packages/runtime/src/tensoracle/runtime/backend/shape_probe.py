@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import BackendError
+from tensoracle.core.input_names import name_in_network
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 
@@ -38,10 +39,9 @@ class ShapeProbe:
         """Whether every layer can work out its shape from inputs of these."""
         with Errors(quiet=COMPLAINTS) as errors:
             try:
+                outputs = list(map(self._network.get_output, range(self._network.num_outputs)))
                 for name, shape in shapes.items():
-                    # The parser renames an input that is an output too.
-                    self._inputs.get(name, self._inputs.get(f"__{name}")).shape = shape  # type: ignore[union-attr]
-                outputs = map(self._network.get_output, range(self._network.num_outputs))
+                    self._inputs[name_in_network(name, (tensor.name for tensor in outputs))].shape = shape
                 return all(0 not in tuple(tensor.shape) for tensor in outputs) and not errors.messages
             except (RuntimeError, ValueError):
                 return False

@@ -128,13 +128,12 @@ def _measure(
 ) -> dict[str, Any]:
     with (
         DeviceScope(engine.device),
-        ExitStack() as memory,
         engine.create_execution(cuda_graphs=not options.no_cuda_graphs) as execution,
     ):
 
         def place(arrays: Mapping[str, NDArray[Any]]) -> dict[str, object]:
             if options.no_transfers:
-                return {name: to_device(array, engine.device, memory) for name, array in arrays.items()}
+                return {name: to_device(array, engine.device) for name, array in arrays.items()}
             return {name: np.array(array, order="C") for name, array in arrays.items()}
 
         _log.info("warming up")

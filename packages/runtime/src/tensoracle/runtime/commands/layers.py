@@ -14,9 +14,9 @@ from tensoracle.runtime.arrays.lossless import convert
 from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.engine_argument import load_named_engine
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
-from tensoracle.runtime.profiling.layers import LayerProfile
+from tensoracle.runtime.profiling.comparison import comparison_lines
+from tensoracle.runtime.profiling.layers import TOP, LayerProfile, profile_lines
 from tensoracle.runtime.profiling.pairing import pair_layers
-from tensoracle.runtime.profiling.tables import TOP, comparison_lines, profile_lines
 from tensoracle.runtime.running.engine import Engine
 
 _RUNS = 50

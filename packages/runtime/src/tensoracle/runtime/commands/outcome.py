@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tensoracle.core.frame import UsageError as UsageError
+from tensoracle.core.text_table import table
 from tensoracle.runtime.running.entry import Entry
 
 
@@ -18,5 +19,5 @@ def arrays_document(arrays: Mapping[str, NDArray[Any]]) -> dict[str, dict[str, A
 
 
 def array_lines(arrays: Mapping[str, NDArray[Any]]) -> list[str]:
-    width = max(map(len, arrays), default=0)
-    return [f"  {name:<{width}}  {array.dtype.name} {array.shape}" for name, array in arrays.items()]
+    rows = ((name, f"{array.dtype.name} {array.shape}") for name, array in arrays.items())
+    return [f"  {line}" for line in table("<<", rows)]

@@ -8,13 +8,12 @@ from matplotlib.figure import Figure
 from tensoracle.core import ArgumentError
 from tensoracle.core.paths import PathLike, user_path
 from tensoracle.core.terminal import printable
-from tensoracle.runtime.debugging.diagnosis import Diagnosis
-from tensoracle.runtime.debugging.search import FLOAT16_MAX
+from tensoracle.runtime.debugging.findings import FLOAT16_MAX, Findings
 
 _FLOOR = 1e-8
 
 
-def plot_diagnosis(diagnosis: Diagnosis, path: PathLike) -> None:
+def plot_diagnosis(diagnosis: Findings, path: PathLike) -> None:
     """Raises ArgumentError for a suffix that is not an image format."""
     figure = Figure(figsize=(11, 6), layout="constrained")
     errors, sizes = figure.subplots(2, sharex=True)

@@ -4,7 +4,7 @@ import math
 import textwrap
 
 from tensoracle.core.text_table import table
-from tensoracle.runtime.debugging.diagnosis import Diagnosis, Fault, Reading
+from tensoracle.runtime.debugging.findings import Fault, Findings, Reading
 
 ROWS = 12
 _WIDTH = 110
@@ -14,7 +14,7 @@ def _error(error: float) -> str:
     return "not finite" if error == math.inf else f"{error:.1e}"
 
 
-def fault_words(fault: Fault, diagnosis: Diagnosis) -> str:
+def fault_words(fault: Fault, diagnosis: Findings) -> str:
     place = fault.place or (fault.module and f"the module {fault.module!r}")
     node = f"{fault.operator} {fault.node!r}" + (f", in {place}" if place else "")
     step = f"its error goes from {_error(fault.input_error)} to {_error(fault.error)}"
@@ -44,7 +44,7 @@ def fault_words(fault: Fault, diagnosis: Diagnosis) -> str:
     return words
 
 
-def _nan_words(diagnosis: Diagnosis) -> str:
+def _nan_words(diagnosis: Findings) -> str:
     if (first := diagnosis.nan_in_reference) is None:
         return ""
     place = f", in the module {first.module!r}" if first.module else ""
@@ -54,7 +54,7 @@ def _nan_words(diagnosis: Diagnosis) -> str:
     )
 
 
-def _chosen(diagnosis: Diagnosis, rows: int | None) -> list[Reading]:
+def _chosen(diagnosis: Findings, rows: int | None) -> list[Reading]:
     """Evenly along the graph, with the readings around the first fault."""
     readings = diagnosis.readings
     if rows is None or len(readings) <= rows:
@@ -71,7 +71,7 @@ def _chosen(diagnosis: Diagnosis, rows: int | None) -> list[Reading]:
     return [reading for index, reading in enumerate(readings) if index in near | even]
 
 
-def _cure_words(diagnosis: Diagnosis, searched: bool) -> str:
+def _cure_words(diagnosis: Findings, searched: bool) -> str:
     cure = diagnosis.cure
     if cure is not None:
         listed = list(cure.keep_fp32)
@@ -92,7 +92,7 @@ def _cure_words(diagnosis: Diagnosis, searched: bool) -> str:
     return "No keep_fp32 list was found that cures it. Try dtype='bfloat16' or 'float32'." if searched else ""
 
 
-def report_lines(diagnosis: Diagnosis, rows: int | None = ROWS, *, searched: bool = True) -> list[str]:
+def report_lines(diagnosis: Findings, rows: int | None = ROWS, *, searched: bool = True) -> list[str]:
     """`searched` says whether a cure was looked for."""
     marks = {fault.tensor: f"<- {fault.kind}" for fault in diagnosis.faults[:1]}
     listed = [

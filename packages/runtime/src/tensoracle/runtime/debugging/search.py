@@ -17,8 +17,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensoracle.core import ArgumentError, BuildError, FileError, SignatureError
-from tensoracle.runtime.debugging.diagnosis import Cure, Diagnosis, Fault, OutputError, Reading
+from tensoracle.runtime.debugging.diagnosis import Diagnosis
 from tensoracle.runtime.debugging.errors import Measurement, has_nonfinite, measure
+from tensoracle.runtime.debugging.findings import FLOAT16_MAX, Cure, Fault, OutputError, Reading
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
@@ -28,7 +29,6 @@ from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays, limits_
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
-FLOAT16_MAX = 65504.0
 # A magnitude above this is a mask's "minus infinity".
 _SENTINEL = 1e30
 # An error has jumped where it grows by this factor. Below this share of the default limit, it is rounding.
@@ -124,7 +124,10 @@ class Search:
             for mode in engine.modes:
                 for case, (inputs, answers) in enumerate(zip(self._cases, self._answers, strict=True)):
                     found = engine.run(inputs, mode)
-                    outputs = {name: measure(found[name], answers[name]) for name in self._limits}
+                    outputs = {
+                        name: measure(found[name], answers[name], limit=limit)
+                        for name, limit in self._limits.items()
+                    }
                     excess, worst = max(
                         (self._excess(name, one.error), name) for name, one in outputs.items()
                     )
@@ -266,7 +269,7 @@ class Search:
         gauge = self._gauges(check.case).get(name)
         if gauge is None or gauge.values is None:
             return None
-        found = measure(gauge.values, self._answers[check.case][name])
+        found = measure(gauge.values, self._answers[check.case][name], limit=self._limits[name])
         if found.error <= self._limits[name]:
             return None
         fault = _fault_at(self._flow.producers[name], name, found.error, 0.0, found.largest, hidden=False)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensoracle.core import CacheMissError, SampleCheckError, _native
+from tensoracle.core.input_names import name_in_model
 from tensoracle.runtime.declaring.options import EngineOptions
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.references import Arrays, stored_references
@@ -26,10 +27,7 @@ def _checked_inputs(graph: ModelGraph, entry: _native.Entry) -> list[Arrays]:
     """The caller's example and those of the entry's references, by the model's own names."""
     example = graph.example()
     return ([example.inputs] if example else []) + [
-        {
-            name[2:] if graph.network_name(name[2:]) == name else name: array
-            for name, array in reference.inputs.items()
-        }
+        {name_in_model(name, reference.outputs): array for name, array in reference.inputs.items()}
         for reference, _ in stored_references(entry)
     ]
 

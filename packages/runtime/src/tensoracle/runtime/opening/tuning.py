@@ -18,6 +18,7 @@ from tensoracle.core import (
     _native,
     describe_gpu,
 )
+from tensoracle.core.input_names import name_in_network
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.declaring.options import EngineOptions
 from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM
@@ -66,8 +67,7 @@ def _timed_inputs(engine: Engine, example: Arrays) -> list[Arrays]:
     """The example at each profile's opt shapes; with buckets, at the first, the middle and the last."""
     listed = engine.buckets or [{name: bounds.opt for name, bounds in own.items()} for own in engine.profiles]
     chosen = np.unique(np.linspace(0, len(listed) - 1, _MAX_SHAPES).astype(int))
-    # An engine knows an input that is an output too by the model's name, and a reference by TensorRT's.
-    arrays = {name: example[name if name in example else f"__{name}"] for name in engine.inputs}
+    arrays = {name: example[name_in_network(name, engine.outputs)] for name in engine.inputs}
     return [
         {
             name: np.array(

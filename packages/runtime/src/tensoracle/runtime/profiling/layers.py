@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.paths import PathLike, user_path
+from tensoracle.core.text_table import abridged, table
+
+TOP = 15
+"""The layers that a table shows by default."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,36 @@ class LayerProfile:
             file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}).encode())
 
     def __str__(self) -> str:
-        from tensoracle.runtime.profiling.tables import profile_lines
-
         return "\n".join(profile_lines(self))
+
+
+def describe_call(profile: LayerProfile) -> str:
+    return "one call, replayed as a CUDA graph" if profile.replayed else "one call, with no CUDA graph"
+
+
+def profile_lines(profile: LayerProfile, top: int | None = TOP) -> list[str]:
+    def cost(microseconds: float) -> tuple[str, str]:
+        return f"{microseconds:,.1f}", f"{microseconds / (profile.microseconds or 1):.1%}"
+
+    shown = profile.slowest(top)
+    rows = [
+        (*cost(layer.microseconds), layer.kind, "".join(map(str, layer.outputs[:1])), abridged(layer.sources))
+        for layer in shown
+    ]
+    if rest := len(profile.layers) - len(shown):
+        left = profile.microseconds - sum(layer.microseconds for layer in shown)
+        rows.append((*cost(max(left, 0)), "", "", f"{rest} more layer{'s' * (rest > 1)}"))
+    kinds = [(*cost(time), kind, str(profile.counts[kind])) for kind, time in profile.kinds.items()]
+    lines = [
+        *table(">><<<", [("us", "share", "kind", "result", "made of"), *rows]),
+        "",
+        *table(">><>", [("us", "share", "kind", "layers"), *kinds]),
+        "",
+        f"{profile.microseconds:,.1f} us in {len(profile.layers)} layers, each timed alone; "
+        f"{profile.call_microseconds:,.1f} us for {describe_call(profile)}",
+    ]
+    if not any(layer.inputs or layer.outputs for layer in profile.layers):
+        lines.append(
+            "This plan holds no details of its layers. Rebuild it to see their types, shapes and nodes."
+        )
+    return lines

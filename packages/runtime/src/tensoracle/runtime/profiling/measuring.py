@@ -4,7 +4,6 @@ import copy
 import numbers
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -41,15 +40,15 @@ def time_call(
 ) -> tuple[float, bool]:
     """That quantile of the microseconds of a call and its wait, and whether it was a replay. It takes NumPy arrays."""
     outputs, device = execution.run(inputs), execution._device
-    with DeviceScope(device), ExitStack() as memory:
+    with DeviceScope(device):
         # Shape tensors are read on the host.
         placed = {
-            name: to_device(array, device, memory)
+            name: to_device(array, device)
             if isinstance(array, np.ndarray) and not execution._inputs[name]["shape_tensor"]
             else array
             for name, array in inputs.items()
         }
-        out = {name: to_device(np.asarray(array), device, memory) for name, array in outputs.items()}
+        out = {name: to_device(np.asarray(array), device) for name, array in outputs.items()}
         seconds = []
         for _ in range(_SETTLING_CALLS + runs):
             replays, start = execution.statistics.replays, time.perf_counter()

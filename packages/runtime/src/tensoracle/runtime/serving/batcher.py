@@ -11,9 +11,8 @@ from typing import Any, Self
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.running.engine import Engine
 from tensoracle.runtime.running.execution import Pad
-from tensoracle.runtime.serving.request import Request, Results
 from tensoracle.runtime.serving.scheduler import BatcherStatistics, Scheduler
-from tensoracle.runtime.serving.served_engine import ServedEngine
+from tensoracle.runtime.serving.served_engine import Request, Results, ServedEngine
 
 
 class _Ticket(Future[Results]):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from tensoracle.runtime.serving.request import Request, Results
+from tensoracle.runtime.serving.served_engine import Request, Results
 
 Answer = Results | BaseException
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensoracle.core import ArgumentError, SignatureError
+from tensoracle.core import ArgumentError, SignatureError, _native
 from tensoracle.runtime.arrays import lossless
 from tensoracle.runtime.declaring.options import Profile, Range, Shape, TensorSpec
 from tensoracle.runtime.declaring.patterns import by_pattern, unmatched
@@ -159,17 +159,20 @@ class Router:
         """The smallest bucket that holds them, or else a step of a range."""
         # Sizes that should agree and do not are left for the engine to judge.
         axes = [places for places in self._axes if len({shapes[name][axis] for name, axis in places}) == 1]
-        options = []
+        options, spans = [], []
         for profile in self._profiles:
-            raised, buckets = {name: list(shape) for name, shape in shapes.items()}, 0
+            raised = {name: list(shape) for name, shape in shapes.items()}
             for name, axis in (place for places in axes for place in places):
                 size, low, high = shapes[name][axis], profile[name].min[axis], profile[name].max[axis]
                 raised[name][axis] = max(size, _step(size, max(low, _SHORTEST), high))
-                buckets += low == high
             option = {name: tuple(shape) for name, shape in raised.items()}
             if self._holds(profile, option) and rows <= self._rows_of(profile)[1]:
-                options.append((-buckets, sum(map(math.prod, option.values())), option))
-        return min(options, key=lambda option: option[:2])[2] if options else None
+                options.append(option)
+                spans.append(
+                    [(profile[name].min[axis], profile[name].max[axis]) for (name, axis), *_ in axes]
+                )
+        chosen = _native.choose_bucket(spans, [shapes[name][axis] for (name, axis), *_ in axes])
+        return None if chosen is None else options[chosen]
 
     def _batch_sizes(self, shapes: Shapes) -> list[int]:
         """The buckets' sizes, and past them the steps of the ranges."""

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from tensoracle.core import StateError, TensoracleError, _native
 from tensoracle.runtime.running.execution import Execution
 from tensoracle.runtime.serving.delivery import Answer, deliver, still_wanted
-from tensoracle.runtime.serving.request import QueueFullError, Request, RequestTimeoutError, rows_of
-from tensoracle.runtime.serving.served_engine import EXECUTIONS, ServedEngine
+from tensoracle.runtime.serving.errors import QueueFullError, RequestTimeoutError
+from tensoracle.runtime.serving.served_engine import EXECUTIONS, Request, ServedEngine, rows_of
 from tensoracle.runtime.serving.waiting import Waiting
 
 _ENDS = ("completed", "failed", "cancelled", "timed_out", "refused")

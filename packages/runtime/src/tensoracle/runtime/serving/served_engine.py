@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +14,13 @@ from tensoracle.core import ArgumentError, SignatureError, _native
 from tensoracle.runtime.declaring.options import Shape
 from tensoracle.runtime.running.engine import Engine
 from tensoracle.runtime.running.execution import Execution
-from tensoracle.runtime.serving.array_kinds import to_numpy
-from tensoracle.runtime.serving.request import Request, Results, rows_of
+from tensoracle.runtime.serving.array_kinds import Restore, to_numpy
 from tensoracle.runtime.serving.routing import Route, Router
+
+if TYPE_CHECKING:
+    import asyncio
+
+Results = dict[str, Any]
 
 _log = logging.getLogger("tensoracle")
 # One batch is copied in or out while the other has the GPU.
@@ -27,6 +33,25 @@ def _copy(array: NDArray[Any]) -> NDArray[Any]:
     if array.size <= 500 or array.nbytes > 1 << 17:
         return array.copy()
     return np.ndarray(array.shape, array.dtype, bytearray(array.tobytes()))
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Request:
+    """One caller's, from its acceptance to its answer."""
+
+    served: "ServedEngine"
+    arrays: dict[str, NDArray[Any]]
+    route: Route
+    group: Hashable
+    restore: Restore | None
+    number: int = 0
+    """Its place in the order of arrival."""
+    future: "Future[Results] | asyncio.Future[Results] | None" = None
+    """None once it is answered, so that the two do not keep each other alive."""
+
+
+def rows_of(batch: Iterable[Request]) -> int:
+    return sum([request.route.rows for request in batch])
 
 
 def _size(batch: Sequence[Request]) -> int:

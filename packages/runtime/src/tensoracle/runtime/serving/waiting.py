@@ -5,7 +5,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from tensoracle.runtime.serving.request import Request
+from tensoracle.runtime.serving.served_engine import Request
 
 
 class Waiting:

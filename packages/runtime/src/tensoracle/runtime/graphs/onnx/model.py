@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
+from tensoracle.core.input_names import name_in_network
 from tensoracle.core.paths import PathLike, path_list
 from tensoracle.core.scratch import ScratchFolder
 from tensoracle.runtime.declaring.dims import resolve_profiles
@@ -149,11 +150,8 @@ class OpenedOnnx(ModelGraph):
         self._precision: str | None = None
 
     def network_name(self, input_name: str) -> str:
-        # The parser's name for an input that is an output too.
-        passed_through = input_name in self._outputs and any(
-            port.name == input_name for port in self._outline.inputs
-        )
-        return f"__{input_name}" if passed_through else input_name
+        is_input = any(port.name == input_name for port in self._outline.inputs)
+        return name_in_network(input_name, self._outputs) if is_input else input_name
 
     def identify(self) -> Mapping[str, object]:
         facts = self.rewrites.identify(has_own_version=self._has_own_version)
