@@ -22,29 +22,31 @@ struct ContextPolicy {
 ContextPolicy plan_contexts(int32_t specialization, bool compiles_kernels, bool ranged);
 
 // A graph is valid only while the context that it was captured from keeps its shape. So shapes share one
-// general context for each profile until they recur, and then each gets a context of its own: a lane.
+// general context for each profile until they recur, and then each gets a dedicated context.
 // Each bucket has one from its first call. Other shapes have this many, or one for each profile.
-inline constexpr size_t kMaxLanes = 8;
-// A shape gets a lane on its third call in a row, or its sixteenth in all.
-inline constexpr uint64_t kStreakForLane = 3, kUsesForLane = 16;
-// A lane takes about 100 ms to replace, so only one that has been idle for this many calls gives way.
-inline constexpr uint64_t kLaneIdleCalls = 1024;
+inline constexpr size_t kMaxDedicatedContexts = 8;
+// A shape gets a dedicated context on its third call in a row, or its sixteenth in all.
+inline constexpr uint64_t kStreakForContext = 3, kUsesForContext = 16;
+// A dedicated context takes about 100 ms to replace, so only one that has been idle for this many calls gives
+// way.
+inline constexpr uint64_t kIdleCallsToGiveWay = 1024;
 
-constexpr bool deserves_lane(uint64_t streak, uint64_t uses) {
-  return streak >= kStreakForLane || uses >= kUsesForLane;
+constexpr bool deserves_context(uint64_t streak, uint64_t uses) {
+  return streak >= kStreakForContext || uses >= kUsesForContext;
 }
 
-// What is known of one call, and of its shape's lane.
+// What is known of one call, and of its shape's dedicated context.
 struct LaunchFacts {
-  bool replayable = false;  // graphs are on, there is a lane, and nothing has shown that a replay is wrong
-  bool has_graph = false;   // for this call's addresses
-  bool steady = false;      // all its addresses are the execution's own, as for padding and state
-  bool movable = false;     // there is a graph that can be pointed at any addresses
-  bool warm = false;        // TensorRT ends setting a shape in the first enqueue, which cannot be captured
-  bool recurs = false;      // these addresses were seen a short while ago
-  bool has_room = false;    // for one more graph
+  bool replayable =
+      false;  // graphs are on, there is a dedicated context, and nothing has shown that a replay is wrong
+  bool has_graph = false;  // for this call's addresses
+  bool steady = false;     // all its addresses are the execution's own, as for padding and state
+  bool movable = false;    // there is a graph that can be pointed at any addresses
+  bool warm = false;       // TensorRT ends setting a shape in the first enqueue, which cannot be captured
+  bool recurs = false;     // these addresses were seen a short while ago
+  bool has_room = false;   // for one more graph
   bool may_try_moving = false;  // it is allowed, and has not been tried
-  std::optional<size_t> nodes;  // of the lane's graphs, once one has been captured
+  std::optional<size_t> nodes;  // of the dedicated context's graphs, once one has been captured
   size_t bytes = 0;             // of all tensors
 };
 

@@ -79,17 +79,17 @@ Runner::KnownShapes& Runner::find_shapes() {
   if (const auto known = known_.find(extents_); known != known_.end()) return known->second;
   if (known_.size() >= kMaxKnownShapes) {
     for (auto item = known_.begin(); item != known_.end();)
-      item = item->second.lane ? std::next(item) : known_.erase(item);
+      item = item->second.dedicated ? std::next(item) : known_.erase(item);
   }
   const int profile = signature_.select_profile(extents_);
   const bool bucket = is_bucket(signature_.profiles, profile);
-  // A bucket has no other shapes, so its one context is its lane's.
+  // A bucket has no other shapes, so its one context is dedicated.
   std::unique_ptr<Context> own = bucket ? contexts_.take(contexts_.policy.recurring, profile) : nullptr;
   Context& context = bucket ? *own : general_context(profile);
   KnownShapes shapes{Layout(signature_, extents_, profile, context.set_shapes(extents_)), ++shapes_seen_,
                      bucket};
   context.layout = shapes.id;
-  if (bucket) shapes.lane = make_lane(own);
+  if (bucket) shapes.dedicated = dedicate(own);
   return known_.emplace(extents_, std::move(shapes)).first->second;
 }
 
@@ -122,60 +122,60 @@ const Layout& Runner::prepare(const tensoracle_binding* bindings, CUstream strea
   return read_call(bindings, stream).given;
 }
 
-bool Runner::make_room_for_lane() {
-  size_t lanes = 0;
+bool Runner::make_room_for_context() {
+  size_t dedicated = 0;
   KnownShapes* idlest = nullptr;
   for (auto& [extents, shapes] : known_) {
-    if (!shapes.lane || shapes.bucket) continue;
-    ++lanes;
+    if (!shapes.dedicated || shapes.bucket) continue;
+    ++dedicated;
     if (!idlest || shapes.last_use < idlest->last_use) idlest = &shapes;
   }
-  if (lanes < std::max(kMaxLanes, signature_.profiles.size())) return true;
-  if (calls_ - idlest->last_use < kLaneIdleCalls) return false;
+  if (dedicated < std::max(kMaxDedicatedContexts, signature_.profiles.size())) return true;
+  if (calls_ - idlest->last_use < kIdleCallsToGiveWay) return false;
   order_.wait_on_host();
-  idlest->lane.reset();
+  idlest->dedicated.reset();
   idlest->uses = 0;
   return true;
 }
 
 // It takes the context, unless it fails.
-std::unique_ptr<Runner::Lane> Runner::make_lane(std::unique_ptr<Context>& context) {
+std::unique_ptr<Runner::DedicatedContext> Runner::dedicate(std::unique_ptr<Context>& context) {
   if (cuda_graphs_ && !capture_stream_) capture_stream_ = cuda::make_stream();
   const auto record = [this, own = context.get()](const Addresses& addresses) {
     ++captures_;
     return own->capture(addresses, capture_stream_.get());
   };
-  return std::unique_ptr<Lane>(
-      new Lane{std::move(context), GraphCache(record, contexts_.engine->has_plugins)});
+  return std::unique_ptr<DedicatedContext>(
+      new DedicatedContext{std::move(context), GraphCache(record, contexts_.engine->has_plugins)});
 }
 
-// Unless it has one, a lane would gain nothing, or there is no room.
-void Runner::give_lane(KnownShapes& shapes) {
+// Unless it has one, a dedicated context would gain nothing, or there is no room.
+void Runner::give_own_context(KnownShapes& shapes) {
   const ContextPolicy& policy = contexts_.policy;
-  if (shapes.lane || !(cuda_graphs_ || policy.specializes())) return;
-  if (!make_room_for_lane()) {
+  if (shapes.dedicated || !(cuda_graphs_ || policy.specializes())) return;
+  if (!make_room_for_context()) {
     shapes.uses = 0;
     shapes.streak = 0;
     return;
   }
   std::unique_ptr<Context>& general = general_[shapes.layout.profile];
-  // A lane would keep for good what the general context has gathered from its changes of shape.
+  // A dedicated context would keep for good what the general context has gathered from its changes of shape.
   const bool reusable = general && !policy.specializes() &&
-                        (!policy.max_shape_changes || general->shape_changes <= kUsesForLane);
+                        (!policy.max_shape_changes || general->shape_changes <= kUsesForContext);
   std::unique_ptr<Context> fresh =
       reusable ? nullptr : contexts_.take(policy.recurring, shapes.layout.profile);
-  shapes.lane = make_lane(reusable ? general : fresh);
+  shapes.dedicated = dedicate(reusable ? general : fresh);
 }
 
 void Runner::promote_if_due(KnownShapes& shapes) {
   shapes.streak = shapes.last_use + 1 == calls_ ? shapes.streak + 1 : 1;
   shapes.last_use = calls_;
   ++shapes.uses;
-  if (deserves_lane(shapes.streak, shapes.uses)) give_lane(shapes);
+  if (deserves_context(shapes.streak, shapes.uses)) give_own_context(shapes);
 }
 
 Context& Runner::shaped_context(KnownShapes& shapes) {
-  Context& context = shapes.lane ? *shapes.lane->context : general_context(shapes.layout.profile);
+  Context& context = shapes.dedicated ? *shapes.dedicated->context : general_context(shapes.layout.profile);
   if (context.layout != shapes.id) {
     context.set_shapes(shapes.layout.extents);
     context.layout = shapes.id;
@@ -195,14 +195,14 @@ void Runner::place(const Layout& layout, const tensoracle_binding* bindings, boo
 // Null for a plain enqueue.
 CUgraphExec Runner::choose_graph(const Call& call, const tensoracle_binding* bindings) {
   KnownShapes& shapes = call.shapes;
-  if (!cuda_graphs_ || !shapes.lane) return nullptr;
-  GraphCache& graphs = shapes.lane->graphs;
+  if (!cuda_graphs_ || !shapes.dedicated) return nullptr;
+  GraphCache& graphs = shapes.dedicated->graphs;
   const Addresses& addresses = staging_.addresses();
   CUgraphExec graph = graphs.find(addresses, calls_);
   LaunchFacts facts;
   facts.has_graph = graph != nullptr;
   facts.steady = call.padded() || !state_.empty();
-  facts.warm = shapes.lane->warm;
+  facts.warm = shapes.dedicated->warm;
   facts.bytes = shapes.layout.staging_size;
   if (!graph && !graphs.movable()) {
     facts.recurs = graphs.recurs(addresses);
@@ -265,7 +265,7 @@ bool Runner::launch(const tensoracle_binding* bindings, CUstream requested) {
     } else {
       ++enqueues_;
       context.enqueue(staging_.addresses(), on);
-      if (shapes.lane) shapes.lane->warm = true;
+      if (shapes.dedicated) shapes.dedicated->warm = true;
     }
     staging_.copy_out(on);
     state_.copy_out(shapes.layout, bindings, on);
@@ -291,9 +291,9 @@ Json Runner::statistics() const {
   size_t graphs = 0, contexts = 0;
   for (const auto& [profile, context] : general_) contexts += context != nullptr;
   for (const auto& [extents, shapes] : known_) {
-    if (!shapes.lane) continue;
+    if (!shapes.dedicated) continue;
     ++contexts;
-    graphs += shapes.lane->graphs.size();
+    graphs += shapes.dedicated->graphs.size();
   }
   return {{"enqueues", enqueues_},
           {"replays", replays_},

@@ -38,7 +38,7 @@ class Runner {
   Json statistics() const;
 
  private:
-  struct Lane {
+  struct DedicatedContext {
     std::unique_ptr<Context> context;
     GraphCache graphs;
     bool warm = false;
@@ -50,7 +50,7 @@ class Runner {
     uint64_t id;
     bool bucket;
     uint64_t uses = 0, streak = 0, last_use = 0;
-    std::unique_ptr<Lane> lane = nullptr;
+    std::unique_ptr<DedicatedContext> dedicated = nullptr;
     std::optional<tensoracle_strategy> checked = {};  // the kernels that have passed the shape checks
   };
 
@@ -66,14 +66,14 @@ class Runner {
   Call read_call(const tensoracle_binding* bindings, CUstream stream);
   KnownShapes& find_shapes();
   Context& general_context(int profile);
-  bool make_room_for_lane();
-  std::unique_ptr<Lane> make_lane(std::unique_ptr<Context>& context);
-  void give_lane(KnownShapes& shapes);
+  bool make_room_for_context();
+  std::unique_ptr<DedicatedContext> dedicate(std::unique_ptr<Context>& context);
+  void give_own_context(KnownShapes& shapes);
   void promote_if_due(KnownShapes& shapes);
   Context& shaped_context(KnownShapes& shapes);
   void place(const Layout& layout, const tensoracle_binding* bindings, bool all_staged);
   CUgraphExec choose_graph(const Call& call, const tensoracle_binding* bindings);
-  void run_on_zeros(const Layout& layout, Context& context, Lane* lane);
+  void run_on_zeros(const Layout& layout, Context& context, DedicatedContext* dedicated);
   void end_started_call();
 
   ContextPool& contexts_;

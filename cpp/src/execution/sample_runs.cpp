@@ -5,8 +5,8 @@
 namespace tensoracle::core {
 namespace {
 
-// The calls that give a shape its lane, warm that lane and capture a graph, and two at new addresses.
-constexpr size_t kSteadyCalls = kStreakForLane + 1, kMovedCalls = 2;
+// The calls that give a shape its dedicated context, warm that and capture a graph, and two at new addresses.
+constexpr size_t kSteadyCalls = kStreakForContext + 1, kMovedCalls = 2;
 
 void run_each_way(Runner& runner, const tensoracle_signature& signature, CUstream stream,
                   const std::vector<tensoracle_binding>& inputs, const SampleJudge& judge) {

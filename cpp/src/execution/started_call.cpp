@@ -12,7 +12,7 @@ const Layout* Runner::start(const tensoracle_binding* inputs) {
   const CUstream stream = order_.own();
   const bool padded = read_extents(inputs, stream);
   const auto known = known_.find(extents_);
-  if (known == known_.end() || !known->second.lane || !known->second.lane->warm) return nullptr;
+  if (known == known_.end() || !known->second.dedicated || !known->second.dedicated->warm) return nullptr;
   KnownShapes& shapes = known->second;
   const Layout& given = padded ? padding_->cut(shapes.layout) : shapes.layout;
 
@@ -23,7 +23,7 @@ const Layout* Runner::start(const tensoracle_binding* inputs) {
   }
   place(shapes.layout, started_bindings_.data(), true);
   if (padded) staging_.pad(given, *padding_);
-  GraphCache& graphs = shapes.lane->graphs;
+  GraphCache& graphs = shapes.dedicated->graphs;
   CUgraphExec graph = graphs.find(staging_.addresses(), calls_);
   if (!graphs.usable() || !(graph || graphs.movable())) return nullptr;
   if (!graph) {

@@ -3,14 +3,14 @@
 
 namespace tensoracle::core {
 
-void Runner::run_on_zeros(const Layout& layout, Context& context, Lane* lane) {
+void Runner::run_on_zeros(const Layout& layout, Context& context, DedicatedContext* dedicated) {
   std::vector<tensoracle_binding> bindings = layout.tensors;
   for (tensoracle_binding& binding : bindings) {
     binding.data = nullptr;
     binding.on_host = 1;
   }
   const CUstream stream = order_.own();
-  const bool moves = lane && cuda_graphs_ && move_graphs_ && state_.empty();
+  const bool moves = dedicated && cuda_graphs_ && move_graphs_ && state_.empty();
   place(layout, bindings.data(), true);
   // This may grow the staging buffer, so it comes before anything is issued.
   const std::vector<Addresses> placements = moves ? staging_.trial_placements() : std::vector<Addresses>();
@@ -19,10 +19,10 @@ void Runner::run_on_zeros(const Layout& layout, Context& context, Lane* lane) {
   staging_.clear(stream);
   state_.copy_in(layout, bindings.data(), stream);
   context.enqueue(staging_.addresses(), stream);
-  if (lane) lane->warm = true;
-  if (!lane || !cuda_graphs_) return;
+  if (dedicated) dedicated->warm = true;
+  if (!dedicated || !cuda_graphs_) return;
 
-  GraphCache& graphs = lane->graphs;
+  GraphCache& graphs = dedicated->graphs;
   if (moves && graphs.usable() && !graphs.tried_movable())
     graphs.try_movable(placements, staging_.movable_sizes());
   // State that has two buffers needs a graph for each way round. A graph's first launch uploads it.
@@ -48,8 +48,8 @@ size_t Runner::warm_up_next() {
   extents_ = extents_at(signature_, profile, &ShapeRange::opt);
   if (signature_.select_profile(extents_) == profile) {
     KnownShapes& shapes = find_shapes();
-    give_lane(shapes);
-    run_on_zeros(shapes.layout, shaped_context(shapes), shapes.lane.get());
+    give_own_context(shapes);
+    run_on_zeros(shapes.layout, shaped_context(shapes), shapes.dedicated.get());
   }
   // Shapes that are new to a range go through its general context.
   if (!is_bucket(signature_.profiles, profile) && signature_.ranged()) {

@@ -186,7 +186,8 @@ TEST(contexts_and_graphs_stay_bounded_as_shapes_come_and_go) {
     CHECK(run(execution, x) == answer_to(x));
     CHECK(engine.contexts <= 9);
   }
-  // Eight lanes twice over, and general contexts that were replaced after their changes of shape.
+  // Eight dedicated contexts twice over, and general contexts that were replaced after their changes of
+  // shape.
   CHECK(std::count(engine.strategies.begin(), engine.strategies.end(), TENSORACLE_STRATEGY_EAGER) == 16);
   CHECK(std::count(engine.strategies.begin(), engine.strategies.end(), TENSORACLE_STRATEGY_NONE) >= 2);
   CHECK(statistic(execution, "graphs") == 8);
