@@ -37,14 +37,13 @@ constexpr bool deserves_context(uint64_t streak, uint64_t uses) {
 
 // What is known of one call, and of its shape's dedicated context.
 struct LaunchFacts {
-  bool replayable =
-      false;  // graphs are on, there is a dedicated context, and nothing has shown that a replay is wrong
-  bool has_graph = false;  // for this call's addresses
-  bool steady = false;     // all its addresses are the execution's own, as for padding and state
-  bool movable = false;    // there is a graph that can be pointed at any addresses
-  bool warm = false;       // TensorRT ends setting a shape in the first enqueue, which cannot be captured
-  bool recurs = false;     // these addresses were seen a short while ago
-  bool has_room = false;   // for one more graph
+  bool replayable = false;  // graphs are on, the shape has its context, and no replay has been wrong
+  bool has_graph = false;   // for this call's addresses
+  bool steady = false;      // all its addresses are the execution's own, as for padding and state
+  bool movable = false;     // there is a graph that can be pointed at any addresses
+  bool warm = false;        // TensorRT ends setting a shape in the first enqueue, which cannot be captured
+  bool recurs = false;      // these addresses were seen a short while ago
+  bool has_room = false;    // for one more graph
   bool may_try_moving = false;  // it is allowed, and has not been tried
   std::optional<size_t> nodes;  // of the dedicated context's graphs, once one has been captured
   size_t bytes = 0;             // of all tensors
