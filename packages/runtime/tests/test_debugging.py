@@ -260,7 +260,7 @@ def test_each_network_of_a_graph_functions_search_builds_with_the_types_that_it_
             action()
         return list(built.value.args[0].values())
 
-    monkeypatch.setattr(trial_engines, "open_graph", only_build)
+    monkeypatch.setattr(trial_engines, "open_apart", only_build)
     with contextlib.ExitStack() as stack:
         trials = trial_engines.TrialEngines({}, stack)
         subject, (inputs,) = subjects.prepare(layered(overflow_at=0, rows=-1), X, {"name": "f"}, trials)

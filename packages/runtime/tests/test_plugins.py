@@ -12,6 +12,7 @@ from tensoracle.core import BackendError, MissingFileError, PluginError, _native
 from tensoracle.runtime import Backend, active_backend, build_engine, check_plugin, register_plugins
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaring.request import make_request
+from tensoracle.runtime.graphs.function import FunctionGraph
 
 ENTRY_POINTS = (
     "void* getCreators(int* count) { *count = 0; return 0; }\nvoid setLoggerFinder(void* finder) {}\n"
@@ -108,7 +109,10 @@ def test_a_librarys_bytes_are_in_the_identity_and_its_path_is_not(library, tmp_p
     def key(*plugins):
         options = {"name": "model", "graph_version": "1", "plugins": plugins, "compute_capabilities": [86]}
         request = make_request(
-            print, options, {"name": "tensorrt_rtx", "version": "1.6.1.120"}, will_load=False
+            FunctionGraph(print, options),
+            options,
+            {"name": "tensorrt_rtx", "version": "1.6.1.120"},
+            will_load=False,
         )
         with pytest.raises(LookupError) as stopped:
             request.resolve(lambda *_: {}[json.loads(request.describe())["key"]], None)
@@ -154,6 +158,6 @@ def test_a_load_that_lacks_a_creator_says_so(backend):
     with pytest.raises(
         PluginError, match="uses the plugin 'Norm' version '1', whose creator is not registered"
     ):
-        LoadedEngine(failing, SimpleNamespace(plan=bytes), SimpleNamespace(identity={"settings": {}})).load(
-            []
-        )
+        LoadedEngine(
+            failing, SimpleNamespace(plan=bytes, describe=lambda: '{"identity": {"settings": {}}}')
+        ).load([])
