@@ -39,15 +39,19 @@ class Case:
             else:
                 np.testing.assert_array_equal(one, other)
 
-    def assert_right_without_a_gpu(self, folder, dtype=None):
-        """Runs the graph that TensorRT is given, and builds it."""
-        path = self.write(folder)
-        model = load_model(path)
+    def rewritten_answer(self, folder, dtype=None):
+        """That of the graph that TensorRT is given."""
+        model = load_model(self.write(folder))
         assert rewrite(model, dtype=dtype)
         reform(model, "default")
-        with reference_session(model) as run:
-            self.assert_right(folder, run(self.inputs), 1e-2 if dtype else 1e-5)
-        build_engine(from_onnx(path, dtype=dtype), name="m", dims=self.dims, verify=False)
+        # A clone refuses a value that is out of scope.
+        with reference_session(model.clone()) as run:
+            return run(self.inputs)
+
+    def assert_right_without_a_gpu(self, folder, dtype=None):
+        """Runs the graph that TensorRT is given, and builds it."""
+        self.assert_right(folder, self.rewritten_answer(folder, dtype), 1e-2 if dtype else 1e-5)
+        build_engine(from_onnx(self.write(folder), dtype=dtype), name="m", dims=self.dims, verify=False)
 
 
 def noise(*shape, seed=0):

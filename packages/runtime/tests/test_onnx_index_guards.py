@@ -97,6 +97,22 @@ def test_in_a_scan(tmp_path, last, expected):
     Case(text, {"ids": np.array([1, last])}, constants, [expected]).assert_right_without_a_gpu(tmp_path)
 
 
+@pytest.mark.parametrize(("last", "expected"), [(1, TABLE[[7, 5]]), (3, np.full((2, 4), NAN))])
+@pytest.mark.parametrize("lookup", ["Gather(table, k)", "Gather(rows, i)"], ids=["as indices", "as a table"])
+def test_behind_a_branch_that_has_a_guard_of_its_own(tmp_path, lookup, last, expected):
+    text = f"""g (int64[2] i, bool c) => (float[2,4] y) {{
+        k, rows = If(c) <
+            then_branch = a () => (int64[2] p, float[?,4] u) {{ p = Gather(order, i)  u = Gather(table, order) }},
+            else_branch = b () => (int64[2] q, float[?,4] v) {{ q = Neg(i)  v = Neg(table) }}>
+        y = {lookup} }}"""
+    inputs, constants = (
+        {"i": np.array([2, last]), "c": np.array(True)},
+        {"table": TABLE, "order": np.array([3, 5, 7])},
+    )
+    case = Case(text, inputs, constants, [expected])
+    case.assert_right(tmp_path, case.rewritten_answer(tmp_path), 1e-5)
+
+
 def test_a_cache_is_not_written_past_its_end(tmp_path):
     text = "g (float[2,1,4,8] past, float[2,1,2,8] new, int64[2] at) => (float[2,1,4,8] y) { y = TensorScatter(past, new, at) }"
     expected = np.zeros((2, 1, 4, 8))

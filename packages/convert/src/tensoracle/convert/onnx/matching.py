@@ -31,6 +31,12 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def required_operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
 def operands(node: ir.Node) -> list[ir.Value]:
     """Its inputs, up to the first that is left out."""
     inputs = [*node.inputs, None]

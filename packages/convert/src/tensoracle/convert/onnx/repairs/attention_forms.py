@@ -114,8 +114,8 @@ def _sees_a_key(new: Inserter, mask: ir.Value) -> ir.Value:
     return sees
 
 
-def _zero_blind_queries(new: Inserter, node: ir.Node, mask: ir.Value) -> None:
-    query, key, value = operands(node)[:3]
+def _zero_blind_queries(new: Inserter, node: ir.Node) -> None:
+    query, key, value, mask = operands(node)
     if _is_causal(node):
         mask = _with_triangle(new, mask, query, key)
     sees = _sees_a_key(new, mask)
@@ -131,7 +131,7 @@ def repair_attention(model: ir.Model, origins: Mapping[str, str]) -> bool:
     opset, nodes = model.opset_imports.get("", 1), all_nodes_of(model, "Attention")
     unusual = [node for node in nodes if not is_plain(node, opset)]
     masked = [
-        (node, mask)
+        node
         for node in nodes
         if (mask := operand(node, 3))
         and is_plain(node, opset)
@@ -139,8 +139,8 @@ def repair_attention(model: ir.Model, origins: Mapping[str, str]) -> bool:
     ]
     if masked:
         editor = Editor(model)
-        for node, mask in masked:
-            _zero_blind_queries(Inserter(editor, node), node, mask)
+        for node in masked:
+            _zero_blind_queries(Inserter(editor, node), node)
     if unusual:
         write_out(model, unusual, origins)
     return bool(masked or unusual)

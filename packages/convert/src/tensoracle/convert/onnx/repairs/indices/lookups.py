@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.matching import is_op, made_by, operand, operands, rank
+from tensoracle.convert.onnx.matching import is_op, made_by, operand, operands, rank, required_operand
 from tensoracle.convert.onnx.origins import ATEN_OPERATOR
 from tensoracle.convert.onnx.padding_masks import counts
 
@@ -23,11 +23,9 @@ _ATEN_WITHOUT_NEGATIVES = ("embedding", "index_select", "gather", "scatter", "nl
 
 @dataclass(frozen=True)
 class Lookup:
+    """It reads its operands from the node each time, since guarding an earlier node may replace them."""
+
     node: ir.Node
-    table: ir.Value
-    indices: ir.Value
-    position: int
-    """That of the indices among the node's operands."""
     axis: int
     """The axis of the table that is indexed. With tuples, the first of them."""
     has_tuples: bool
@@ -36,6 +34,19 @@ class Lookup:
     """Whether a negative index is valid."""
     row_axis: int | None
     """The axis of the result whose slice `i` depends on slice `i` of the indices alone. None if there is none."""
+
+    @property
+    def table(self) -> ir.Value:
+        return required_operand(self.node, _OPERANDS[self.node.op_type][0])
+
+    @property
+    def position(self) -> int:
+        """That of the indices among the node's operands."""
+        return _OPERANDS[self.node.op_type][1]
+
+    @property
+    def indices(self) -> ir.Value:
+        return required_operand(self.node, self.position)
 
     @property
     def writes(self) -> bool:
@@ -74,8 +85,7 @@ def _row_axis(node: ir.Node, indices: ir.Value, axis: int, *, has_tuples: bool) 
 def lookup_of(node: ir.Node) -> Lookup | None:
     if not is_op(node, *_OPERANDS) or node.attributes.get_string("mode") == "circular":
         return None
-    positions = _OPERANDS[node.op_type]
-    table, indices = (operand(node, position) for position in positions)
+    table, indices = (operand(node, position) for position in _OPERANDS[node.op_type])
     if table is None or indices is None:
         return None
     has_tuples = node.op_type.endswith("ND")
@@ -88,4 +98,4 @@ def lookup_of(node: ir.Node) -> Lookup | None:
         or node.meta.get(ATEN_OPERATOR, "").startswith(_ATEN_WITHOUT_NEGATIVES)
     )
     row_axis = _row_axis(node, indices, axis, has_tuples=has_tuples)
-    return Lookup(node, table, indices, positions[1], axis, has_tuples, counts_from_end, row_axis)
+    return Lookup(node, axis, has_tuples, counts_from_end, row_axis)
