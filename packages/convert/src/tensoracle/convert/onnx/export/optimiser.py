@@ -48,8 +48,17 @@ def _unshared(rule: Any) -> Any:
     return own
 
 
+def _searches_the_graph(rule: Any) -> bool:
+    """For a pattern with several results, onnxscript's matcher walks the whole graph once for each node.
+
+    Its one such rule makes a Split of two Slices. That gains nothing here, and is wrong for an odd length.
+    """
+    return not rule._target_pattern.has_single_output_node
+
+
 def _exact_rules() -> tuple[Any, ...]:
-    inexact = {*_no_op.rules, *_fuse_relus_clips.rules, *_min_max_to_clip.rules}
+    left_out = {*_no_op.rules, *_fuse_relus_clips.rules, *_min_max_to_clip.rules}
+    left_out |= set(filter(_searches_the_graph, rewriter._DEFAULT_REWRITE_RULES))
     return (
         *_without_neutral("Mul", 1).commute(),
         *_without_neutral("Add", 0).commute(),
@@ -57,7 +66,7 @@ def _exact_rules() -> tuple[Any, ...]:
         _without_neutral("Div", 1),
         _as_clip(),
         *map(_unshared, [_no_op.dropout_zero_rule, _no_op.dropout_inference_rule]),
-        *(_unshared(rule) for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in inexact),
+        *(_unshared(rule) for rule in rewriter._DEFAULT_REWRITE_RULES if rule not in left_out),
     )
 
 
