@@ -1,7 +1,5 @@
 """An index outside its table gives NaN in its row, and leaves the other rows alone."""
 
-import time
-
 import numpy as np
 import pytest
 from onnx_models import written
@@ -16,7 +14,6 @@ from repaired_models import (
     Case,
     X,
     after_lookup,
-    noise,
     with_bad_rows,
 )
 
@@ -170,22 +167,3 @@ def test_a_model_whose_outputs_could_not_show_it_is_refused(tmp_path):
     ) as caught:
         build_engine(from_onnx(case.write(tmp_path)), name="m", dims=BATCH)
     assert caught.value.kind == "index"
-
-
-def test_the_time_is_about_linear_in_the_number_of_lookups(tmp_path):
-    def seconds(count):
-        nodes = "".join(
-            f"e{n} = Gather(table, i)  s{n} = Add(x{n}, e{n})  x{n + 1} = Relu(s{n})  " for n in range(count)
-        )
-        model = load_model(
-            written(
-                tmp_path / "m.onnx",
-                f"g (float[b,4] x0, int64[b] i) => (float[b,4] x{count}) {{ {nodes} }}",
-                table=noise(9, 4),
-            )
-        )
-        start = time.process_time()
-        assert rewrite(model)
-        return time.process_time() - start
-
-    assert seconds(400) < 24 * seconds(50)

@@ -77,6 +77,12 @@ class _Protection:
         self._from_inputs = from_inputs(model)
         self._exposed = from_fp32_inputs(model) if is_narrowed and target == FLOAT16 else set()
         self.kept: set[ir.Node] = set()
+        self.has_isolated = False
+
+    def _isolate_at(self, normalisation: ir.Node | None, hidden: Term) -> bool:
+        succeeded = normalisation is not None and isolate_at_normalisation(hidden, normalisation)
+        self.has_isolated |= succeeded
+        return succeeded
 
     def _hides_no_row(self, scoring: Scoring) -> bool:
         """Whether its one mask is a constant that shows each query a key, as a causal one does."""
@@ -113,7 +119,7 @@ class _Protection:
                 hidden = values.like(self._masks.hidden(step.node, step.other).value)
                 sums.append(step)
             normalisation = normalisation_of(values.value) if rank(step.node.outputs[0]) == 4 else None
-            if normalisation and isolate_at_normalisation(hidden, normalisation):
+            if self._isolate_at(normalisation, hidden):
                 continue
             if (unseen := unseen_keys(hidden, step, product)) is not None:
                 product.replace_input_with(1, finite_where(unseen, values).value)
@@ -157,7 +163,7 @@ class _Protection:
                     node, _QUERY, where(_for_operand(all_along(hidden, 3), node, _QUERY), 0, query)
                 )
             normalisation = normalisation_of(key.value, value.value) if isolates else None
-            if isolates and not (normalisation and isolate_at_normalisation(hidden, normalisation)):
+            if isolates and not self._isolate_at(normalisation, hidden):
                 unseen = _for_operand(all_along(hidden, 2).apply("Transpose", perm=[0, 1, 3, 2]), node, _KEY)
                 _replace_operand(node, _KEY, where(unseen, 0, key))
                 _replace_operand(node, _VALUE, finite_where(unseen, value))
@@ -174,4 +180,6 @@ def protect_attention(model: ir.Model, target: ir.DataType) -> set[ir.Node]:
     protection.protect_written_out()
     for node in protection.operators:
         protection.protect_operator(node)
+    if protection.has_isolated:
+        model.graph.sort()
     return protection.kept

@@ -1,7 +1,8 @@
 """Adding nodes and constants to a model, under names that it does not use yet."""
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,15 @@ class Editor:
         self._model = model
         self.opset = model.opset_imports.get("", 1)
         self._taken: set[str | None] = set()
+        self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
         for graph in model.graphs():
             self._taken.update(graph.initializers, (value.name for value in graph.inputs))
             self._taken.update(value.name for node in graph for value in node.outputs)
 
     def fresh_name(self, wish: str) -> str:
-        candidates = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
-        name = next(name for name in candidates if name not in self._taken)
+        name = wish
+        while name in self._taken:
+            name = f"{wish}_{next(self._suffixes[wish])}"
         self._taken.add(name)
         return name
 
@@ -106,6 +109,6 @@ class Editor:
         for use in old.uses():
             if use.node is not moved:
                 use.node.replace_input_with(use.idx, last)
-        for index, output in enumerate(graph.outputs):
+        for index, output in enumerate(graph.outputs) if old.is_graph_output() else ():
             if output is old:
                 graph.outputs[index] = last

@@ -1,5 +1,7 @@
 """Attention masks whose "minus infinity", such as -3.4e38, does not fit a 16-bit type."""
 
+from collections.abc import Iterable, Sequence
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
@@ -7,6 +9,7 @@ from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.element_types import FLOAT16, FLOATS
+from tensoracle.convert.onnx.matching import reach
 
 # A smaller constant may mean its value.
 SENTINEL = 1e8
@@ -18,23 +21,23 @@ _PASSES = {
 }
 
 
-def _mask_flow(node: ir.Node) -> set[ir.Node] | None:
-    """The nodes from `node` up to the softmaxes that it feeds. None if its result matters to anything else."""
-    seen, waiting = {node}, [node]
-    while waiting:
-        current = waiting.pop()
-        if current.op_type in _ENDS:
-            continue
-        if current.op_type not in _PASSES or any(value.is_graph_output() for value in current.outputs):
-            return None
-        following = set(current.successors()) - seen
-        seen |= following
-        waiting += following
-    ops = {found.op_type for found in seen}
+def _leading_to(ends: Iterable[ir.Node]) -> set[ir.Node]:
+    """These, and the nodes whose results reach them before they reach one of _ENDS."""
+    return reach(ends, lambda node: (one for one in node.predecessors() if one.op_type not in _ENDS))
+
+
+def _mask_makers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
+    """The nodes whose results go to a softmax, and matter to nothing else."""
+    escaping = _leading_to(
+        node
+        for node in nodes
+        if node.op_type not in _ENDS
+        and (node.op_type not in _PASSES or any(value.is_graph_output() for value in node.outputs))
+    )
+    softened = _leading_to(node for node in nodes if node.op_type in ("Softmax", "Attention"))
+    added = _leading_to(node for node in nodes if node.op_type in ("Add", "Sub", "Where", "Attention"))
     # A factor that is never added to the scores is a temperature, which makes the softmax pick their greatest.
-    if node.op_type == "Mul" and ops.isdisjoint(("Add", "Sub", "Where", "Attention")):
-        return None
-    return None if ops.isdisjoint(("Softmax", "Attention")) else seen
+    return {node for node in softened - escaping if node.op_type != "Mul" or node in added}
 
 
 def are_sentinels(tensor: ir.TensorProtocol) -> NDArray[np.bool_]:
@@ -65,23 +68,28 @@ def clamp_masks(model: ir.Model, bound: float) -> set[ir.Value]:
 
     Rounded to an infinity, one would make NaN of `0 * mask` and of a row that is wholly masked.
     """
-    editor = Editor(model)
-    nodes = [node for node in model.graph.all_nodes() if node.op_type in _PASSES | _ENDS]
+    editor, nodes = Editor(model), list(model.graph.all_nodes())
+    makers = _mask_makers(nodes)
     masked: set[ir.Node] = set()
     constants: set[ir.Value] = set()
+
+    def following(node: ir.Node) -> Iterable[ir.Node]:
+        return () if node.op_type in _ENDS else (one for one in node.successors() if one not in masked)
+
     # A comparison with the sentinel must see it as the mask now has it, so those come last.
     for node in sorted(nodes, key=lambda node: node.op_type == "Equal"):
-        flow = set() if node in masked else None if node.op_type == "Equal" else _mask_flow(node)
-        if flow is None:
+        if node not in makers and node not in masked:
             continue
+        has_sentinel = False
         filling = node.attributes.get_tensor("value") if node.op_type == "ConstantOfShape" else None
         if (tensor := _clamped(filling, bound)) is not None:
-            node.attributes["value"] = ir.AttrTensor("value", tensor)
-            masked |= flow
+            node.attributes["value"], has_sentinel = ir.AttrTensor("value", tensor), True
         for index, value in enumerate(node.inputs):
             if value and (tensor := _clamped(ir.convenience.get_const_tensor(value), bound)) is not None:
-                constants.add(clamped := editor.constant(tensor, f"{value.name}/clamped"))
+                clamped, has_sentinel = editor.constant(tensor, f"{value.name}/clamped"), True
+                constants.add(clamped)
                 node.replace_input_with(index, clamped)
-                masked |= flow
+        if has_sentinel:
+            masked |= reach([node], following)
     results = (value for node in masked if node.op_type in _PASSES for value in node.outputs)
     return constants | {value for value in results if value.dtype in FLOATS.values()}

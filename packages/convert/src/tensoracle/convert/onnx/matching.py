@@ -1,6 +1,6 @@
 """Questions that a rewrite asks about the neighbours of a value."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -61,15 +61,22 @@ def made_by(value: ir.Value, *ops: str) -> ir.Node | None:
     return node if is_op(node := value.producer(), *ops) else None
 
 
+def each_reader(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that use more of it than its shape, once for each use. Thousands may, so stop early if you can."""
+    return (node for node, _ in value.uses() if not is_op(node, "Shape", "Size"))
+
+
 def readers(value: ir.Value) -> list[ir.Node]:
     """The nodes that use more of it than its shape."""
-    return [node for node in value.consumers() if not is_op(node, "Shape", "Size")]
+    return list(dict.fromkeys(each_reader(value)))
 
 
 def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
-    found = readers(value)
-    alone = len(found) == 1 and not value.is_graph_output() and found[0].graph is value.graph
-    return found[0] if alone and is_op(found[0], *ops) else None
+    found = each_reader(value)
+    first = next(found, None)
+    if first is None or not is_op(first, *ops) or value.is_graph_output() or first.graph is not value.graph:
+        return None
+    return first if all(node is first for node in found) else None
 
 
 def reach(start: Iterable[ir.Node], following: Callable[[ir.Node], Iterable[ir.Node]]) -> set[ir.Node]:
@@ -84,7 +91,13 @@ def reach(start: Iterable[ir.Node], following: Callable[[ir.Node], Iterable[ir.N
 
 def depends_on(values: Iterable[ir.Value], earlier: ir.Value) -> bool:
     """Whether the node that computes `earlier` has a part in any of them."""
-    return earlier.producer() in reach(filter(None, map(ir.Value.producer, values)), ir.Node.predecessors)
+    # Breadth first, so that finding a near node does not take a walk through all the layers before it.
+    wanted, nearest = earlier.producer(), set(filter(None, map(ir.Value.producer, values)))
+    seen: set[ir.Node] = set()
+    while nearest and wanted not in nearest:
+        seen |= nearest
+        nearest = {before for node in nearest for before in node.predecessors()} - seen
+    return bool(nearest)
 
 
 def rank(value: ir.Value) -> int | None:

@@ -5,12 +5,12 @@ import onnx_ir as ir
 from tensoracle.convert.onnx.editing import TO_THE_END, Editor
 from tensoracle.convert.onnx.matching import (
     constant,
+    each_reader,
     is_op,
     nodes_of,
     operands,
     permutation,
     rank,
-    readers,
     size,
 )
 from tensoracle.convert.onnx.token_order import works_on_rows
@@ -30,17 +30,24 @@ def _axes_read(node: ir.Node, axis: int) -> dict[ir.Value, int] | None:
     return dict.fromkeys(whole, axis) if whole and same else None
 
 
-def _serving(model: ir.Model, pick: ir.Node, axis: int) -> dict[ir.Node, dict[ir.Value, int]]:
-    """The nodes of whose results only that token is read, the last first, with the axes that they read it from."""
+def _serving(pick: ir.Node, axis: int) -> dict[ir.Node, dict[ir.Value, int]]:
+    """The nodes of whose results only that token is read, with the axes that they read it from.
+
+    Each comes after all of its readers.
+    """
     reads = {pick: {operands(pick)[0]: axis}}
-    wanted = set(reads[pick])
-    for node in reversed(model.graph):
-        if (result := node.outputs[0]) not in wanted or result.is_graph_output():
+    waiting = list(reads[pick].items())
+    while waiting:
+        result, own = waiting.pop()
+        node = result.producer()
+        if node is None or node in reads or result is not node.outputs[0] or result.is_graph_output():
             continue
-        axes = {reads.get(reader, {}).get(result) for reader in readers(result)}
-        if len(axes) == 1 and (own := axes.pop()) is not None and (found := _axes_read(node, own)):
+        # A reader that has not joined yet brings `result` back to the list if it ever does.
+        if all(reads.get(reader, {}).get(result) == own for reader in each_reader(result)) and (
+            found := _axes_read(node, own)
+        ):
             reads[node] = found
-            wanted.update(found)
+            waiting += found.items()
     return reads
 
 
@@ -71,6 +78,6 @@ def pick_tokens_early(model: ir.Model) -> None:
         source, given = operands(pick)
         if rank(source) != 3 or rank(given) != 0 or (index := constant(given)) is None:
             continue
-        reads = _serving(model, pick, pick.attributes.get_int("axis", 0) % 3)
+        reads = _serving(pick, pick.attributes.get_int("axis", 0) % 3)
         if any(is_op(node, "MatMul") for node in reads):
             _pick_early(editor, reads, int(index))

@@ -46,6 +46,8 @@ def normalisation_of(*projected: ir.Value) -> ir.Node | None:
 def isolate_at_normalisation(hidden: Term, normalisation: ir.Node) -> bool:
     """Gives the projections a normalisation of finite values, which costs no kernel and leaves them as TensorRT
     fuses them best. `hidden` is (batch, head, query, key). Returns False if that mask is computed from their result.
+
+    The new nodes stand where `hidden` writes, behind the projections, so the caller must sort the graph.
     """
     result, graph, mask = normalisation.outputs[0], normalisation.graph, hidden.value.producer()
     if graph is None or (mask and mask.graph is not graph) or depends_on([hidden.value], result):
@@ -60,7 +62,6 @@ def isolate_at_normalisation(hidden: Term, normalisation: ir.Node) -> bool:
     for node in readers(result):
         if is_op(node, "MatMul") and node.inputs[0] is result and node.graph is graph:
             node.replace_input_with(0, isolated)
-    graph.sort()
     return True
 
 

@@ -129,10 +129,13 @@ class _Retyping:
         dtype = self._target if need == Need.ROUNDED else unrounded
         if not has_kernel(node, self._target):
             dtype = FLOAT
+        free = set(positions)
         for index, value in enumerate(node.inputs):
-            if value is not None and (index in positions or value in self._retyped):
-                wanted = dtype if index in positions else self._source
-                node.replace_input_with(index, self._as_type(value, wanted, node))
+            if value is not None and (index in free or value in self._retyped):
+                typed = self._as_type(value, dtype if index in free else self._source, node)
+                # Each replacement copies the list of operands, which is long in a Concat of all the steps.
+                if typed is not value:
+                    node.replace_input_with(index, typed)
         for value in results:
             value.type, self._needs[value] = ir.TensorType(dtype), need
             self._retyped.add(value)

@@ -16,6 +16,7 @@ from tensoracle.convert.onnx.attention import HEADS
 from tensoracle.convert.onnx.editing import Editor
 from tensoracle.convert.onnx.matching import (
     constant,
+    each_reader,
     is_constant,
     made_by,
     nodes_of,
@@ -49,7 +50,7 @@ def _scoring(scores: ir.Value, steps: int) -> ir.Node | None:
     if (product := made_by(scores, "MatMul")) and not any(map(is_constant, operands(product))):
         return product
     node = made_by(scores, "Add", "Mul", "Div", "Where", "Reshape") if steps else None
-    sources = [one for one in operands(node) if len(readers(one)) == 1] if node else []
+    sources = [one for one in operands(node) if all(own is node for own in each_reader(one))] if node else []
     return next(filter(None, (_scoring(one, steps - 1) for one in sources)), None)
 
 

@@ -156,8 +156,6 @@ def _translate(
     except torch.onnx.OnnxExporterError as error:
         raise BuildError(explain_translation(error, module), kind="export") from error
     model: ir.Model = translated.model
-    optimise(model)
-    multiply_outer_products(model)
     return model
 
 
@@ -170,23 +168,18 @@ class Export:
     """The model before the rewrites."""
 
 
-def export_module(
+def translate_module(
     module: torch.nn.Module,
     call: Call,
     inputs: Mapping[str, torch.Tensor],
     varying: Mapping[str, Mapping[int, str]],
     outputs: Sequence[str],
-    rewrites: Mapping[str, Any],
+    dtype: str | None,
     stage: Callable[[str], None],
     examine: Callable[[torch.export.ExportedProgram], None],
-) -> Export:
-    """The model of `call(module, tensors)`, after `rewrite` with the keywords `rewrites`.
-
-    `stage` is told of each step. `examine` sees the traced program before it is translated, and may refuse it by
-    raising. Raises BuildError, naming the submodule and the line.
-    """
+) -> ir.Model:
+    """The first half of `export_module`: the model as torch.onnx writes it, for an engine that computes in `dtype`."""
     dynamic = [dict.fromkeys(varying.get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs]
-    shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
     # By default, torch.export unrolls a recurrent layer to the example's length.
     with (
         _quietly(),
@@ -205,8 +198,29 @@ def export_module(
         examine(program)
         program = decompose_mistranslated(program, module)
         stage("translating it to ONNX")
-        opset = _choose_opset(program, rewrites.get("dtype"))
-        model = _translate(program, module, (list(inputs), list(outputs)), opset)
+        return _translate(program, module, (list(inputs), list(outputs)), _choose_opset(program, dtype))
+
+
+def export_module(
+    module: torch.nn.Module,
+    call: Call,
+    inputs: Mapping[str, torch.Tensor],
+    varying: Mapping[str, Mapping[int, str]],
+    outputs: Sequence[str],
+    rewrites: Mapping[str, Any],
+    stage: Callable[[str], None],
+    examine: Callable[[torch.export.ExportedProgram], None],
+) -> Export:
+    """The model of `call(module, tensors)`, after `rewrite` with the keywords `rewrites`.
+
+    `stage` is told of each step. `examine` sees the traced program before it is translated, and may refuse it by
+    raising. Raises BuildError, naming the submodule and the line.
+    """
+    shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+    model = translate_module(module, call, inputs, varying, outputs, rewrites.get("dtype"), stage, examine)
+    with _quietly():
+        optimise(model)
+    multiply_outer_products(model)
     stage("rewriting the graph")
     _name_axes(model, shapes, varying)
     origins, source = take_origins(model), model.clone()
