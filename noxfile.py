@@ -64,9 +64,13 @@ def _add_workspace(session: nox.Session) -> Path:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check the Python and C++ sources with ruff and clang-format."""
+    """Check the Python and C++ sources with ruff and clang-format, and the imports with import-linter."""
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    # With -S, the core's editable install does not hide that `tensoracle` is a namespace package.
+    folders = ["packages/runtime/src", "packages/convert/src", sysconfig.get_path("purelib")]
+    code = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+    session.run("python", "-S", "-c", code, "--no-cache", env={"PYTHONPATH": os.pathsep.join(folders)})
     session.run("clang-format", "--dry-run", "--Werror", *_native_sources(), log=False)
 
 
@@ -101,7 +105,7 @@ def torch(session: nox.Session) -> None:
     pinned = {pin.partition("==")[0]: pin for pin in _pins()}
     session.install(pinned["torch"])
     constraints = _add_workspace(session)
-    session.install("-c", str(constraints), "onnxscript", "transformers")
+    session.install("-c", str(constraints), "onnxscript", "transformers", "peft")
     # timm requires torchvision, whose wheel would bring a CUDA build of torch.
     session.install("--no-deps", pinned["timm"], pinned["torchvision"])
     oracles = ["packages/convert/tests/test_with_torch.py", "packages/compare/tests/test_frameworks.py"]

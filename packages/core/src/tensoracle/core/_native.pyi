@@ -270,6 +270,10 @@ def backend_advice(backend: str, compute_capability: int) -> str:
 
 def current_stream_of(array: object) -> int | None: ...
 
+def copy_to_gpu(tensor: tuple[str, int, Sequence[int], object], device: int) -> object: ...
+
+def gpu_pause(stream: int, microseconds: int) -> None: ...
+
 def gpu_current() -> int: ...
 
 def gpu_pop() -> None: ...
@@ -320,21 +324,27 @@ def select_profile(description: str, shapes: Mapping[str, Sequence[int]]) -> int
 
 def best_pattern(patterns: Sequence[str], name: str) -> str | None: ...
 
+def choose_bucket(profiles: Sequence[Sequence[tuple[int, int]]], sizes: Sequence[int]) -> int | None: ...
+
+def input_names(name: str, outputs: Sequence[str]) -> tuple[str, str]: ...
+
 class Inspection(enum.Enum):
-    NOTHING = 0
+    IGNORED = 0
 
-    DICTIONARY = 1
+    NOTHING = 1
 
-    LIST = 2
+    DICTIONARY = 2
 
-    ATTRIBUTES = 3
+    LIST = 3
 
-    ADDRESS = 4
+    ATTRIBUTES = 4
 
-    VERSION = 5
+    ADDRESS = 5
+
+    VERSION = 6
 
 class Snapshot:
-    def __init__(self, steps: Sequence[tuple[int, int, Inspection, int, int]]) -> None: ...
+    def __init__(self, steps: Sequence[tuple[int, int, Inspection, int, int]], root: object, tensor: object) -> None: ...
 
     def holds(self, root: object) -> bool: ...
 

@@ -5,9 +5,9 @@ import threading
 import time
 from typing import Any
 
+from tensoracle.core import _native
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors, shielded
-from tensoracle.runtime.device_arrays import stall
 
 UNSTALLED_RUNS = 3
 """The first enqueues warm up, and show how long the host takes."""
@@ -69,7 +69,8 @@ class LayerTimer:
         self.runs.append([])
         # The GPU waits until all is issued. Otherwise a short layer's time is that of the host's next launch.
         if len(self._seconds) >= UNSTALLED_RUNS:
-            stall(stream, min(1.5 * min(self._seconds[:UNSTALLED_RUNS]), _LONGEST_STALL))
+            seconds = min(1.5 * min(self._seconds[:UNSTALLED_RUNS]), _LONGEST_STALL)
+            _native.gpu_pause(stream, round(1e6 * seconds))
         start = time.perf_counter()
         enqueued = bool(context.execute_async_v3(stream))
         self._seconds.append(time.perf_counter() - start)

@@ -1,18 +1,16 @@
 """Asks TensorRT what it makes of a model, without building it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import BackendError
+from tensoracle.core.input_names import name_in_network
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
-from tensoracle.runtime.backend.onnx_gaps import lacking_nodes
-from tensoracle.runtime.backend.onnx_parser import create_parser
-from tensoracle.runtime.onnx_outline import Node
 
 
-def _empty_network() -> tuple[Any, Any]:
+def empty_network() -> tuple[Any, Any]:
     """With its builder, which must outlive it."""
     backend = active_backend()
     with Errors() as errors:
@@ -28,7 +26,7 @@ def _empty_network() -> tuple[Any, Any]:
 class ShapeProbe:
     def __init__(self, define: Callable[[Any], object]) -> None:
         """`define(network)` returns what must stay alive. Raises what it raises."""
-        self._builder, self._network = _empty_network()
+        self._builder, self._network = empty_network()
         self._parser = define(self._network)
         inputs = map(self._network.get_input, range(self._network.num_inputs))
         self._inputs = {tensor.name: tensor for tensor in inputs}
@@ -37,20 +35,13 @@ class ShapeProbe:
         }
         """The number of elements of each input whose values are sizes."""
 
-    @staticmethod
-    def lacking(nodes: Iterable[Node]) -> dict[str, list[Node]]:
-        """By operator, the nodes that the active backend has no layer for."""
-        _builder, network = _empty_network()
-        return lacking_nodes(active_backend(), create_parser(network).supports_operator, nodes)
-
     def fits(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether every layer can work out its shape from inputs of these."""
         with Errors(quiet=COMPLAINTS) as errors:
             try:
+                outputs = list(map(self._network.get_output, range(self._network.num_outputs)))
                 for name, shape in shapes.items():
-                    # The parser renames an input that is an output too.
-                    self._inputs.get(name, self._inputs.get(f"__{name}")).shape = shape  # type: ignore[union-attr]
-                outputs = map(self._network.get_output, range(self._network.num_outputs))
+                    self._inputs[name_in_network(name, (tensor.name for tensor in outputs))].shape = shape
                 return all(0 not in tuple(tensor.shape) for tensor in outputs) and not errors.messages
             except (RuntimeError, ValueError):
                 return False

@@ -16,15 +16,15 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, _native, describe_gpu
 from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.arrays.on_device import to_device
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.commands.engine_argument import add_engine_arguments, load_named_engine
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, read_inputs
 from tensoracle.runtime.commands.layers import add_layer_arguments, profile_outcome, wants_layers
 from tensoracle.runtime.commands.outcome import array_lines, arrays_document, entry_document
 from tensoracle.runtime.commands.shapes import parse_shapes
-from tensoracle.runtime.declaration import Range, Shape, TensorSpec
-from tensoracle.runtime.device_arrays import to_device
-from tensoracle.runtime.engine import Engine
+from tensoracle.runtime.declaring.options import Range, Shape, TensorSpec
+from tensoracle.runtime.running.engine import Engine
 
 _log = logging.getLogger("tensoracle")
 _PERCENTILES = (50, 90, 95, 99)
@@ -128,13 +128,12 @@ def _measure(
 ) -> dict[str, Any]:
     with (
         DeviceScope(engine.device),
-        ExitStack() as memory,
         engine.create_execution(cuda_graphs=not options.no_cuda_graphs) as execution,
     ):
 
         def place(arrays: Mapping[str, NDArray[Any]]) -> dict[str, object]:
             if options.no_transfers:
-                return {name: to_device(array, engine.device, memory) for name, array in arrays.items()}
+                return {name: to_device(array, engine.device) for name, array in arrays.items()}
             return {name: np.array(array, order="C") for name, array in arrays.items()}
 
         _log.info("warming up")

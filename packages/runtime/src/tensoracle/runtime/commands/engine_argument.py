@@ -8,8 +8,8 @@ from typing import Any
 
 from tensoracle.core import CacheMissError, CorruptEngineError
 from tensoracle.core.frame import UsageError
-from tensoracle.runtime.engine import Engine
-from tensoracle.runtime.opening import load_engine, load_plan
+from tensoracle.runtime.opening.saved import load_engine, load_plan
+from tensoracle.runtime.running.engine import Engine
 
 _log = logging.getLogger("tensoracle")
 

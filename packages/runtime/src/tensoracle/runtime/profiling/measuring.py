@@ -4,16 +4,14 @@ import copy
 import numbers
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.core.gpu import DeviceScope
+from tensoracle.runtime.arrays.on_device import to_device, to_host
 from tensoracle.runtime.backend.layer_timer import UNSTALLED_RUNS, LayerTimer
-from tensoracle.runtime.device_arrays import to_device, to_host
-from tensoracle.runtime.execution import Execution
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.records import layers_of
 
@@ -21,20 +19,36 @@ from tensoracle.runtime.profiling.records import layers_of
 _SETTLING_CALLS = 8
 
 
+class Execution(Protocol):
+    """What is timed. `Execution.profile` calls this file, so this file does not import that class."""
+
+    _device: int
+    _inputs: Mapping[str, Any]
+
+    @property
+    def statistics(self) -> Any: ...
+
+    def run(self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None) -> dict[str, Any]: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
 def time_call(
     execution: Execution, inputs: Mapping[str, Any], runs: int, quantile: float = 0.5
 ) -> tuple[float, bool]:
     """That quantile of the microseconds of a call and its wait, and whether it was a replay. It takes NumPy arrays."""
     outputs, device = execution.run(inputs), execution._device
-    with DeviceScope(device), ExitStack() as memory:
+    with DeviceScope(device):
         # Shape tensors are read on the host.
         placed = {
-            name: to_device(array, device, memory)
+            name: to_device(array, device)
             if isinstance(array, np.ndarray) and not execution._inputs[name]["shape_tensor"]
             else array
             for name, array in inputs.items()
         }
-        out = {name: to_device(np.asarray(array), device, memory) for name, array in outputs.items()}
+        out = {name: to_device(np.asarray(array), device) for name, array in outputs.items()}
         seconds = []
         for _ in range(_SETTLING_CALLS + runs):
             replays, start = execution.statistics.replays, time.perf_counter()

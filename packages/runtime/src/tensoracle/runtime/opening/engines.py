@@ -1,0 +1,132 @@
+"""Getting the engine of a graph."""
+
+import functools
+import json
+import logging
+from collections.abc import Callable
+from typing import TypeVar, Unpack
+
+from tensoracle.core import (
+    CudaError,
+    IncompatibleEngineError,
+    LoadError,
+    NoGpuError,
+    SampleCheckError,
+    _native,
+)
+from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.graphs.function import GraphFunction
+from tensoracle.runtime.graphs.kinds import graph_of
+from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
+from tensoracle.runtime.opening.automatic_fp32 import with_automatic_fp32
+from tensoracle.runtime.opening.refitting import allow_refits
+from tensoracle.runtime.resolving import entries, loading
+from tensoracle.runtime.resolving.remote import RemoteTier, remote_tier
+from tensoracle.runtime.running.engine import Engine
+from tensoracle.runtime.running.entry import Entry, describe_entry
+
+_log = logging.getLogger("tensoracle")
+_Result = TypeVar("_Result")
+
+
+def _tune(graph: ModelGraph, options: EngineOptions) -> None:
+    # A hit does not need the profiler that it imports.
+    from tensoracle.runtime.opening.tuning import tune
+
+    tune(graph, options)
+
+
+def _resolve_and_use(
+    graph: Graph,
+    options: EngineOptions,
+    remote: RemoteTier | None,
+    use: Callable[[_native.Entry], _Result],
+    *,
+    will_load: bool,
+) -> _Result:
+    """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead."""
+    tunes = functools.partial(_tune, graph) if isinstance(graph, ModelGraph) and graph.tune is True else None
+
+    def resolve(given: EngineOptions) -> _native.Entry:
+        return entries.resolve(graph, given, remote, will_load=will_load, before_build=tunes)
+
+    def use_or_build(native: _native.Entry) -> _Result:
+        try:
+            return use(native)
+        except SampleCheckError as error:
+            entry = describe_entry(native)
+            if not (entry.built and entry.refitted_from):
+                raise
+            _log.warning("%s\nIt was refitted, so it is built instead.", error)
+        return use(resolve(options | {"force_rebuild": True}))
+
+    if isinstance(graph, ModelGraph) and graph.finds_fp32_nodes:
+        return with_automatic_fp32(graph, options, resolve, use_or_build)
+    return use_or_build(resolve(options))
+
+
+def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.Entry]:
+    device, remote = loading.start_cuda(options.get("device")), remote_tier(options)
+
+    def load(native: _native.Entry) -> tuple[Engine, _native.Entry]:
+        return allow_refits(loading.load(native, device, options.get("io"), graph), options), native
+
+    engine, native = _resolve_and_use(graph, options | {"device": device}, remote, load, will_load=True)
+    if remote is not None and remote.will_push(engine.entry):
+        remote.push(engine.entry)
+    return engine, native
+
+
+def open_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Engine:
+    """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
+
+    `graph` comes from `from_onnx` or `from_torch`, or is a function.
+    `graph(network, weights)` defines the network. With a `graph_version` it is called only to build; without one,
+    once on every open, and its network enters the key. An exception from it reaches the caller as it is, and leaves
+    nothing behind. An engine that cannot be saved is returned all the same, with a warning in the log.
+    See EngineOptions for the keywords, and tensoracle.core for the errors.
+    """
+    return open_graph(graph_of(graph, options), options)[0]
+
+
+def _check_if_possible(graph: Graph, native: _native.Entry, options: EngineOptions) -> bool:
+    """Runs the entry's samples, if it has any and this machine can. Raises SampleCheckError."""
+    if not json.loads(native.describe())["samples"]:
+        return True
+    try:
+        loading.load(native, loading.start_cuda(options.get("device")), None, graph).close()
+    except (NoGpuError, IncompatibleEngineError):
+        # Each machine that pulls the entry runs them before it uses it.
+        _log.info(
+            "there is no GPU for %r here, so it will be checked where it is first loaded", options["name"]
+        )
+    except (LoadError, CudaError) as error:
+        _log.warning(
+            "%s; its samples could not be run, so %r is unchecked and was not pushed", error, options["name"]
+        )
+        return False
+    return True
+
+
+def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Entry:
+    """Makes sure that the cache has the engine, and loads nothing. With TensorRT-RTX it needs no GPU.
+
+    Takes what `open_engine` takes. An engine that cannot be saved raises FileError. With `verify`, or before a
+    push of an engine that has samples, it is loaded after all where there is a GPU for it, and may raise
+    SampleCheckError.
+    """
+    remote, opened = remote_tier(options), graph_of(graph, options)
+
+    def check_and_push(native: _native.Entry) -> Entry:
+        entry = describe_entry(native)
+        pushes = remote is not None and remote.will_push(entry)
+        wants_check = pushes or options.get("verify") not in (None, False)
+        wants_check |= isinstance(opened, ModelGraph) and opened.finds_fp32_nodes
+        wants_check |= entry.built and entry.refitted_from is not None
+        if wants_check and _check_if_possible(opened, native, options) and pushes and remote is not None:
+            remote.push(entry)
+        return entry
+
+    return _resolve_and_use(opened, options, remote, check_and_push, will_load=False)
