@@ -19,9 +19,9 @@ import torch
 from numpy.typing import NDArray
 
 from tensoracle.convert.onnx import reference_session, reform, take_origins
+from tensoracle.convert.onnx.export.modules import translate_module
 from tensoracle.convert.onnx.export.optimiser import optimise
 from tensoracle.convert.onnx.rewriting import prepare, set_precision
-from tensoracle.convert.onnx.torch_export import translate_module
 
 MOST_RATIO = 12
 # The relative L2 error that weights in fp16 may cause.

@@ -6,11 +6,11 @@ This is the part of `from_onnx` and `from_torch` that runs only on a miss. Those
 import os
 
 from tensoracle.convert.onnx.checking.reference import reference_session
-from tensoracle.convert.onnx.cutting import cut_at
-from tensoracle.convert.onnx.element_types import coarsest_type
-from tensoracle.convert.onnx.files import copy_model, load_model, save_model
 from tensoracle.convert.onnx.forms import reform
-from tensoracle.convert.onnx.origins import take_origins
+from tensoracle.convert.onnx.graph.cutting import cut_at
+from tensoracle.convert.onnx.graph.element_types import coarsest_type
+from tensoracle.convert.onnx.graph.files import copy_model, load_model, save_model
+from tensoracle.convert.onnx.graph.origins import take_origins
 from tensoracle.convert.onnx.rewriting import rewrite
 
 # onnxruntime reports on the models that it loads to its makers, unless this is set before it is first imported.

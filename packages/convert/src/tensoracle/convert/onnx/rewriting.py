@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from tensoracle.convert.onnx.accumulation import accumulate_in_fp32
-from tensoracle.convert.onnx.attention_precision import protect_attention
-from tensoracle.convert.onnx.cutting import cut_at
-from tensoracle.convert.onnx.element_types import FLOAT, FLOATS, infer_types
-from tensoracle.convert.onnx.precision import change_precision
+from tensoracle.convert.onnx.graph.cutting import cut_at
+from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOATS, infer_types
+from tensoracle.convert.onnx.graph.selection import select_nodes
+from tensoracle.convert.onnx.precision.accumulation import accumulate_in_fp32
+from tensoracle.convert.onnx.precision.attention import protect_attention
+from tensoracle.convert.onnx.precision.retyping import change_precision
 from tensoracle.convert.onnx.repairs import repair
 from tensoracle.convert.onnx.repairs.attention_forms import write_out_fp32_attention
 from tensoracle.convert.onnx.repairs.stable_functions import stabilise_functions
-from tensoracle.convert.onnx.selection import select_nodes
 
 
 def prepare(

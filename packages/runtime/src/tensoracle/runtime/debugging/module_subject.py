@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tensoracle.convert.onnx.element_types import half_type
+from tensoracle.convert.onnx.graph.element_types import half_type
 from tensoracle.runtime.backend.progress import show_stage
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.onnx_subject import OnnxSubject, Runner

@@ -13,10 +13,10 @@ import numpy as np
 import onnx_ir as ir
 
 from tensoracle.convert.onnx import coarsest_type, reference_session, reform, save_model
+from tensoracle.convert.onnx.checking.excerpts import add_gauges, excerpt, operands
 from tensoracle.convert.onnx.checking.reference import widen
-from tensoracle.convert.onnx.element_types import BFLOAT16, FLOAT16, infer_types
-from tensoracle.convert.onnx.excerpts import add_gauges, excerpt, operands
-from tensoracle.convert.onnx.masks import clamp_masks
+from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT16, infer_types
+from tensoracle.convert.onnx.precision.masks import clamp_masks
 from tensoracle.convert.onnx.rewriting import prepare, set_precision
 from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.safetensors_writer import write_safetensors

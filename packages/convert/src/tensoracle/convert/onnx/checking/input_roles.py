@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dependence import MOVING
-from tensoracle.convert.onnx.matching import is_op, size
+from tensoracle.convert.onnx.graph.dependence import MOVING
+from tensoracle.convert.onnx.graph.matching import is_op, size
 from tensoracle.convert.onnx.repairs.indices.lookups import lookup_of
 
 # By operator, the operand that must be positive: a divisor, a variance, a scale, or the lengths of sequences.

@@ -17,11 +17,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensoracle.convert.onnx.dependence import MOVING, Dataflow
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOAT
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.matching import is_op, operands
+from tensoracle.convert.onnx.graph.dependence import MOVING, Dataflow
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import is_op, operands
 from tensoracle.core import BuildError
 
 Arrays = Mapping[str, NDArray[Any]]

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.checking.input_roles import input_roles
 from tensoracle.convert.onnx.checking.near_ties import NearTies
-from tensoracle.convert.onnx.element_types import BFLOAT16, FLOAT, FLOAT16, infer_types, main_float_type
-from tensoracle.convert.onnx.files import save_model
-from tensoracle.convert.onnx.precision import change_precision
+from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT, FLOAT16, infer_types, main_float_type
+from tensoracle.convert.onnx.graph.files import save_model
+from tensoracle.convert.onnx.precision.retyping import change_precision
 from tensoracle.core import BuildError, FileError
 from tensoracle.core.scratch import scratch_folder
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensoracle.convert.onnx.export import replacements
-from tensoracle.convert.onnx.torch_errors import explain_refusal
+from tensoracle.convert.onnx.export.errors import explain_refusal
 from tensoracle.core import BuildError
 
 aten = torch.ops.aten

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from tensoracle.convert.onnx import formulas
-from tensoracle.convert.onnx.element_types import FLOAT
 from tensoracle.convert.onnx.export.translating import elementwise
-from tensoracle.convert.onnx.formulas import both, either, is_negative, log, log1p
-from tensoracle.convert.onnx.terms import Term, where
+from tensoracle.convert.onnx.graph import formulas
+from tensoracle.convert.onnx.graph.element_types import FLOAT
+from tensoracle.convert.onnx.graph.formulas import both, either, is_negative, log, log1p
+from tensoracle.convert.onnx.graph.terms import Term, where
 
 # TensorRT takes no axis of 2^31 elements.
 _MOST_LENGTH_BITS = 31

@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from tensoracle.convert.onnx.origins import is_plumbing
+from tensoracle.convert.onnx.graph.origins import is_plumbing
 
 Shapes = Mapping[str, tuple[int, ...]]
 

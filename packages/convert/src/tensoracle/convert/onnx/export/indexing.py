@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.export.translating import term, translates
-from tensoracle.convert.onnx.terms import Term
+from tensoracle.convert.onnx.graph.terms import Term
 
 
 @translates("diagonal", "diagonal_copy")

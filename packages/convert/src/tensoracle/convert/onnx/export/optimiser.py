@@ -9,8 +9,8 @@ import onnxscript.optimizer
 from onnxscript import rewriter
 from onnxscript.rewriter.rules.common import _fuse_relus_clips, _min_max_to_clip, _no_op
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.matching import is_op, only_reader, operands, rank, scalar
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.matching import is_op, only_reader, operands, rank, scalar
 
 # Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
 _MOST_FOLDED = 1 << 20

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 from onnxscript import opset18
 
-from tensoracle.convert.onnx.element_types import FLOAT
-from tensoracle.convert.onnx.precision_rules import PART_OF_A_FORMULA
-from tensoracle.convert.onnx.terms import BOOL, INT64, Term
+from tensoracle.convert.onnx.graph.element_types import FLOAT
+from tensoracle.convert.onnx.graph.terms import BOOL, INT64, Term
+from tensoracle.convert.onnx.precision.rules import PART_OF_A_FORMULA
 
 Translation = Callable[..., Any]
 # For torch.onnx.export's custom_translation_table.

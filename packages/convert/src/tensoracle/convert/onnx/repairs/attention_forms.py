@@ -12,9 +12,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.inserting import BOOL, INT32, Inserter
-from tensoracle.convert.onnx.matching import (
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.inserting import BOOL, INT32, Inserter
+from tensoracle.convert.onnx.graph.matching import (
     all_nodes_of,
     constant,
     made_by,
@@ -25,7 +25,7 @@ from tensoracle.convert.onnx.matching import (
     scalar,
     size,
 )
-from tensoracle.convert.onnx.padding_masks import unrepeated
+from tensoracle.convert.onnx.graph.padding_masks import unrepeated
 from tensoracle.convert.onnx.repairs.function_bodies import write_out
 
 _PLAIN_ATTRIBUTES = {"scale", "is_causal", "q_num_heads", "kv_num_heads", "softmax_precision"}

@@ -5,9 +5,9 @@ TensorRT's parser ignores `layout`, and so takes the batch for the sequence.
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.matching import all_nodes_of
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import all_nodes_of
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 # The sequence, and the first hidden and cell states.

@@ -8,9 +8,9 @@ padding. An average does not count those places in onnxruntime or PyTorch, so th
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.matching import all_nodes_of, operands, size
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import all_nodes_of, operands, size
 
 # The batch and the channels come before the axes that are pooled.
 _FIRST_AXIS = 2

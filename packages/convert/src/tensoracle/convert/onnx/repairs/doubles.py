@@ -13,13 +13,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from tensoracle.convert.onnx.dependence import MOVING, Dataflow, reads_values
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOAT, FLOATS
-from tensoracle.convert.onnx.folding import Folder
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.matching import is_op
-from tensoracle.convert.onnx.origins import describe_node
+from tensoracle.convert.onnx.graph.dependence import MOVING, Dataflow, reads_values
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOATS
+from tensoracle.convert.onnx.graph.folding import Folder
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import is_op
+from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.core import BuildError
 
 DOUBLE = ir.DataType.DOUBLE

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOAT, infer_types
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.origins import describe_node
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT, infer_types
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.core import BuildError
 
 _CONDITIONS: dict[str, Callable[[ir.Node], bool]] = {

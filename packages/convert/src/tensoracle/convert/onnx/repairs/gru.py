@@ -12,10 +12,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.inserting import INT32, Inserter
-from tensoracle.convert.onnx.matching import all_nodes_of, operand, operands, size
-from tensoracle.convert.onnx.origins import describe_node
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.inserting import INT32, Inserter
+from tensoracle.convert.onnx.graph.matching import all_nodes_of, operand, operands, size
+from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.core import BuildError
 
 _MOST_UNROLLED = 8

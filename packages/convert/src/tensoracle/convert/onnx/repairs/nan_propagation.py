@@ -10,11 +10,11 @@ import math
 import ml_dtypes
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dataflow import behind_products
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOATS
-from tensoracle.convert.onnx.matching import is_constant, is_op, operands, readers
-from tensoracle.convert.onnx.terms import BeforeNode, Term, where
+from tensoracle.convert.onnx.graph.dataflow import behind_products
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOATS
+from tensoracle.convert.onnx.graph.matching import is_constant, is_op, operands, readers
+from tensoracle.convert.onnx.graph.terms import BeforeNode, Term, where
 
 # The key in a node's `meta` that says it needs no repair of this kind, or no further one.
 STABLE = "tensoracle.stable"

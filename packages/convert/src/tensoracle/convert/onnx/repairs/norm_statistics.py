@@ -10,10 +10,10 @@ loses its digits when the mean is large.
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOAT
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.matching import all_nodes_of, operands, rank
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import all_nodes_of, operands, rank
 
 
 def _normalised_axes(node: ir.Node) -> range:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dependence import Dataflow
-from tensoracle.convert.onnx.folding import RANDOM
-from tensoracle.convert.onnx.matching import all_nodes_of, operand, scalar
-from tensoracle.convert.onnx.origins import describe_node
+from tensoracle.convert.onnx.graph.dependence import Dataflow
+from tensoracle.convert.onnx.graph.folding import RANDOM
+from tensoracle.convert.onnx.graph.matching import all_nodes_of, operand, scalar
+from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.core import BuildError
 
 

@@ -10,15 +10,23 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx import formulas
-from tensoracle.convert.onnx.dataflow import behind_products, computed_from, from_inputs, results_of
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOAT, FLOATS
-from tensoracle.convert.onnx.formulas import exp, log
-from tensoracle.convert.onnx.matching import constant, is_constant, is_op, operands, rank, readers, scalar
-from tensoracle.convert.onnx.precision_rules import PART_OF_A_FORMULA
+from tensoracle.convert.onnx.graph import formulas
+from tensoracle.convert.onnx.graph.dataflow import behind_products, computed_from, from_inputs, results_of
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOATS
+from tensoracle.convert.onnx.graph.formulas import exp, log
+from tensoracle.convert.onnx.graph.matching import (
+    constant,
+    is_constant,
+    is_op,
+    operands,
+    rank,
+    readers,
+    scalar,
+)
+from tensoracle.convert.onnx.graph.terms import ONE_AXIS_OPSET, BeforeNode, Term, is_typed, where
+from tensoracle.convert.onnx.precision.rules import PART_OF_A_FORMULA
 from tensoracle.convert.onnx.repairs.nan_propagation import STABLE, propagate_nan
-from tensoracle.convert.onnx.terms import ONE_AXIS_OPSET, BeforeNode, Term, is_typed, where
 
 # A form takes the node and its operands.
 Form = Callable[..., Term]

@@ -5,7 +5,7 @@ ONNX's default is the upper triangle, and that of TensorRT's parser is the lower
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.matching import all_nodes_of
+from tensoracle.convert.onnx.graph.matching import all_nodes_of
 
 
 def name_triangles(model: ir.Model) -> bool:

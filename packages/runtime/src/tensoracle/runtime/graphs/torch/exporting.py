@@ -85,7 +85,7 @@ class ModuleExporter:
 
         with export_lock(), plain_inference():
             arrays = {name: resized(array, traced[name]) for name, array in self.example.items()}
-            return _exporter("torch_export").export_module(
+            return _exporter("export.modules").export_module(
                 replicate(self.module),
                 call,
                 self.answerer.tensors(self.module, arrays),

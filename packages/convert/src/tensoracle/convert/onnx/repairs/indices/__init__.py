@@ -12,12 +12,12 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dependence import Dataflow, subgraphs
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.folding import Folder
-from tensoracle.convert.onnx.inserting import Inserter
-from tensoracle.convert.onnx.matching import made_by
-from tensoracle.convert.onnx.origins import describe_node
+from tensoracle.convert.onnx.graph.dependence import Dataflow, subgraphs
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.folding import Folder
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import made_by
+from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.convert.onnx.repairs.indices.bounds import IntegerBounds
 from tensoracle.convert.onnx.repairs.indices.guards import (
     can_give_nan,

@@ -9,8 +9,17 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensoracle.convert.onnx.dependence import MOVING
-from tensoracle.convert.onnx.matching import constant, is_op, made_by, operand, operands, rank, scalar, size
+from tensoracle.convert.onnx.graph.dependence import MOVING
+from tensoracle.convert.onnx.graph.matching import (
+    constant,
+    is_op,
+    made_by,
+    operand,
+    operands,
+    rank,
+    scalar,
+    size,
+)
 from tensoracle.convert.onnx.repairs.indices.lookups import Lookup
 
 Size = int | ir.SymbolicDim | None

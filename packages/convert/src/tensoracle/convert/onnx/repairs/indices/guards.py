@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dependence import state_count, subgraphs
-from tensoracle.convert.onnx.editing import Editor
-from tensoracle.convert.onnx.element_types import FLOATS
-from tensoracle.convert.onnx.inserting import INT32, INT64, Inserter
-from tensoracle.convert.onnx.matching import is_op, operands, rank, size
+from tensoracle.convert.onnx.graph.dependence import state_count, subgraphs
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOATS
+from tensoracle.convert.onnx.graph.inserting import INT32, INT64, Inserter
+from tensoracle.convert.onnx.graph.matching import is_op, operands, rank, size
 from tensoracle.convert.onnx.repairs.indices.lookups import Lookup
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.matching import is_op, made_by, operand, operands, rank, required_operand
-from tensoracle.convert.onnx.origins import ATEN_OPERATOR
-from tensoracle.convert.onnx.padding_masks import counts
+from tensoracle.convert.onnx.graph.matching import is_op, made_by, operand, operands, rank, required_operand
+from tensoracle.convert.onnx.graph.origins import ATEN_OPERATOR
+from tensoracle.convert.onnx.graph.padding_masks import counts
 
 SCATTERS = ("Scatter", "ScatterElements", "ScatterND", "TensorScatter")
 # For each operator, the operands that are its table and its indices.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.element_types import FLOATS
-from tensoracle.convert.onnx.inserting import INT32, INT64, Inserter
-from tensoracle.convert.onnx.matching import made_by, rank, size
+from tensoracle.convert.onnx.graph.element_types import FLOATS
+from tensoracle.convert.onnx.graph.inserting import INT32, INT64, Inserter
+from tensoracle.convert.onnx.graph.matching import made_by, rank, size
 from tensoracle.convert.onnx.repairs.indices.guards import any_of
 
 _INT8 = ir.DataType.INT8

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dependence import subgraphs
-from tensoracle.convert.onnx.folding import Folder
-from tensoracle.convert.onnx.matching import is_op, operand, operands, permutation, rank, size
+from tensoracle.convert.onnx.graph.dependence import subgraphs
+from tensoracle.convert.onnx.graph.folding import Folder
+from tensoracle.convert.onnx.graph.matching import is_op, operand, operands, permutation, rank, size
 from tensoracle.convert.onnx.repairs.batch_first import RECURRENT
 from tensoracle.convert.onnx.repairs.indices.lookups import starts_with_own_row
 

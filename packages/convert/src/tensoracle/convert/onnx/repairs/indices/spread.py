@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.dependence import reads_values, subgraphs
-from tensoracle.convert.onnx.element_types import FLOATS
-from tensoracle.convert.onnx.folding import Folder
-from tensoracle.convert.onnx.matching import is_op, operands, scalar
+from tensoracle.convert.onnx.graph.dependence import reads_values, subgraphs
+from tensoracle.convert.onnx.graph.element_types import FLOATS
+from tensoracle.convert.onnx.graph.folding import Folder
+from tensoracle.convert.onnx.graph.matching import is_op, operands, scalar
 from tensoracle.convert.onnx.repairs.indices.lookups import SCATTERS
 from tensoracle.convert.onnx.repairs.indices.rows import Gone, follow_rows
 

@@ -1,0 +1,58 @@
+"""A linear layer with long sums and few results, such as a transformer's second. Its few tiles leave a GPU idle.
+
+Cut along its sums it is a batch of products, whose results the next kernel adds. Shorter sums lose less in fp16, too.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT16
+from tensoracle.convert.onnx.graph.linear import Linear, linear_of
+from tensoracle.convert.onnx.graph.matching import constant, nodes_of, rank, size
+
+# For Reshape's allowzero, without which an empty batch would fail.
+_MIN_OPSET = 14
+_LEAST_TERMS, _MOST_RESULTS = 1536, 1024
+_FEW_ROWS, _SHORT_SUM, _MOST_PARTS = 256, 512, 8
+# The kernels that use tensor cores read this many elements at a time.
+_ALIGNMENT = 8
+
+
+def _count_parts(layer: Linear, terms: int) -> int:
+    """Two suit any number of rows, and so every bucket. With few rows, TensorRT's own sums would be shorter."""
+    rows = math.prod(size(layer.source, axis) or math.inf for axis in (0, 1))
+    most = min(terms // _SHORT_SUM, _MOST_PARTS) if rows <= _FEW_ROWS else 2
+    return next((parts for parts in range(most, 1, -1) if not terms % (parts * _ALIGNMENT)), 1)
+
+
+def _split(editor: Editor, layer: Linear, parts: int) -> None:
+    node, weights = layer.product, np.asarray(constant(layer.weights))
+    terms, results = len(weights) // parts, weights.shape[1]
+    source = editor.apply(node, "Reshape", layer.source, [-1, parts, terms])
+    source = editor.apply(node, "Transpose", source, perm=[1, 0, 2])
+    products = editor.apply(node, "MatMul", source, weights.reshape(parts, terms, results))
+    total, *others = (editor.apply(node, "Slice", products, [part], [part + 1], [0]) for part in range(parts))
+    for other in others:
+        total = editor.apply(node, "Add", total, other)
+    leading = editor.apply(
+        node, "Slice", editor.add(node, "Shape", [layer.source], ir.DataType.INT64), [0], [2]
+    )
+    shape = editor.apply(node, "Concat", leading, [results], axis=0)
+    editor.replace(node.outputs[0], editor.apply(node, "Reshape", total, shape, allowzero=1))
+
+
+def split_long_sums(model: ir.Model) -> None:
+    """Products of bfloat16 are left alone: they are summed in fp32, which the parts would round."""
+    if model.opset_imports.get("", 0) < _MIN_OPSET:
+        return
+    editor = Editor(model)
+    for layer in filter(None, map(linear_of, nodes_of(model, "MatMul"))):
+        terms, results = size(layer.weights, 0) or 0, size(layer.weights, 1) or 0
+        is_long = terms >= _LEAST_TERMS and terms > 2 * results and results <= _MOST_RESULTS
+        if not is_long or layer.source.dtype != FLOAT16 or rank(layer.source) != 3:
+            continue
+        if (parts := _count_parts(layer, terms)) > 1:
+            _split(editor, layer, parts)

@@ -1,0 +1,121 @@
+"""The first convolution of an image model, whose three channels leave most of a tensor core idle.
+
+With a stride, each block of pixels can be the channels of one position. The sums are the same.
+"""
+
+import dataclasses
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from tensoracle.convert.onnx.forms.convolution import Convolution, convolutions_of, sides_of, window_of
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.matching import only_reader, operands, permutation, size
+
+_FEW_CHANNELS = 4
+_HALVING = [2, 2]
+
+
+def _as_product(editor: Editor, stem: Convolution) -> None:
+    """For patches that do not overlap."""
+    node, sides, (count, channels, height, width) = stem.node, sides_of(stem.image), stem.weights.shape
+    rows, columns = sides[0] // height, sides[1] // width
+    patches = editor.apply(node, "Reshape", stem.image, [0, channels, rows, height, columns, width])
+    patches = editor.apply(node, "Transpose", patches, perm=[0, 2, 4, 1, 3, 5])
+    patches = editor.apply(node, "Reshape", patches, [0, rows * columns, stem.weights[0].size])
+    tokens = editor.apply(node, "MatMul", patches, stem.weights.reshape(count, -1).T)
+    tokens = editor.apply(node, "Add", tokens, stem.bias) if operands(node)[2:] else tokens
+
+    flat = only_reader(stem.result, "Reshape")
+    back = only_reader(flat.outputs[0], "Transpose") if flat else None
+    if (
+        back
+        and permutation(back) == [0, 2, 1]
+        and [size(back.outputs[0], axis) for axis in (1, 2)] == [rows * columns, count]
+    ):
+        editor.replace(back.outputs[0], tokens)
+    grid = editor.apply(node, "Reshape", tokens, [0, rows, columns, count])
+    editor.replace(stem.result, editor.apply(node, "Transpose", grid, perm=[0, 3, 1, 2]))
+
+
+def _on_blocks(editor: Editor, stem: Convolution) -> ir.Value | None:
+    """A block is one stride. The kernel grows by zeros until it starts and ends at a block's edge."""
+    node, (count, channels, *kernel) = stem.node, stem.weights.shape
+    sides, block, pads = np.array(sides_of(stem.image)), np.array(stem.strides), np.reshape(stem.pads, (2, 2))
+    starts = -(-pads[0] // block)
+    before = starts * block - pads[0]
+    spans, blocks = -(-(before + kernel) // block), sides // block
+    ends = (sides + pads.sum(axis=0) - kernel) // block + spans - blocks - starts
+    if min(ends) < 0 or any(sides % block):
+        return None
+    weights = np.pad(
+        stem.weights, [(0, 0), (0, 0), *zip(before, spans * block - before - kernel, strict=True)]
+    )
+    weights = weights.reshape(count, channels, spans[0], block[0], spans[1], block[1])
+    spare = (_FEW_CHANNELS - channels) * block.prod()
+    weights = weights.transpose(0, 1, 3, 5, 2, 4).reshape(count, -1, *spans)
+    weights = np.pad(weights, [(0, 0), (0, spare), (0, 0), (0, 0)])
+    image = editor.apply(node, "Reshape", stem.image, [0, channels, blocks[0], block[0], blocks[1], block[1]])
+    image = editor.apply(node, "Transpose", image, perm=[0, 1, 3, 5, 2, 4])
+    image = editor.apply(node, "Reshape", image, [0, channels * block.prod(), *blocks])
+    image = editor.apply(node, "Pad", image, [0, 0, 0, 0, 0, spare, 0, 0]) if spare else image
+    return editor.apply(node, "Conv", image, weights, stem.bias, pads=[*starts.tolist(), *ends.tolist()])
+
+
+def _in_pairs(stem: Convolution) -> Convolution:
+    """Its channels are those of an even column, and then those of the next."""
+    weights = [np.pad(stem.weights, [(0, 0)] * 3 + [pads]) for pads in ((0, 2), (2, 0))]
+    return dataclasses.replace(
+        stem, weights=np.concatenate(weights), bias=np.tile(stem.bias, 2), strides=[2, 4]
+    )
+
+
+def _pool_pairs(editor: Editor, pool: ir.Node, pairs: ir.Value, pads: list[int]) -> ir.Value:
+    """What `pool` gives for the image whose columns are in `pairs`."""
+    (height, width), (rows, columns) = pool.attributes.get_ints("kernel_shape", ()), sides_of(pool.outputs[0])
+    count, before = size(pool.outputs[0], 1) or 0, -(-pads[1] // 2)
+    padded = editor.apply(
+        pool, "Pad", pairs, [0, 0, pads[0], before, 0, 0, pads[2], -(-pads[3] // 2)], -np.inf
+    )
+    taps = []
+    for row, column in np.ndindex(height, width):
+        pair, half = divmod(column - pads[1] + 2 * before, 2)
+        starts, ends = [half * count, row, pair], [(half + 1) * count, row + 2 * rows - 1, pair + columns]
+        taps.append(editor.apply(pool, "Slice", padded, starts, ends, [1, 2, 3], [1, 2, 1]))
+    return functools.reduce(functools.partial(editor.apply, pool, "Max"), taps)
+
+
+def _with_pooling(editor: Editor, stem: Convolution) -> bool:
+    """Two columns at a time fill the tensor core. Parting them would be a copy, unless a pooling follows."""
+    relu = only_reader(stem.result, "Relu")
+    pool = only_reader(relu.outputs[0] if relu else stem.result, "MaxPool")
+    if not pool or len(pool.outputs) > 1 or not (window := window_of(pool)) or window[0] != _HALVING:
+        return False
+    known = all(size(value, axis) for value in (stem.result, pool.outputs[0]) for axis in (1, 2, 3))
+    sides, kernel = sides_of(stem.result), pool.attributes.get_ints("kernel_shape", ())
+    if not known or sides[1] % 2 or max(kernel) > 3:
+        return False
+    # A window that is larger than its image has no result that runtimes agree on.
+    if any(np.greater(kernel, sides)) or (pairs := _on_blocks(editor, _in_pairs(stem))) is None:
+        return False
+    pairs = editor.apply(relu, "Relu", pairs) if relu else pairs
+    editor.replace(pool.outputs[0], _pool_pairs(editor, pool, pairs, window[1]))
+    return True
+
+
+def widen_stems(model: ir.Model) -> None:
+    editor = Editor(model)
+    for stem in convolutions_of(model):
+        sides = zip(sides_of(stem.image), stem.strides, strict=True)
+        whole = all(side and side % stride == 0 for side, stride in sides)
+        if not whole or stem.strides == [1, 1] or stem.weights.shape[1] > _FEW_CHANNELS:
+            continue
+        if list(stem.weights.shape[2:]) == stem.strides and not any(stem.pads):
+            _as_product(editor, stem)
+        elif (
+            stem.strides == _HALVING
+            and not _with_pooling(editor, stem)
+            and (wide := _on_blocks(editor, stem))
+        ):
+            editor.replace(stem.result, wide)

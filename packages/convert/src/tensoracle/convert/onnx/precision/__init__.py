@@ -1,0 +1,1 @@
+"""Passes that make a model compute in 16 bits where that is safe."""
