@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from tensoracle.convert import inspect_checkpoint, limits, pth_to_safetensors
+from tensoracle.convert import inspect_checkpoint, pth_to_safetensors
+from tensoracle.convert.checkpoints import limits
 
 DATA = Path(__file__).parent / "data"
 

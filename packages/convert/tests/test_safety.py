@@ -12,7 +12,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from tensoracle.convert import CheckpointError, inspect_checkpoint, limits, pth_to_safetensors
+from tensoracle.convert import CheckpointError, inspect_checkpoint, pth_to_safetensors
+from tensoracle.convert.checkpoints import limits
 from tensoracle.core import ArgumentError, FileError
 
 

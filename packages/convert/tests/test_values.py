@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tensoracle.convert import LeftOut, elements, pth_to_safetensors, records
+from tensoracle.convert import LeftOut, pth_to_safetensors
+from tensoracle.convert.checkpoints import elements, records
 
 FORMS = [
     *({"protocol": protocol, "legacy": legacy} for protocol in range(6) for legacy in (False, True)),

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
-from tensoracle.convert import limits
-from tensoracle.convert.conversion import Contents, inspect_checkpoint, pth_to_safetensors
-from tensoracle.convert.elements import CAST_TARGETS
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.conversion import Contents, inspect_checkpoint, pth_to_safetensors
+from tensoracle.convert.checkpoints.elements import CAST_TARGETS
 from tensoracle.core import frame
 from tensoracle.core.progress import progress_bar
 from tensoracle.core.terminal import format_size, printable

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from tensoracle.convert.containers import by_text_key, sequence_items
-from tensoracle.convert.errors import CheckpointError, quote
-from tensoracle.convert.tree import Tensor
+from tensoracle.convert.checkpoints.containers import by_text_key, sequence_items
+from tensoracle.convert.checkpoints.errors import CheckpointError, quote
+from tensoracle.convert.checkpoints.tree import Tensor
 
 _ZERO_TO_FP32 = "run the zero_to_fp32.py that DeepSpeed saves beside the checkpoint, and convert its output"
 _MOST_GROUPS = 64

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensoracle.convert.tree import PACKED_FLOAT4, Tensor, element_size
+from tensoracle.convert.checkpoints.tree import PACKED_FLOAT4, Tensor, element_size
 from tensoracle.core.dtypes import numpy_dtype
 
 _HALF_RANGE = {"float16": 2.0**15, "bfloat16": 2.0**127, "float32": 2.0**127}

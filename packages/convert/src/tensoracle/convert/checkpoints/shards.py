@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from tensoracle.convert import limits
-from tensoracle.convert.errors import CheckpointError, damaged, quote
-from tensoracle.convert.formats import Format, identify
-from tensoracle.convert.tree import Checkpoint, Object
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.errors import CheckpointError, damaged, quote
+from tensoracle.convert.checkpoints.formats import Format, identify
+from tensoracle.convert.checkpoints.tree import Checkpoint, Object
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:

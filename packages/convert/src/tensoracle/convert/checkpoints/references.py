@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from tensoracle.convert.errors import quote
-from tensoracle.convert.stand_ins import is_count
-from tensoracle.convert.tree import Name, Storage, TypedStorage, element_size
+from tensoracle.convert.checkpoints.errors import quote
+from tensoracle.convert.checkpoints.stand_ins import is_count
+from tensoracle.convert.checkpoints.tree import Name, Storage, TypedStorage, element_size
 
 _DTYPES = {
     "DoubleStorage": "float64",

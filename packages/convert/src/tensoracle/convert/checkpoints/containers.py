@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tensoracle.convert.tree import Object, Tensor, Unconvertible
+from tensoracle.convert.checkpoints.tree import Object, Tensor, Unconvertible
 
 Pairs = list[tuple[object, object]]
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, cast
 
-from tensoracle.convert import limits, stand_ins
-from tensoracle.convert.errors import CheckpointError, damaged, quote, truncated
-from tensoracle.convert.tree import Name, Object, Tensor, Unconvertible
+from tensoracle.convert.checkpoints import limits, stand_ins
+from tensoracle.convert.checkpoints.errors import CheckpointError, damaged, quote, truncated
+from tensoracle.convert.checkpoints.tree import Name, Object, Tensor, Unconvertible
 
 _LITERALS = {
     *("NONE", "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),

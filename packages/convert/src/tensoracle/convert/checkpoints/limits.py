@@ -1,6 +1,6 @@
 """What a checkpoint may ask of this machine. docs/convert.md states each of these."""
 
-from tensoracle.convert.errors import CheckpointError
+from tensoracle.convert.checkpoints.errors import CheckpointError
 
 PICKLE_BYTES = 128 << 20
 PICKLE_INSTRUCTIONS = 5_000_000

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensoracle.convert import limits
-from tensoracle.convert.copier import Copier, Progress
-from tensoracle.convert.destination import check_destination
-from tensoracle.convert.elements import CAST_TARGETS, output_dtype
-from tensoracle.convert.errors import CheckpointError, quote
-from tensoracle.convert.flatten import Flattened, LeftOut, flatten
-from tensoracle.convert.formats import identify, load_file
-from tensoracle.convert.layout import Layout, lay_out
-from tensoracle.convert.shards import load_shards
-from tensoracle.convert.tree import Checkpoint, element_size
-from tensoracle.convert.with_torch import from_memory, load_with_torch
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.copier import Copier, Progress
+from tensoracle.convert.checkpoints.destination import check_destination
+from tensoracle.convert.checkpoints.elements import CAST_TARGETS, output_dtype
+from tensoracle.convert.checkpoints.errors import CheckpointError, quote
+from tensoracle.convert.checkpoints.flatten import Flattened, LeftOut, flatten
+from tensoracle.convert.checkpoints.formats import identify, load_file
+from tensoracle.convert.checkpoints.layout import Layout, lay_out
+from tensoracle.convert.checkpoints.shards import load_shards
+from tensoracle.convert.checkpoints.tree import Checkpoint, element_size
+from tensoracle.convert.checkpoints.with_torch import from_memory, load_with_torch
 from tensoracle.core import ArgumentError, FileError
 from tensoracle.core.atomic_file import AtomicFile
 from tensoracle.core.errors import file_errors

@@ -5,11 +5,11 @@ pickle(magic) pickle(version) pickle(system) pickle(content) pickle([key, ...]) 
 
 from typing import IO
 
-from tensoracle.convert.errors import CheckpointError, damaged, quote, truncated
-from tensoracle.convert.records import Record, SourceFile
-from tensoracle.convert.references import resolve
-from tensoracle.convert.tree import Checkpoint
-from tensoracle.convert.unpickler import unpickle
+from tensoracle.convert.checkpoints.errors import CheckpointError, damaged, quote, truncated
+from tensoracle.convert.checkpoints.records import Record, SourceFile
+from tensoracle.convert.checkpoints.references import resolve
+from tensoracle.convert.checkpoints.tree import Checkpoint
+from tensoracle.convert.checkpoints.unpickler import unpickle
 
 _MAGIC, _VERSION = 0x1950A86A20F9469CFC6C, 1001
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tensoracle.convert import limits
-from tensoracle.convert.elements import output_dtype
-from tensoracle.convert.tree import PACKED_FLOAT4, Tensor, element_size, safetensors_name
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.elements import output_dtype
+from tensoracle.convert.checkpoints.tree import PACKED_FLOAT4, Tensor, element_size, safetensors_name
 from tensoracle.core.safetensors_writer import Planned, place_tensors
 
 

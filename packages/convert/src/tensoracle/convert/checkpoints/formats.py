@@ -5,12 +5,12 @@ import stat
 from pathlib import Path
 from typing import Literal
 
-from tensoracle.convert.errors import CheckpointError, quote, truncated
-from tensoracle.convert.legacy_format import has_magic, load_legacy
-from tensoracle.convert.partitions import refuse_distributed
-from tensoracle.convert.records import SourceFile
-from tensoracle.convert.tree import Checkpoint
-from tensoracle.convert.zip_format import Archive
+from tensoracle.convert.checkpoints.errors import CheckpointError, quote, truncated
+from tensoracle.convert.checkpoints.legacy_format import has_magic, load_legacy
+from tensoracle.convert.checkpoints.partitions import refuse_distributed
+from tensoracle.convert.checkpoints.records import SourceFile
+from tensoracle.convert.checkpoints.tree import Checkpoint
+from tensoracle.convert.checkpoints.zip_format import Archive
 from tensoracle.core.errors import file_errors
 from tensoracle.core.tensor_files import starts_safetensors
 

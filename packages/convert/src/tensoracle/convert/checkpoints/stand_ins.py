@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensoracle.convert import limits
-from tensoracle.convert.tree import (
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.tree import (
     PACKED_FLOAT4,
     Name,
     Object,

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 
-from tensoracle.convert.elements import gather, transform
-from tensoracle.convert.layout import Layout, Slot
-from tensoracle.convert.tree import Storage, StorageReader, element_size
+from tensoracle.convert.checkpoints.elements import gather, transform
+from tensoracle.convert.checkpoints.layout import Layout, Slot
+from tensoracle.convert.checkpoints.tree import Storage, StorageReader, element_size
 from tensoracle.core.atomic_file import AtomicFile
 
 Progress = Callable[[int, int], object]

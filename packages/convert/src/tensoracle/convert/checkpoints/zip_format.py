@@ -5,12 +5,12 @@ import struct
 import zipfile
 from typing import IO
 
-from tensoracle.convert import limits
-from tensoracle.convert.errors import CheckpointError, damaged, quote, truncated
-from tensoracle.convert.records import Record, SourceFile
-from tensoracle.convert.references import resolve
-from tensoracle.convert.tree import Checkpoint
-from tensoracle.convert.unpickler import unpickle
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.errors import CheckpointError, damaged, quote, truncated
+from tensoracle.convert.checkpoints.records import Record, SourceFile
+from tensoracle.convert.checkpoints.references import resolve
+from tensoracle.convert.checkpoints.tree import Checkpoint
+from tensoracle.convert.checkpoints.unpickler import unpickle
 
 # The signature, then the lengths of the name and of the extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")

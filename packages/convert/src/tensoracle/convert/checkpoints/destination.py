@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensoracle.convert.errors import CheckpointError, quote
-from tensoracle.convert.formats import identify
+from tensoracle.convert.checkpoints.errors import CheckpointError, quote
+from tensoracle.convert.checkpoints.formats import identify
 from tensoracle.core import ArgumentError
 from tensoracle.core.errors import file_errors
 

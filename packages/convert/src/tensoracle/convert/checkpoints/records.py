@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from tensoracle.convert.errors import CheckpointError, damaged, quote, truncated
+from tensoracle.convert.checkpoints.errors import CheckpointError, damaged, quote, truncated
 from tensoracle.core.errors import file_errors
 
 # Small enough to stay in the CPU's cache from the read, through the checksum, to the write.

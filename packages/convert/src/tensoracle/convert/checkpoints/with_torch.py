@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from tensoracle.convert import stand_ins
-from tensoracle.convert.errors import CheckpointError, quote
-from tensoracle.convert.formats import Format
-from tensoracle.convert.records import SourceFile
-from tensoracle.convert.tree import Checkpoint, Object, Tensor, Unconvertible, extent
-from tensoracle.convert.zip_format import Archive
+from tensoracle.convert.checkpoints import stand_ins
+from tensoracle.convert.checkpoints.errors import CheckpointError, quote
+from tensoracle.convert.checkpoints.formats import Format
+from tensoracle.convert.checkpoints.records import SourceFile
+from tensoracle.convert.checkpoints.tree import Checkpoint, Object, Tensor, Unconvertible, extent
+from tensoracle.convert.checkpoints.zip_format import Archive
 
 _CHUNK = 4 << 20
 _MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules", "_packed_params")

@@ -4,11 +4,11 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensoracle.convert import limits
-from tensoracle.convert.containers import Modules, Pairs, mapping_pairs, sequence_items
-from tensoracle.convert.errors import CheckpointError, quote
-from tensoracle.convert.partitions import find_optimizer_partition, find_placeholders
-from tensoracle.convert.tree import Name, Object, Tensor, TypedStorage, Unconvertible
+from tensoracle.convert.checkpoints import limits
+from tensoracle.convert.checkpoints.containers import Modules, Pairs, mapping_pairs, sequence_items
+from tensoracle.convert.checkpoints.errors import CheckpointError, quote
+from tensoracle.convert.checkpoints.partitions import find_optimizer_partition, find_placeholders
+from tensoracle.convert.checkpoints.tree import Name, Object, Tensor, TypedStorage, Unconvertible
 
 _MOST_SEARCHED = 2 * limits.PICKLE_INSTRUCTIONS
 _FRIENDLY = {"multiarray.scalar": "NumPy scalar", "multiarray._reconstruct": "NumPy array"}
