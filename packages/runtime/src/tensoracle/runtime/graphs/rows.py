@@ -14,7 +14,7 @@ from tensoracle.runtime.graphs.varying import VaryingSizes
 RowAxes = dict[str, int]
 """For each input and output that has the rows, their axis."""
 
-_LOUD = 64
+_LARGER = 64
 
 
 def _picked_rows(count: int, least: int) -> list[list[int]]:
@@ -53,18 +53,14 @@ def _row_axes(
     return axes
 
 
-def _ignores_a_loud_row(
-    run: Callable[[Arrays], Arrays], sample: Reference, axes: RowAxes, least: int
-) -> bool:
-    """Some mixing shows only between rows of very different sizes, as a floor below the batch's maximum does."""
-    picked = [0] * max(least, 2)
+def _ignores_large_rows(run: Callable[[Arrays], Arrays], sample: Reference, axes: RowAxes) -> bool:
+    """Some mixing shows only between rows of very different sizes, such as a clamp to 30 below the batch's maximum."""
     inputs = dict(sample.inputs)
     for name, array in sample.inputs.items():
-        if name in axes:
-            inputs[name] = np.take(array, picked, axes[name])
-            if "float" in array.dtype.name and "mask" not in name.lower():
-                with np.errstate(over="ignore"):
-                    np.moveaxis(inputs[name], axes[name], 0)[1:] *= _LOUD
+        if name in axes and "float" in array.dtype.name and "mask" not in name.lower():
+            inputs[name] = array.copy()
+            with np.errstate(over="ignore"):
+                np.moveaxis(inputs[name], axes[name], 0)[1:] *= _LARGER
     found = run(inputs)
     return all(
         distance(*(np.take(own[name], 0, axes[name]) for own in (found, sample.outputs))) <= SAME_ANSWER
@@ -85,7 +81,7 @@ def examine_rows(run: Callable[[Arrays], Arrays], sizes: VaryingSizes, samples: 
         try:
             first, *others = (_row_axes(run, sample, inputs, picked) for picked in _picked_rows(count, least))
             is_steady = first is not None and all(other == first for other in others)
-            if not is_steady or not _ignores_a_loud_row(run, sample, inputs | (first or {}), least):
+            if not is_steady or not _ignores_large_rows(run, sample, inputs | (first or {})):
                 rows.mixed.extend(places)
             elif first:
                 rows.independent[label] = inputs | first
