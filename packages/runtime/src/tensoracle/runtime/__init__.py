@@ -7,22 +7,22 @@ from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_
 from tensoracle.runtime.backend.library import Backend, active_backend, trt
 from tensoracle.runtime.backend.plugins import PluginCreator, PluginLibrary, check_plugin, register_plugins
 from tensoracle.runtime.declaring.options import Buckets, EngineOptions, Range, Sample, TensorSpec
-from tensoracle.runtime.graphs.onnx.files import OnnxError
-from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
-from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
 from tensoracle.runtime.opening.engines import build_engine, open_engine
 from tensoracle.runtime.opening.saved import load_engine, load_plan
-from tensoracle.runtime.pytorch.compiled_module import CompiledModule, compile_module
 from tensoracle.runtime.running.engine import ActivationMemory, Engine
 from tensoracle.runtime.running.entry import Entry, Timings
 from tensoracle.runtime.running.execution import Execution, ExecutionStatistics
 
-# What a first result does not need is imported when it is asked for.
+# What only some programs need is imported when it is asked for.
 if TYPE_CHECKING:
     from tensoracle.runtime.debugging.diagnosis import Diagnosis
     from tensoracle.runtime.debugging.entry_point import debug
     from tensoracle.runtime.debugging.findings import Cure, Fault, Reading
+    from tensoracle.runtime.graphs.onnx.files import OnnxError
+    from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
+    from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
     from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
+    from tensoracle.runtime.pytorch.compiled_module import CompiledModule, compile_module
     from tensoracle.runtime.serving.batcher import Batcher
     from tensoracle.runtime.serving.errors import QueueFullError, RequestTimeoutError
     from tensoracle.runtime.serving.scheduler import BatcherStatistics
@@ -39,6 +39,10 @@ _LATE = {
     "debugging.diagnosis": ("Diagnosis",),
     "debugging.findings": ("Cure", "Fault", "Reading"),
     "debugging.entry_point": ("debug",),
+    "graphs.onnx.files": ("OnnxError",),
+    "graphs.onnx.model": ("OnnxGraph", "from_onnx"),
+    "graphs.torch.graph": ("TorchGraph", "from_torch"),
+    "pytorch.compiled_module": ("CompiledModule", "compile_module"),
     "profiling.layers": ("LayerProfile", "LayerTime"),
     "serving.batcher": ("Batcher",),
     "serving.errors": ("QueueFullError", "RequestTimeoutError"),

@@ -1,1 +1,1 @@
-"""The commands `build`, `run`, `bench` and `doctor`. Each module has `configure(parser)` and `execute(options)`."""
+"""The runtime's commands. The module of each has `configure(parser)` and `execute(options)`."""

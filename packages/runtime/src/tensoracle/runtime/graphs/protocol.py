@@ -23,6 +23,10 @@ class Example:
     """Whether to run it on the execution that the engine keeps for this thread, which the caller is about to need."""
 
 
+class Model:
+    """What `from_onnx` and `from_torch` return. Unlike a graph function, it has a source to be checked against."""
+
+
 class Graph(Protocol):
     """A model together with the options of one open. A kind inherits from this, and overrides what it has."""
 
@@ -32,6 +36,10 @@ class Graph(Protocol):
     takes_weights: bool = False
     may_round_attention: bool = False
     """Whether an fp32 attention layer may be left in TF32."""
+    tunes: bool = False
+    """Whether the caller gave `tune=True`. Only a ModelGraph may."""
+    finds_fp32_nodes: bool = False
+    """Likewise for `keep_fp32="auto"`."""
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         """Fills in `network`. Returns the fields of its record that the graph knows better."""

@@ -10,6 +10,7 @@ from tensoracle.core import CacheMissError, SampleCheckError, _native
 from tensoracle.core.input_names import name_in_model
 from tensoracle.runtime.declaring.options import EngineOptions
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays, stored_references
 from tensoracle.runtime.running.entry import describe_entry
 
@@ -61,12 +62,13 @@ def _find_cure(
 
 
 def with_automatic_fp32(
-    graph: ModelGraph,
+    graph: Graph,
     options: EngineOptions,
     resolve: Callable[[EngineOptions], _native.Entry],
     use: Callable[[_native.Entry], _Result],
 ) -> _Result:
     """`use(resolve(options))`, where `use` raises SampleCheckError for a wrong engine."""
+    assert isinstance(graph, ModelGraph)
     # Its network is known only once the entry has told what was kept.
     unchecked: EngineOptions = options | {"check_graph": False}
     entry = resolve(unchecked)

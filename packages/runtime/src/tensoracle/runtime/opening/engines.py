@@ -17,10 +17,7 @@ from tensoracle.core import (
 from tensoracle.runtime.declaring.options import EngineOptions
 from tensoracle.runtime.graphs.function import GraphFunction
 from tensoracle.runtime.graphs.kinds import graph_of
-from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
-from tensoracle.runtime.graphs.protocol import Graph
-from tensoracle.runtime.graphs.torch.graph import TorchGraph
-from tensoracle.runtime.opening.automatic_fp32 import with_automatic_fp32
+from tensoracle.runtime.graphs.protocol import Graph, Model
 from tensoracle.runtime.opening.refitting import allow_refits
 from tensoracle.runtime.resolving import entries, loading
 from tensoracle.runtime.resolving.remote import RemoteTier, remote_tier
@@ -31,7 +28,7 @@ _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
 
 
-def _tune(graph: ModelGraph, options: EngineOptions) -> None:
+def _tune(graph: Graph, options: EngineOptions) -> None:
     # A hit does not need the profiler that it imports.
     from tensoracle.runtime.opening.tuning import tune
 
@@ -47,7 +44,7 @@ def _resolve_and_use(
     will_load: bool,
 ) -> _Result:
     """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead."""
-    tunes = functools.partial(_tune, graph) if isinstance(graph, ModelGraph) and graph.tune is True else None
+    tunes = functools.partial(_tune, graph) if graph.tunes else None
 
     def resolve(given: EngineOptions) -> _native.Entry:
         return entries.resolve(graph, given, remote, will_load=will_load, before_build=tunes)
@@ -62,7 +59,9 @@ def _resolve_and_use(
             _log.warning("%s\nIt was refitted, so it is built instead.", error)
         return use(resolve(options | {"force_rebuild": True}))
 
-    if isinstance(graph, ModelGraph) and graph.finds_fp32_nodes:
+    if graph.finds_fp32_nodes:
+        from tensoracle.runtime.opening.automatic_fp32 import with_automatic_fp32
+
         return with_automatic_fp32(graph, options, resolve, use_or_build)
     return use_or_build(resolve(options))
 
@@ -79,7 +78,7 @@ def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.En
     return engine, native
 
 
-def open_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Engine:
+def open_engine(graph: GraphFunction | Model, **options: Unpack[EngineOptions]) -> Engine:
     """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
 
     `graph` comes from `from_onnx` or `from_torch`, or is a function.
@@ -110,7 +109,7 @@ def _check_if_possible(graph: Graph, native: _native.Entry, options: EngineOptio
     return True
 
 
-def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOptions]) -> Entry:
+def build_engine(graph: GraphFunction | Model, **options: Unpack[EngineOptions]) -> Entry:
     """Makes sure that the cache has the engine, and loads nothing. With TensorRT-RTX it needs no GPU.
 
     Takes what `open_engine` takes. An engine that cannot be saved raises FileError. With `verify`, or before a
@@ -123,7 +122,7 @@ def build_engine(graph: GraphFunction | TorchGraph, **options: Unpack[EngineOpti
         entry = describe_entry(native)
         pushes = remote is not None and remote.will_push(entry)
         wants_check = pushes or options.get("verify") not in (None, False)
-        wants_check |= isinstance(opened, ModelGraph) and opened.finds_fp32_nodes
+        wants_check |= opened.finds_fp32_nodes
         wants_check |= entry.built and entry.refitted_from is not None
         if wants_check and _check_if_possible(opened, native, options) and pushes and remote is not None:
             remote.push(entry)

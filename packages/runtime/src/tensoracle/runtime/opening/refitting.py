@@ -11,7 +11,6 @@ from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.refit import refit
 from tensoracle.runtime.backend.refit_plan import Layers
 from tensoracle.runtime.graphs.kinds import graph_of
-from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.references import LiveSource
 from tensoracle.runtime.resolving import entries, loading
 from tensoracle.runtime.resolving.live_checks import lend_source
@@ -73,7 +72,10 @@ def _refit_engine(earlier: Mapping[str, Any], engine: Engine, graph: Any, given:
     options: Any = chosen | {"refittable": True, "check_graph": True, "device": engine.device}
     remote, builds = remote_tier(options), list[Build]()
     opened = graph_of(graph, options)
-    if isinstance(opened, ModelGraph) and opened.finds_fp32_nodes:
+    if opened.finds_fp32_nodes:
+        from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+
+        assert isinstance(opened, ModelGraph)
         opened.keep_in_fp32(engine.entry.keep_fp32)
     try:
         native = entries.resolve(opened, options, remote, will_load=True, kept=builds)

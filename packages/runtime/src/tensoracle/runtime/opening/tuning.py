@@ -98,8 +98,9 @@ def fastest(times: Mapping[str, float | None]) -> str:
     )
 
 
-def tune(graph: ModelGraph, options: EngineOptions) -> None:
+def tune(graph: Graph, options: EngineOptions) -> None:
     """Tells the graph which form to build. `options` are as it declared them. Raises NoGpuError."""
+    assert isinstance(graph, ModelGraph)
     try:
         gpu = describe_gpu(options.get("device"))["kind"]["name"]
     except NoGpuError as error:

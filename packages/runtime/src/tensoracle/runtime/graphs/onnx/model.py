@@ -27,6 +27,7 @@ from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites, converter
 from tensoracle.runtime.graphs.onnx.source import OnnxSource, file_stamps
 from tensoracle.runtime.graphs.onnx.verification import Session, Verification
+from tensoracle.runtime.graphs.protocol import Model
 from tensoracle.runtime.graphs.references import (
     DEFAULT_LIMITS,
     JITTER_SHARE,
@@ -57,7 +58,7 @@ def _ties_placeholders(outline: Outline, profiles: Iterable[Profile]) -> bool:
 
 
 @dataclass(frozen=True)
-class OnnxGraph:
+class OnnxGraph(Model):
     """A graph function, from `from_onnx`. Every open takes the present content of `graph_files` into the identity."""
 
     graph_files: tuple[Path, ...]

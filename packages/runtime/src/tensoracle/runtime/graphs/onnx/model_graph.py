@@ -29,6 +29,7 @@ class ModelGraph(Graph):
         self.dims = parse_dims(options.get("dims"))
         self.limits = parse_tolerance(options.get("tolerance"))
         self.tune = parse_tune(options.get("tune"))
+        self.tunes, self.finds_fp32_nodes = self.tune is True, AUTO in rewrites.keep_fp32
         self._tuning: Mapping[str, Any] = {}
         self._kept: Rewritten | None = None
 
@@ -43,11 +44,6 @@ class ModelGraph(Graph):
         """The next `define` takes the same one, so that a module is exported once."""
         self._kept = self._kept or self._rewrite()
         return self._kept
-
-    @property
-    def finds_fp32_nodes(self) -> bool:
-        """Whether the caller gave `keep_fp32="auto"`."""
-        return AUTO in self.rewrites.keep_fp32
 
     def keep_in_fp32(self, patterns: Sequence[str]) -> None:
         """Takes what `keep_fp32="auto"` has found. The key stays the same."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.declaring.dims import Axes
 from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
+from tensoracle.runtime.graphs.protocol import Model
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.axes import NamedAxes, parse_axes
 
@@ -20,7 +21,7 @@ _INPUT_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "
 
 
 @dataclass(frozen=True, eq=False)
-class TorchGraph:
+class TorchGraph(Model):
     """A module and an example of its call, from `from_torch`. Every open takes the module as it is then."""
 
     module: Any = field(repr=False)
