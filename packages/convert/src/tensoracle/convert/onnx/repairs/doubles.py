@@ -7,6 +7,7 @@ TensorRT has no float64, and silently computes in float32: the difference of two
     Cast<float>(Sub(Cast<double>(x), start))         ->  refused
 """
 
+import copy
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -115,6 +116,8 @@ def _find_loss(model: ir.Model, origins: Mapping[str, str]) -> str | None:
 
 def _narrow(model: ir.Model) -> None:
     for value in filter(_is_double, _values(model)):
+        # A clone of the model shares the type's object.
+        value.type = copy.deepcopy(value.type)
         value.dtype = FLOAT
         if value.const_value is not None:
             value.const_value = _rounded(value.const_value)
