@@ -55,6 +55,15 @@ def test_a_sound_model_is_sound_although_its_mask_is_beyond_fp16(engines, tmp_pa
     assert "The float16 engine is sound" in str(found)
 
 
+def test_the_reference_hides_masked_scores_however_large_they_are(engines, tmp_path):
+    text = "g (float[2,4] x) => (float[2,4] y) { s = MatMul(x, w)  m = Add(s, mask)  y = Softmax(m) }"
+    constants = {"w": np.eye(4, dtype="f4"), "mask": np.float32([0, 0, 0, -3e38])}
+    graph = from_onnx(written(tmp_path / "m.onnx", text, **constants), dtype="float16")
+    found = debug(graph, {"x": np.float32([[1, 2, 3, 30], [3, 2, 1, 20]])})
+    assert found.sound
+    assert max(reading.error for reading in found.readings) < 0.01
+
+
 @pytest.mark.parametrize("block", [0, 17, 39])
 def test_an_overflow_is_found_and_cured_in_three_trials(engines, tmp_path, block):
     found = debug(in_fp16(tmp_path, {block: "overflow", 5: "mask"}, blocks=40), X)

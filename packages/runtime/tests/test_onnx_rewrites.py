@@ -1,10 +1,12 @@
 """The options of from_onnx that ask for a rewrite: their place in the key, and their errors."""
 
+import json
+
 import numpy as np
 import pytest
 from onnx_models import onnx, scattered, tensoracle, weights, written
 
-from tensoracle.core import ArgumentError, BuildError
+from tensoracle.core import ArgumentError, BuildError, _native
 from tensoracle.runtime import build_engine, from_onnx
 
 W = weights(16, 16)
@@ -89,6 +91,35 @@ def test_a_model_in_memory_is_known_by_its_content(tmp_path):
     assert not copy.exists()
     with pytest.raises(ArgumentError, match="give from_onnx the model's path"):
         from_onnx(onnx.load(scattered(tmp_path), load_external_data=False))
+
+
+@pytest.mark.parametrize(
+    ("node", "dtype", "tune", "passes"),
+    [
+        ("y = Neg(a)", None, False, []),
+        ("y = Trilu(a)", None, False, ["name_triangles"]),
+        (
+            "y = Trilu(a)",
+            "float16",
+            "fp32_sums",
+            ["name_triangles", "change_precision", "accumulate_in_fp32"],
+        ),
+    ],
+)
+def test_the_entry_records_the_passes_that_changed_the_model(tmp_path, node, dtype, tune, passes):
+    path = written(tmp_path / "m.onnx", f"{HEAD} {{ a = MatMul(x, w)  {node} }}", w=W)
+    entry = build_engine(from_onnx(path, dtype=dtype), name="m", tune=tune)
+    header = json.loads(_native.open_entry(json.dumps({"path": str(entry.path)})).describe())
+    assert header["build"]["notes"]["passes"] == passes
+    assert "passes" not in str(entry.identity)
+
+
+def test_a_files_build_imports_neither_torch_nor_onnxscript(tmp_path, run_python):
+    code = """
+        sys.modules.update(dict.fromkeys(["torch", "onnxscript"]))
+        print(build_engine(from_onnx(path, dtype="float16"), name="m").built)
+    """
+    assert run_python(code, path=str(written(tmp_path / "m.onnx", LAYERS, w=W)))[0] == "True"
 
 
 def test_a_hit_needs_no_onnx_library_and_a_miss_names_the_extra(tmp_path, run_python):

@@ -80,6 +80,17 @@ def test_a_form_that_fails_its_check_is_passed_over_and_a_hit_times_nothing(doub
     assert (again.built, again.tuning, len(loaded)) == (False, entry.tuning, 2)
 
 
+def test_forms_that_differ_only_in_an_attribute_are_both_timed(tmp_path, monkeypatch):
+    """The default form gives this convolution a dilation, and changes no operator."""
+    monkeypatch.setattr(loading, "load", lambda *_: mock.MagicMock(_plan=None))
+    monkeypatch.setattr(tuning, "describe_gpu", lambda _: {"kind": {"name": "a GPU"}})
+    monkeypatch.setattr(tuning, "_microseconds", lambda *_: 7.0)
+    text = "g (float[1,256,4,4] x) => (float[1,8,4,4] y) { y = Conv(x, w) }"
+    graph = from_onnx(written(tmp_path / "m.onnx", text, w=weights(8, 256, 1, 1)), dtype="float16")
+    timed = build_engine(graph, name="m", tune=True).tuning["microseconds"]
+    assert timed.keys() == {"default", "as_written"}
+
+
 @pytest.mark.gpu
 def test_tuning_on_a_gpu_records_each_forms_time(tmp_path):
     w, b = weights(64, 64), weights(64)

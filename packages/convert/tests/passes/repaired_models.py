@@ -16,6 +16,10 @@ NAN, LEAST = np.nan, np.iinfo(np.int64).min
 BATCH = {"b": (1, 3, 4)}
 
 
+def repairs_among(passes):
+    return [name for name in passes if name not in ("protect_attention", "change_precision")]
+
+
 @dataclass
 class Case:
     text: str
@@ -42,7 +46,7 @@ class Case:
     def rewritten_answer(self, folder, dtype=None):
         """That of the graph that TensorRT is given."""
         model = load_model(self.write(folder))
-        assert rewrite(model, dtype=dtype)
+        assert repairs_among(rewrite(model, dtype=dtype))
         reform(model, "default")
         # A clone refuses a value that is out of scope.
         with reference_session(model.clone()) as run:

@@ -59,8 +59,8 @@ INPUTS = {
 }
 
 
-def answers(tmp_path, body, x=X, dtype="float16", before=PROJECTIONS):
-    """That of the 16-bit graph, and that of the file."""
+def model_of(tmp_path, body, before=PROJECTIONS):
+    """Its path, and its inputs beside `x`."""
     given = {name: own for name, own in INPUTS.items() if name in body}
     text = f"""<ir_version: 10, opset_import: ["" : 23]>
     g (float[2,2,16,16] x{"".join(f", {kind} {name}" for name, (kind, _) in given.items())}) => (float[2,2,16,16] y) {{
@@ -71,10 +71,16 @@ def answers(tmp_path, body, x=X, dtype="float16", before=PROJECTIONS):
     path = written(
         tmp_path / "m.onnx", text, **{name: own for name, own in CONSTANTS.items() if name in text}
     )
+    return path, {name: array for name, (_, array) in given.items()}
+
+
+def answers(tmp_path, body, x=X, dtype="float16", before=PROJECTIONS):
+    """That of the 16-bit graph, and that of the file."""
+    path, others = model_of(tmp_path, body, before)
     entry, model = built_graph(from_onnx(path, dtype=dtype))
     is_fused = b"_gemm_mha" in entry.path.read_bytes()
     assert is_fused
-    inputs = {"x": x} | {name: array for name, (_, array) in given.items()}
+    inputs = {"x": x} | others
     with np.errstate(all="ignore"):
         return run_carelessly(model, inputs)[0], reference.ReferenceEvaluator(onnx.load(path)).run(
             None, inputs

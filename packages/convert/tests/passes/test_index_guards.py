@@ -146,7 +146,7 @@ def test_indices_that_are_sure_to_be_valid_get_no_guard(tmp_path, nodes, is_guar
         table=TABLE,
         **numbers,
     )
-    assert prepare(load_model(path)) == is_guarded
+    assert prepare(load_model(path)) == ["guard_indices"] * is_guarded
 
 
 def test_a_guarded_embedding_is_in_16_bits_and_its_output_needs_no_mark(tmp_path):

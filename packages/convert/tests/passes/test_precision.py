@@ -22,9 +22,10 @@ LAYERS = (
 )
 
 
-def rewritten(path, **rewrites):
+def rewritten(path, accumulate=None, **rewrites):
     model = convert.load_model(path)
     convert.rewrite(model, **rewrites)
+    convert.reform(model, "as_written", accumulate=accumulate)
     (path.parent / "out").mkdir(exist_ok=True)
     result = onnx.load(convert.save_model(model, path.parent / "out"))
     return onnx.shape_inference.infer_shapes(result, check_type=True, strict_mode=True)

@@ -15,6 +15,7 @@ from repaired_models import (
     gru,
     noise,
     pooling,
+    repairs_among,
 )
 
 from tensoracle.convert.onnx import load_model, rewrite
@@ -125,7 +126,7 @@ def test_keep_fp32_names_a_node_that_a_repair_has_replaced(tmp_path):
 @pytest.mark.parametrize(("dtype", "stays"), [("float16", True), (None, False)])
 def test_a_plain_attention_stays_one_node_in_16_bits_only(tmp_path, dtype, stays):
     model = load_model(attention(attributes="<is_causal=1>").write(tmp_path))
-    assert rewrite(model, dtype=dtype) != stays
+    assert repairs_among(rewrite(model, dtype=dtype)) == ([] if stays else ["write_out_fp32_attention"])
     assert ("Attention" in [node.op_type for node in model.graph]) == stays
 
 

@@ -16,10 +16,10 @@ from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs
 from tensoracle.runtime.commands.shapes import parse_dims, parse_profile
 from tensoracle.runtime.debugging.entry_point import debug
 from tensoracle.runtime.debugging.report import ROWS, report_lines
+from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.graphs.onnx.files import read_model
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph
 from tensoracle.runtime.graphs.onnx.outline import outline_of
-from tensoracle.runtime.graphs.onnx.rewrites import converter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
 
 
@@ -115,9 +115,9 @@ def execute(options: argparse.Namespace) -> Outcome:
         inputs = {name: tensor.read().copy() for name, tensor in listed.items()}
     if options.plot:
         check_destination(options.plot, [Path(options.model), *(tensor.path for tensor in listed.values())])
-        formats = converter(
-            "--plot", "plot", "matplotlib.backend_bases"
-        ).FigureCanvasBase.get_supported_filetypes()
+        with needs_extra("plot", "--plot"):
+            from matplotlib.backend_bases import FigureCanvasBase
+        formats = FigureCanvasBase.get_supported_filetypes()
         if options.plot.suffix[1:].lower() not in formats:
             raise UsageError(
                 f"--plot is {str(options.plot)!r}; name an image file, such as a .png or an .svg"

@@ -9,7 +9,7 @@ from typing import Any
 from tensoracle.core.paths import PathLike
 from tensoracle.runtime.debugging.findings import Findings
 from tensoracle.runtime.debugging.report import report_lines
-from tensoracle.runtime.graphs.onnx.rewrites import converter
+from tensoracle.runtime.declaring.extras import needs_extra
 
 
 def _without_infinities(value: Any) -> Any:
@@ -34,7 +34,9 @@ class Diagnosis(Findings):
 
     def plot(self, path: PathLike) -> None:
         """Draws the error and the largest magnitude along the graph into an image file. It needs matplotlib."""
-        converter("a plot", "plot", "tensoracle.runtime.debugging.plot").plot_diagnosis(self, path)
+        with needs_extra("plot", "a plot"):
+            from tensoracle.runtime.debugging.plot import plot_diagnosis
+        plot_diagnosis(self, path)
 
     def __str__(self) -> str:
         return "\n".join(report_lines(self))

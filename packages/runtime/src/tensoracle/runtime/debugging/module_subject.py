@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
-from tensoracle.convert.onnx.graph.element_types import half_type
+from tensoracle.convert.onnx import DebuggedModel, RewriteOptions, half_type
 from tensoracle.runtime.backend.progress import show_stage
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.onnx_subject import OnnxSubject, Runner
@@ -19,20 +18,21 @@ class ModuleSubject(OnnxSubject):
     answers_by_reference = False
 
     def __init__(self, opened: OpenedModule, runner: Runner, form: str) -> None:
-        self._opened = opened
-        asked = opened.rewrites.asked()
-        exported = self._export(asked | {"accumulate": None})
-        super().__init__(
-            exported.source,
-            {"default_dtype": half_type(exported.source), **asked},
-            runner,
-            exported.origins,
-            form,
-        )
+        self._opened, self._form, self._options = opened, form, opened.rewrites.options()
+        super().__init__(self._export(self._options), runner)
 
-    def _export(self, rewrites: Mapping[str, Any]) -> Any:
+    def _export(self, options: RewriteOptions) -> DebuggedModel:
+        """`options` decide only which operators the exporter writes. The rewrites are always the caller's."""
         with show_stage(self._opened.label) as stage:
-            return self._opened.export(rewrites, stage)
+            exported = self._opened.export(options, stage)
+        return DebuggedModel(
+            exported.source,
+            self._options,
+            form=self._form,
+            accumulate=self._opened.rewrites.accumulate,
+            origins=exported.origins,
+            default_dtype=half_type(exported.source),
+        )
 
     def answers(self, inputs: Arrays) -> Arrays:
         return self._opened.exporter().sampler.outputs(inputs)
@@ -43,9 +43,7 @@ class ModuleSubject(OnnxSubject):
 
     @functools.cached_property
     def _decomposed(self) -> OnnxSubject:
-        exported = self._export({"dtype": "float32"})
-        rewrites = self._rewrites | {"accumulate": self._accumulate}
-        return OnnxSubject(exported.source, rewrites, self._runner, exported.origins, self._form)
+        return OnnxSubject(self._export({"dtype": "float32", "keep_fp32": (), "outputs": ()}), self._runner)
 
     def patterns(self, keep: Collection[Node]) -> tuple[str, ...]:
         if self.can_mark(keep):

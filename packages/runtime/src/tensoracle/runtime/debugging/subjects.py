@@ -20,6 +20,7 @@ from tensoracle.runtime.backend.shape_probe import empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
 from tensoracle.runtime.debugging.subject import Candidate, Subject
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
+from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx.files import read_model
@@ -28,7 +29,6 @@ from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.outline import outline_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
-from tensoracle.runtime.graphs.onnx.rewrites import converter
 from tensoracle.runtime.graphs.onnx.verification import Verification
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
@@ -55,26 +55,34 @@ def _form(tune: object) -> str:
 def _onnx_subject(
     graph: OnnxGraph, profiles: Sequence[Profile], tune: bool | str, engines: TrialEngines
 ) -> Subject:
-    model = converter("debugging", "onnx").load_model(graph.path)
-    converter("debugging", "onnx", "onnxruntime")
-    from tensoracle.runtime.debugging.onnx_subject import OnnxSubject
+    with needs_extra("onnx", "debugging"):
+        from tensoracle.convert.onnx import DebuggedModel, import_onnxruntime, load_model
+        from tensoracle.runtime.debugging.onnx_subject import OnnxSubject
 
-    asked = graph.rewrites.asked()
-    form = _form(tune) if tune or asked else AS_WRITTEN
-    return OnnxSubject(model, asked, tensorrt_runner(engines, profiles), graph._origins, form)
+        import_onnxruntime()
+    rewrites = graph.rewrites
+    model = DebuggedModel(
+        load_model(graph.path),
+        rewrites.options(),
+        form=_form(tune) if tune or rewrites.asks_for_any else AS_WRITTEN,
+        accumulate=rewrites.accumulate,
+        origins=graph._origins,
+    )
+    return OnnxSubject(model, tensorrt_runner(engines, profiles))
 
 
 def subject_of(opened: ModelGraph, engines: TrialEngines) -> Subject:
     """For an ONNX model or a module."""
     if isinstance(opened, OpenedOnnx):
         return _onnx_subject(opened.graph(), opened.own_profiles, opened.tune, engines)
-    converter("debugging", "torch")
-    converter("debugging", "torch", "onnxruntime")
-    module = converter("debugging", "torch", "tensoracle.runtime.debugging.module_subject")
-    subject: Subject = module.ModuleSubject(
-        opened, tensorrt_runner(engines, opened.profiles), _form(opened.tune)
-    )
-    return subject
+    with needs_extra("torch", "debugging"):
+        from tensoracle.convert.onnx import import_onnxruntime
+        from tensoracle.runtime.debugging.module_subject import ModuleSubject
+        from tensoracle.runtime.graphs.torch.opening import OpenedModule
+
+        import_onnxruntime()
+    assert isinstance(opened, OpenedModule)
+    return ModuleSubject(opened, tensorrt_runner(engines, opened.profiles), _form(opened.tune))
 
 
 def _listed(inputs: object) -> list[dict[str, Any]]:

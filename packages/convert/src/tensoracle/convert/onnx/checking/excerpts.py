@@ -11,13 +11,13 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT
 
 
-def operands(node: ir.Node) -> Iterator[ir.Value]:
+def values_read(node: ir.Node) -> Iterator[ir.Value]:
     """Its inputs, and what its subgraphs take from the graph around it."""
     yield from (value for value in node.inputs if value is not None)
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
             for inner in attribute.as_graph():
-                yield from operands(inner)
+                yield from values_read(inner)
 
 
 def excerpt(
@@ -38,7 +38,7 @@ def excerpt(
     for node in reversed(graph):
         if any(value in used and value.name not in given for value in node.outputs):
             needed.add(node)
-            used.update(operands(node))
+            used.update(values_read(node))
 
     inputs = [value for value in graph.inputs if value in used]
     graph.outputs.clear()
@@ -74,7 +74,7 @@ def excerpt(
     return copy
 
 
-def add_gauges(
+def add_measurements(
     model: ir.Model, names: Collection[str], signed: Collection[str]
 ) -> dict[str, tuple[str, str | None]]:
     """For each tensor, adds outputs for its size and, if it is floating, its largest magnitude. Returns their names.
@@ -84,7 +84,7 @@ def add_gauges(
     editor, graph = Editor(model), model.graph
     nodes = list(graph)
     places: list[ir.Node | ir.Graph] = [*nodes[1:], graph]
-    gauges: dict[str, tuple[str, str | None]] = {}
+    added: dict[str, tuple[str, str | None]] = {}
     for node, place in zip(nodes, places, strict=True):
         for value in (value for value in node.outputs if value.name in names and value.dtype is not None):
             size, largest = editor.add(place, "Size", [value], ir.DataType.INT64), None
@@ -93,5 +93,5 @@ def add_gauges(
                 wide = wide if value.name in signed else editor.add(place, "Abs", [wide], FLOAT)
                 largest = editor.add(place, "ReduceMax", [wide], FLOAT, keepdims=0)
             graph.outputs.extend(filter(None, (size, largest)))
-            gauges[str(value.name)] = (str(size.name), None if largest is None else largest.name)
-    return gauges
+            added[str(value.name)] = (str(size.name), None if largest is None else largest.name)
+    return added

@@ -42,9 +42,15 @@ def widen(model: ir.Model) -> None:
             value.type, cast.attributes["to"] = ir.TensorType(FLOAT), ir.AttrInt64("to", int(FLOAT))
 
 
-def _in_onnxruntime(model: ir.Model, folder: Path) -> Run:
+def import_onnxruntime() -> Any:
+    """Raises ModuleNotFoundError. Without onnxruntime, a session would fall back to the far slower evaluator."""
     import onnxruntime
 
+    return onnxruntime
+
+
+def _in_onnxruntime(model: ir.Model, folder: Path) -> Run:
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # The model as it is written is the reference, not a fused or requantised one.

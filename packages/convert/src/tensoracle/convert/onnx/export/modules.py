@@ -24,8 +24,9 @@ from tensoracle.convert.onnx.export.replacements import multi_margin_loss
 from tensoracle.convert.onnx.export.translations import TRANSLATIONS
 from tensoracle.convert.onnx.graph.element_types import half_type
 from tensoracle.convert.onnx.graph.origins import HOLDER, take_origins
+from tensoracle.convert.onnx.graph.passes import run_passes
 from tensoracle.convert.onnx.repairs.outer_products import multiply_outer_products
-from tensoracle.convert.onnx.rewriting import rewrite
+from tensoracle.convert.onnx.rewriting import RewriteOptions, rewrite
 from tensoracle.core import BuildError
 
 # The first with an Attention operator, which TensorRT fuses best.
@@ -166,6 +167,8 @@ class Export:
     """Each node's place in the module."""
     source: ir.Model
     """The model before the rewrites."""
+    passes: Sequence[str]
+    """Those that changed it."""
 
 
 def translate_module(
@@ -207,7 +210,7 @@ def export_module(
     inputs: Mapping[str, torch.Tensor],
     varying: Mapping[str, Mapping[int, str]],
     outputs: Sequence[str],
-    rewrites: Mapping[str, Any],
+    rewrites: RewriteOptions,
     stage: Callable[[str], None],
     examine: Callable[[torch.export.ExportedProgram], None],
 ) -> Export:
@@ -217,13 +220,13 @@ def export_module(
     raising. Raises BuildError, naming the submodule and the line.
     """
     shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-    model = translate_module(module, call, inputs, varying, outputs, rewrites.get("dtype"), stage, examine)
+    model = translate_module(module, call, inputs, varying, outputs, rewrites["dtype"], stage, examine)
     with _quietly():
         optimise(model)
-    multiply_outer_products(model)
+    passes = run_passes(model, [multiply_outer_products])
     stage("rewriting the graph")
     _name_axes(model, shapes, varying)
     origins, source = take_origins(model), model.clone()
     # PyTorch runs a 16-bit module's long sums in fp32 too.
-    rewrite(model, default_dtype=half_type(model), origins=origins, **rewrites)
-    return Export(model, origins, source)
+    passes += rewrite(model, default_dtype=half_type(model), origins=origins, **rewrites)
+    return Export(model, origins, source, passes)

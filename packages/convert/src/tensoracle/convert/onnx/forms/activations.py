@@ -38,7 +38,7 @@ def _without_erf(editor: Editor, node: ir.Node) -> None:
     editor.replace(node.outputs[0], editor.apply(node, "Mul", x, share))
 
 
-def part_activations(model: ir.Model) -> None:
+def unfuse_gelus(model: ir.Model) -> bool:
     editor = Editor(model)
     for layer in filter(None, map(linear_of, nodes_of(model, "MatMul"))):
         node, width = only_reader(layer.result, "Gelu"), size(layer.weights, 1) or 0
@@ -49,3 +49,4 @@ def part_activations(model: ir.Model) -> None:
             _part(editor, layer, node, width)
         if node.outputs[0].dtype == FLOAT16 and node.attributes.get_string("approximate", "none") == "none":
             _without_erf(editor, node)
+    return editor.has_added

@@ -32,7 +32,7 @@ def _angles_of(cast: ir.Node) -> ir.Value | None:
     return operands(wave)[0] if wave and repeated and fits else None
 
 
-def tabulate_angles(model: ir.Model) -> None:
+def materialise_rotary_tables(model: ir.Model) -> bool:
     """TensorRT joins nothing across a product, and that with the identity matrix is exact."""
     editor = Editor(model)
     alike: dict[object, list[ir.Node]] = {}
@@ -50,3 +50,4 @@ def tabulate_angles(model: ir.Model) -> None:
             editor.replace(cast.outputs[0], part)
     # The sines may be computed after the place of the cosines' Cast.
     model.graph.sort()
+    return editor.has_added

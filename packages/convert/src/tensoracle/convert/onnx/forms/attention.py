@@ -94,7 +94,7 @@ def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
     editor.follow(product, editor.apply(product, "Mul", product.outputs[0], factor))
 
 
-def write_out_attention(model: ir.Model) -> None:
+def decompose_attention(model: ir.Model) -> bool:
     """Writes each Attention as its two products and its softmax.
 
     TensorRT fuses both forms, but only in this one can the kernel read and write the layout of the projections.
@@ -130,3 +130,4 @@ def write_out_attention(model: ir.Model) -> None:
         editor.replace(node.outputs[0], result)
         model.graph.remove(node, safe=True)
         _defer_zeroing(editor, result)
+    return editor.has_added

@@ -52,9 +52,10 @@ def _split(editor: Editor, layer: Convolution) -> None:
     editor.replace(layer.result, editor.apply(node, "Add", total, layer.bias.reshape(-1, 1, 1)))
 
 
-def split_long_convolutions(model: ir.Model) -> None:
+def split_k_convolutions(model: ir.Model) -> bool:
     """Those of bfloat16 are left alone: they are summed in fp32, which the parts would round."""
     editor = Editor(model)
     for layer in convolutions_of(model):
         if layer.result.dtype == FLOAT16 and _gains(layer) and _feeds_convolutions(layer.result):
             _split(editor, layer)
+    return editor.has_added

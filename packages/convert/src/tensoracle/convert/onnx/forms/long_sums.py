@@ -44,10 +44,10 @@ def _split(editor: Editor, layer: Linear, parts: int) -> None:
     editor.replace(node.outputs[0], editor.apply(node, "Reshape", total, shape, allowzero=1))
 
 
-def split_long_sums(model: ir.Model) -> None:
+def split_k_matmuls(model: ir.Model) -> bool:
     """Products of bfloat16 are left alone: they are summed in fp32, which the parts would round."""
     if model.opset_imports.get("", 0) < _MIN_OPSET:
-        return
+        return False
     editor = Editor(model)
     for layer in filter(None, map(linear_of, nodes_of(model, "MatMul"))):
         terms, results = size(layer.weights, 0) or 0, size(layer.weights, 1) or 0
@@ -56,3 +56,4 @@ def split_long_sums(model: ir.Model) -> None:
             continue
         if (parts := _count_parts(layer, terms)) > 1:
             _split(editor, layer, parts)
+    return editor.has_added

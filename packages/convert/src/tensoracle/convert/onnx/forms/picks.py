@@ -72,7 +72,7 @@ def _pick_early(editor: Editor, reads: dict[ir.Node, dict[ir.Value, int]], index
     editor.replace(pick.outputs[0], editor.apply(pick, "Squeeze", token(pick, source), [axis]))
 
 
-def pick_tokens_early(model: ir.Model) -> None:
+def pick_tokens_early(model: ir.Model) -> bool:
     editor = Editor(model)
     for pick in nodes_of(model, "Gather"):
         source, given = operands(pick)
@@ -81,3 +81,4 @@ def pick_tokens_early(model: ir.Model) -> None:
         reads = _serving(pick, pick.attributes.get_int("axis", 0) % 3)
         if any(is_op(node, "MatMul") for node in reads):
             _pick_early(editor, reads, int(index))
+    return editor.has_added

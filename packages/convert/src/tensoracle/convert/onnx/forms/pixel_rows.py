@@ -8,7 +8,7 @@ from tensoracle.convert.onnx.graph.matching import nodes_of, only_reader, operan
 _CHANNELS_FIRST = [0, 3, 1, 2]
 
 
-def normalise_pixel_rows(model: ir.Model) -> None:
+def normalise_pixel_rows(model: ir.Model) -> bool:
     """Gives it one row for each pixel. With four axes, its kernel walks the image in the wrong order."""
     editor = Editor(model)
     for node in nodes_of(model, "LayerNormalization"):
@@ -24,3 +24,4 @@ def normalise_pixel_rows(model: ir.Model) -> None:
         rows = node.outputs[0]
         editor.follow(node, editor.apply(node, "Reshape", rows, [-1, *sides]))
         rows.shape = None
+    return editor.has_added

@@ -23,7 +23,7 @@ def _pixels_read(editor: Editor, node: ir.Node, part: Convolution) -> ir.Value:
     return editor.apply(node, "Slice", part.image, [0, 0], [TO_THE_END] * 2, [2, 3], part.strides)
 
 
-def join_shortcuts(model: ir.Model) -> None:
+def fuse_shortcut_convolutions(model: ir.Model) -> bool:
     """Makes the sum of two one convolution of both images, where those are smaller than the result that it spares."""
     editor = Editor(model)
     pointwise = {one.result: one for one in convolutions_of(model) if one.is_pointwise}
@@ -38,10 +38,12 @@ def join_shortcuts(model: ir.Model) -> None:
         editor.replace(
             node.outputs[0], editor.apply(node, "Conv", both, weights, parts[0].bias + parts[1].bias)
         )
+    return editor.has_added
 
 
-def keep_convolutions(model: ir.Model) -> None:
+def dilate_pointwise_convolutions(model: ir.Model) -> bool:
     """TensorRT makes a matrix product of a wide one, often in a slower kernel, unless it has a dilation."""
+    changed = False
     for node in nodes_of(model, "Conv"):
         weights = operands(node)[1]
         if rank(weights) != 4 or sides_of(weights) != [1, 1] or (size(weights, 1) or 0) < _MANY_CHANNELS:
@@ -51,3 +53,5 @@ def keep_convolutions(model: ir.Model) -> None:
             and node.attributes.get_string("auto_pad", "NOTSET") == "NOTSET"
         ):
             node.attributes["dilations"] = ir.AttrInt64s("dilations", [2, 2])
+            changed = True
+    return changed

@@ -167,7 +167,7 @@ def _attend_by_token(
     return turned
 
 
-def project_in_place(model: ir.Model) -> None:
+def fuse_qkv_projections(model: ir.Model) -> bool:
     editor = Editor(model)
     shifter, turned = Shifter(editor), []
     for attention in filter(None, map(_attention_of, nodes_of(model, "Softmax"))):
@@ -177,4 +177,6 @@ def project_in_place(model: ir.Model) -> None:
             turned += _attend_by_token(editor, attention, products, result)
         else:
             _attend_by_batch(editor, attention, products)
-    keep_tokens_first(model, turned)
+    if turned:
+        keep_tokens_first(model, turned)
+    return editor.has_added

@@ -116,7 +116,7 @@ def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None
         editor.replace(result, editor.apply(node, "Slice", joined, [start], [end], [1]))
 
 
-def rotate_together(model: ir.Model) -> None:
+def fuse_rotary_qkv(model: ir.Model) -> bool:
     editor = Editor(model)
     by_source: dict[ir.Value, list[_Rotation]] = {}
     for rotation in filter(None, map(_rotation_of, nodes_of(model, "Add"))):
@@ -131,3 +131,4 @@ def rotate_together(model: ir.Model) -> None:
             _join(editor, rotations, values)
     # The values may be read before the place of the first rotation.
     model.graph.sort()
+    return editor.has_added

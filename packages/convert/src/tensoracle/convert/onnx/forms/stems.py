@@ -104,7 +104,7 @@ def _with_pooling(editor: Editor, stem: Convolution) -> bool:
     return True
 
 
-def widen_stems(model: ir.Model) -> None:
+def space_to_depth_stems(model: ir.Model) -> bool:
     editor = Editor(model)
     for stem in convolutions_of(model):
         sides = zip(sides_of(stem.image), stem.strides, strict=True)
@@ -119,3 +119,4 @@ def widen_stems(model: ir.Model) -> None:
             and (wide := _on_blocks(editor, stem))
         ):
             editor.replace(stem.result, wide)
+    return editor.has_added

@@ -100,7 +100,7 @@ def _in_windows(editor: Editor, there: _Moves, norm: ir.Node) -> None:
             return
 
 
-def normalise_in_windows(model: ir.Model) -> None:
+def normalise_in_windows(model: ir.Model) -> bool:
     editor = Editor(model)
     layers = filter(None, map(linear_of, nodes_of(model, "MatMul")))
     for there in filter(None, map(_moves_before, dict.fromkeys(layer.source for layer in layers))):
@@ -109,3 +109,4 @@ def normalise_in_windows(model: ir.Model) -> None:
             continue
         if norm.attributes.get_int("axis", -1) in (-1, (rank(there.source) or 0) - 1):
             _in_windows(editor, there, norm)
+    return editor.has_added

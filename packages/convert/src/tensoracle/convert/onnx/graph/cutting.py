@@ -21,7 +21,7 @@ def _unknown(name: str, graph: ir.Graph, known: Sequence[str]) -> ArgumentError:
     return ArgumentError(f"outputs names {name!r}, but the model computes no such tensor; {hint}")
 
 
-def cut_at(model: ir.Model, outputs: Sequence[str]) -> None:
+def cut_at(model: ir.Model, outputs: Sequence[str]) -> bool:
     """Makes these tensors the outputs, and drops the nodes that they do not need. Every input stays.
 
     Raises ArgumentError for a name that is no tensor of the main graph.
@@ -35,6 +35,8 @@ def cut_at(model: ir.Model, outputs: Sequence[str]) -> None:
             raise _unknown(name, graph, list(values))
         if values[name].type is None:
             raise ArgumentError(f"the type of {name!r} is unknown, so it cannot be an output; cut elsewhere")
+    changed = [value.name for value in graph.outputs] != list(outputs)
     graph.outputs.clear()
     graph.outputs.extend(values[name] for name in outputs)
     common.RemoveUnusedNodesPass()(model)
+    return changed

@@ -1,5 +1,6 @@
 """Adding nodes and constants to a model, under names that it does not use yet."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,13 +18,21 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self.opset = model.opset_imports.get("", 1)
-        self._taken: set[str | None] = set()
         self._suffixes: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(2))
-        for graph in model.graphs():
-            self._taken.update(graph.initializers, (value.name for value in graph.inputs))
-            self._taken.update(value.name for node in graph for value in node.outputs)
+        self.has_added = False
+        """Whether it has added a node or a constant. Most passes return this."""
+
+    @functools.cached_property
+    def _taken(self) -> set[str | None]:
+        names: set[str | None] = set()
+        for graph in self._model.graphs():
+            names.update(graph.initializers, (value.name for value in graph.inputs))
+            names.update(value.name for node in graph for value in node.outputs)
+        return names
 
     def fresh_name(self, wish: str) -> str:
+        """For something that is about to be added: `wish`, with a number behind it if that name is taken."""
+        self.has_added = True
         name = wish
         while name in self._taken:
             name = f"{wish}_{next(self._suffixes[wish])}"

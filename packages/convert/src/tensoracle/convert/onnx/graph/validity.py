@@ -4,11 +4,12 @@ onnx.checker also refuses what TensorRT takes: unsorted nodes, plugins with no d
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
 
+from tensoracle.convert.onnx.graph.dependence import subgraphs
 from tensoracle.core import BuildError
 
 
@@ -39,6 +40,20 @@ def _check_node(node: ir.Node, opset: int) -> None:
         needed = onnx.defs.get_schema(node.op_type, opset).min_input
         if len(node.inputs) < needed:
             raise ValueError(f"{label} has {len(node.inputs)} of its {needed} operands")
+
+
+def first_out_of_scope(graph: ir.Graph, outer: Sequence[ir.Graph] = ()) -> ir.Value | None:
+    """A value that a node reads, although neither its own graph nor one around it gives that value."""
+    visible = (*outer, graph)
+    for node in graph:
+        for value in filter(None, node.inputs):
+            producer = value.producer()
+            if (value.graph if producer is None else producer.graph) not in visible:
+                return value
+        for body in subgraphs(node):
+            if found := first_out_of_scope(body, visible):
+                return found
+    return None
 
 
 def check_model(model: ir.Model) -> None:

@@ -6,7 +6,7 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOAT16
 
 
-def accumulate_in_fp32(model: ir.Model) -> None:
+def accumulate_in_fp32(model: ir.Model) -> bool:
     """Puts casts to fp32 around each product, which TensorRT reads as that request: the operands stay fp16.
 
     Convolutions are left alone, since it nearly doubles their time. Products of bfloat16 are always summed so.
@@ -23,3 +23,4 @@ def accumulate_in_fp32(model: ir.Model) -> None:
                 node.replace_input_with(index, editor.cast(node, value, FLOAT))
         node.outputs[0].type = ir.TensorType(FLOAT)
         editor.follow(node, editor.cast(node, node.outputs[0], FLOAT16))
+    return editor.has_added

@@ -79,6 +79,10 @@ class _Protection:
         self.kept: set[ir.Node] = set()
         self.has_isolated = False
 
+    @property
+    def has_changed(self) -> bool:
+        return self._masks.has_changed
+
     def _isolate_at(self, normalisation: ir.Node | None, hidden: Term) -> bool:
         succeeded = normalisation is not None and isolate_at_normalisation(hidden, normalisation)
         self.has_isolated |= succeeded
@@ -174,12 +178,13 @@ class _Protection:
             self._masks.shift(node, _MASK, -mask_bound(self._target))
 
 
-def protect_attention(model: ir.Model, target: ir.DataType) -> set[ir.Node]:
-    """Prepares a model for computing in the 16-bit `target`. Returns the nodes that must stay in fp32."""
+def protect_attention(model: ir.Model, target: ir.DataType, kept: set[ir.Node]) -> bool:
+    """Prepares a model for computing in the 16-bit `target`. Adds the nodes that must stay in fp32 to `kept`."""
     protection = _Protection(model, target)
     protection.protect_written_out()
     for node in protection.operators:
         protection.protect_operator(node)
     if protection.has_isolated:
         model.graph.sort()
-    return protection.kept
+    kept |= protection.kept
+    return protection.has_changed

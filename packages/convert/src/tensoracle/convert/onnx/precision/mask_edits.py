@@ -26,6 +26,10 @@ class MaskEditor:
         self._shifted: dict[object, ir.Value] = {}
         self._absorbed: dict[ir.Node, list[ir.Value]] = {}
 
+    @property
+    def has_changed(self) -> bool:
+        return bool(self.clamped) or self._editor.has_added
+
     def operand(self, node: ir.Node, index: int) -> Term:
         return BeforeNode(self._model, self._editor, node).term(node.inputs[index])
 

@@ -11,8 +11,10 @@ from collections.abc import Collection
 import onnx
 import onnx_ir as ir
 
+from tensoracle.convert.onnx.graph.dependence import subgraphs
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT, main_float_type
+from tensoracle.convert.onnx.graph.matching import all_nodes_of
 from tensoracle.convert.onnx.precision.rules import Need, constant_need, has_kernel, result_need
 
 _log = logging.getLogger("tensoracle")
@@ -43,11 +45,6 @@ def _variables(op: str, version: int) -> tuple[list[str | None], list[str | None
     return inputs, outputs
 
 
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    attributes = node.attributes.values()
-    return [attribute.as_graph() for attribute in attributes if attribute.type == ir.AttributeType.GRAPH]
-
-
 def _converted(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
     # Lazy, so that only one converted tensor is in memory while the model is written.
     return ir.LazyTensor(
@@ -65,6 +62,11 @@ class _Retyping:
         self._retyped: set[ir.Value] = set()
         self._copies: dict[tuple[ir.Value, ir.DataType, ir.Graph | None], ir.Value] = {}
         self.unfit: list[str] = []
+        self._has_retyped = False
+
+    @property
+    def has_changed(self) -> bool:
+        return self._has_retyped or self._editor.has_added
 
     def _original_type(self, value: ir.Value) -> ir.DataType | None:
         if value in self._retyped:
@@ -103,7 +105,7 @@ class _Retyping:
         """The positions of the inputs, and the outputs, that have the source type and may have another."""
         variables = None if node.domain else _variables(node.op_type, self._version)
         # A TensorScatter updates one of the model's inputs in place.
-        if variables is None or not all(variables) or _subgraphs(node) or node.op_type == "TensorScatter":
+        if variables is None or not all(variables) or subgraphs(node) or node.op_type == "TensorScatter":
             return [], []
         if node.attributes.keys() & _TYPED_BY_ATTRIBUTE and node.op_type != "Pad":
             return [], []
@@ -136,6 +138,7 @@ class _Retyping:
                 # Each replacement copies the list of operands, which is long in a Concat of all the steps.
                 if typed is not value:
                     node.replace_input_with(index, typed)
+        self._has_retyped |= bool(results) and dtype != self._source
         for value in results:
             value.type, self._needs[value] = ir.TensorType(dtype), need
             self._retyped.add(value)
@@ -145,7 +148,7 @@ class _Retyping:
     def retype(self, graph: ir.Graph) -> None:
         """A subgraph keeps its types at its edges too, so a loop's state is not rounded on each turn."""
         for node in list(graph):
-            for subgraph in _subgraphs(node):
+            for subgraph in subgraphs(node):
                 self.retype(subgraph)
             self._retype_node(node)
         for index, value in enumerate(list(graph.outputs)):
@@ -155,17 +158,18 @@ class _Retyping:
                     value.name, restored.name = restored.name, value.name
 
 
-def _replace_cast_like(model: ir.Model) -> None:
+def _replace_cast_like(model: ir.Model) -> bool:
     """Its second operand is there only for a type, which is about to change."""
-    for node in model.graph.all_nodes():
-        if node.op_type == "CastLike" and not node.domain and (dtype := node.outputs[0].dtype) is not None:
-            node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(dtype))
-            node.resize_inputs(1)
+    typed = {node: dtype for node in all_nodes_of(model, "CastLike") if (dtype := node.outputs[0].dtype)}
+    for node, dtype in typed.items():
+        node.op_type, node.attributes["to"] = "Cast", ir.AttrInt64("to", int(dtype))
+        node.resize_inputs(1)
+    return bool(typed)
 
 
-def change_precision(model: ir.Model, target: ir.DataType | None, kept: Collection[ir.Node]) -> None:
+def change_precision(model: ir.Model, target: ir.DataType | None, kept: Collection[ir.Node]) -> bool:
     """Computes in `target` where that is safe, and in fp32 in the nodes of `kept`. None is the model's own type."""
-    _replace_cast_like(model)
+    had_cast_like = _replace_cast_like(model)
     retyping = _Retyping(model, target or main_float_type(model), kept)
     retyping.retype(model.graph)
     if retyping.unfit:
@@ -174,3 +178,4 @@ def change_precision(model: ir.Model, target: ir.DataType | None, kept: Collecti
             len(retyping.unfit),
             retyping.unfit[0],
         )
+    return had_cast_like or retyping.has_changed

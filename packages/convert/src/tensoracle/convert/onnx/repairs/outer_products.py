@@ -2,17 +2,16 @@
 
 import onnx_ir as ir
 
+from tensoracle.convert.onnx.graph.matching import all_nodes_of, operands, rank, size
 
-def multiply_outer_products(model: ir.Model) -> None:
-    """Makes each an elementwise product, which TF32 does not round to 10 bits."""
-    for node in model.graph.all_nodes():
-        if node.op_type != "MatMul" or node.domain:
-            continue
-        left, right = (value.shape if value else None for value in node.inputs)
-        if (
-            left is not None
-            and right is not None
-            and min(len(left), len(right)) > 1
-            and left[-1] == right[-2] == 1
-        ):
-            node.op_type = "Mul"
+
+def _sums_nothing(product: ir.Node) -> bool:
+    left, right = operands(product)
+    return min(rank(left) or 0, rank(right) or 0) > 1 and size(left, -1) == size(right, -2) == 1
+
+
+def multiply_outer_products(model: ir.Model) -> bool:
+    products = list(filter(_sums_nothing, all_nodes_of(model, "MatMul")))
+    for node in products:
+        node.op_type = "Mul"
+    return bool(products)

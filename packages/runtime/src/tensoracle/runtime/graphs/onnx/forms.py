@@ -1,12 +1,15 @@
 """What an ONNX model and a module share once they are rewritten: the forms that the graph can be built in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
-from tensoracle.runtime.graphs.onnx.rewrites import converter
+
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Model
 
 DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
@@ -25,31 +28,48 @@ def identify_form(tune: bool | str) -> dict[str, object]:
 
 
 @dataclass(frozen=True)
+class Parsed:
+    parser: Any
+    """It owns the network's weights."""
+    passes: Sequence[str]
+    """The converter's passes that changed the model, in order."""
+
+
+@dataclass(frozen=True)
 class Rewritten:
-    model: Any
+    """The converter has made it, and so is known to be installed."""
+
+    model: "Model"
     """After every rewrite but `accumulate`, whose casts would hide the patterns that a form looks for."""
     accumulate: str | None
     source: Source
-    is_repaired: bool = True
-    """False if it is known that the model needed no repair."""
+    passes: Sequence[str]
+    """Those that have changed it so far."""
 
-    def _in_form(self, form: str) -> Any:
+    def _in_form(self, form: str) -> tuple["Model", list[str]]:
+        """A copy, and the passes of `form` that changed it."""
+        from tensoracle.convert.onnx import reform
+
         model = self.model.clone()
-        converter("rewriting a model", "onnx").reform(model, form, accumulate=self.accumulate)
-        return model
+        return model, reform(model, form, accumulate=self.accumulate)
 
     def precision(self) -> str:
-        return str(converter("rewriting a model", "onnx").coarsest_type(self.model))
+        from tensoracle.convert.onnx import coarsest_type
+
+        return coarsest_type(self.model)
 
     def forms(self) -> list[str]:
         """Those that make a difference to this model."""
         distinct: dict[tuple[str, ...], str] = {}
         for form in FORMS:
-            distinct.setdefault(tuple(node.op_type for node in self._in_form(form).graph.all_nodes()), form)
+            distinct.setdefault(tuple(self._in_form(form)[1]), form)
         return list(distinct.values())
 
-    def add_to(self, network: Any, form: str) -> Any:
-        """Returns the parser."""
-        convert = converter("rewriting a model", "onnx")
+    def add_to(self, network: Any, form: str) -> Parsed:
+        from tensoracle.convert.onnx import save_model
+
+        model, passes = self._in_form(form)
         with scratch_folder() as folder:
-            return parse_model(network, convert.save_model(self._in_form(form), folder), self.source)
+            return Parsed(
+                parse_model(network, save_model(model, folder), self.source), [*self.passes, *passes]
+            )

@@ -21,9 +21,12 @@ ATTEMPTS = 1 + len(_FURTHER_BOUNDS)
 class Role(Protocol):
     """What the model does with an input. The converter finds it."""
 
-    is_positive: bool
-    table_size: int | None
-    is_written_to: bool
+    @property
+    def is_positive(self) -> bool: ...
+    @property
+    def table_size(self) -> int | None: ...
+    @property
+    def is_written_to(self) -> bool: ...
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,16 @@ from tensoracle.core.input_names import name_in_network
 from tensoracle.core.paths import PathLike, path_list
 from tensoracle.core.scratch import ScratchFolder
 from tensoracle.runtime.declaring.dims import resolve_profiles
+from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.declaring.options import EngineOptions, Profile
 from tensoracle.runtime.declaring.ports import is_placeholder
 from tensoracle.runtime.graphs.onnx.files import OnnxError, model_files, read_model
-from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Rewritten, identify_form
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Parsed, Rewritten, identify_form
 from tensoracle.runtime.graphs.onnx.gaps import warn_of_shapeless
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.outline import Outline, outline_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
-from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites, converter
+from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
 from tensoracle.runtime.graphs.onnx.source import OnnxSource, file_stamps
 from tensoracle.runtime.graphs.onnx.verification import Session, Verification
 from tensoracle.runtime.graphs.references import (
@@ -78,15 +79,14 @@ class OnnxGraph:
 
         The network of `open_engine` keeps the parser alive. With one of your own, keep it until the build ends.
         """
-        return self._add_to(network, self._rewrite())
+        return self._add_to(network, self._rewrite()).parser
 
-    def _add_to(self, network: Any, rewritten: Rewritten) -> Any:
-        """Returns the parser."""
-        if self.rewrites.asked():
+    def _add_to(self, network: Any, rewritten: Rewritten) -> Parsed:
+        if self.rewrites.asks_for_any:
             return rewritten.add_to(network, DEFAULT_FORM)
-        if rewritten.is_repaired:
+        if rewritten.passes:
             return rewritten.add_to(network, AS_WRITTEN)
-        return parse_model(network, self.path, rewritten.source)
+        return Parsed(parse_model(network, self.path, rewritten.source), ())
 
     def _source(self) -> Source:
         # Otherwise the engine would hold data that is not in its identity.
@@ -99,11 +99,12 @@ class OnnxGraph:
         return Source(label, self.path, self._origins)
 
     def _rewrite(self) -> Rewritten:
-        source, asked = self._source(), self.rewrites.asked()
-        convert = converter("building an engine from an ONNX model", "onnx")
+        source = self._source()
+        with needs_extra("onnx", "building an engine from an ONNX model"):
+            import tensoracle.convert.onnx as convert
         model = convert.load_model(self.path)
-        is_repaired = convert.rewrite(model, origins=self._origins, **asked | {"accumulate": None})
-        return Rewritten(model, self.rewrites.accumulate, source, is_repaired)
+        passes = convert.rewrite(model, origins=self._origins, **self.rewrites.options())
+        return Rewritten(model, self.rewrites.accumulate, source, passes)
 
 
 class OpenedOnnx(ModelGraph):
@@ -193,14 +194,16 @@ class OpenedOnnx(ModelGraph):
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         if self.tune:
             return super().define(network, weights)
-        self.graph()._add_to(network, self._rewrite())
+        self._passes = self.graph()._add_to(network, self._rewrite()).passes
         return {}
 
     @contextlib.contextmanager
     def source(self, jitter: float = 0) -> Iterator[Session]:
         """The model's own answers, for `verification`. Raises BuildError, or BackendError without the `onnx` extra."""
-        convert = converter("checking an ONNX model's engine", "onnx")
-        converter("checking an ONNX model's engine", "onnx", "onnxruntime")
+        with needs_extra("onnx", "checking an ONNX model's engine"):
+            import tensoracle.convert.onnx as convert
+
+            convert.import_onnxruntime()
         model = convert.load_model(self._graph.path)
         if self.rewrites.outputs:
             convert.cut_at(model, self._outputs)
@@ -241,7 +244,8 @@ def _allow_open_files(count: int) -> None:
 
 def _save_copy(model: Any, folder: Path) -> tuple[Path, Mapping[str, str]]:
     """Without PyTorch's notes of files and lines, which would make a miss of a new comment."""
-    convert = converter(f"from_onnx with a {type(model).__name__}", "onnx")
+    with needs_extra("onnx", f"from_onnx with a {type(model).__name__}"):
+        import tensoracle.convert.onnx as convert
     copy = convert.copy_model(model)
     origins = convert.take_origins(copy)
     return convert.save_model(copy, folder), origins

@@ -31,6 +31,7 @@ class ModelGraph(Graph):
         self.tune = parse_tune(options.get("tune"))
         self._tuning: Mapping[str, Any] = {}
         self._kept: Rewritten | None = None
+        self._passes: Sequence[str] = ()
 
     @abstractmethod
     def _rewrite(self) -> Rewritten: ...
@@ -75,9 +76,8 @@ class ModelGraph(Graph):
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         rewritten, self._kept = self.rewritten(), None
-        rewritten.add_to(
-            network, self.tune if isinstance(self.tune, str) else self._tuning.get("form", DEFAULT_FORM)
-        )
+        form = self.tune if isinstance(self.tune, str) else self._tuning.get("form", DEFAULT_FORM)
+        self._passes = rewritten.add_to(network, form).passes
         return {}
 
     def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
@@ -86,4 +86,4 @@ class ModelGraph(Graph):
 
     def notes(self) -> Mapping[str, object]:
         found = {"keep_fp32": self.rewrites.found, "tuning": self._tuning}
-        return {name: note for name, note in found.items() if note}
+        return {name: note for name, note in found.items() if note} | {"passes": self._passes}

@@ -1,12 +1,13 @@
 """The rewrites that a caller asks of a model. tensoracle-convert carries them out, and is imported on a miss only."""
 
-import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from tensoracle.core import ArgumentError, BackendError
+from tensoracle.core import ArgumentError
+
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import RewriteOptions
 
 # Raise a rewrite's version when it would make another network of the same model.
 _VERSIONS = {"dtype": 4, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
@@ -16,18 +17,6 @@ _VERSIONS_UNDER_OWN = {"dtype": 3, "keep_fp32": 1, "accumulate": 1, "outputs": 1
 _REPAIRS_VERSION = 1
 AUTO = "auto"
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
-
-
-def converter(purpose: str, extra: str, module: str = "tensoracle.convert.onnx") -> ModuleType:
-    """Imports `module`. Raises BackendError, naming the extra to install."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise BackendError(
-            f"{purpose} needs the module {error.name}; install tensoracle-runtime[{extra}]. "
-            "An engine that is already in the cache opens without it.",
-            kind="not_installed",
-        ) from None
 
 
 def _type_name(given: object, what: str, allowed: tuple[str, ...]) -> str | None:
@@ -67,10 +56,15 @@ class Rewrites:
             _names(outputs, "outputs"),
         )
 
-    def asked(self) -> dict[str, Any]:
-        """The keywords of the converter's `rewrite`. Empty if the model is only repaired."""
+    def options(self) -> "RewriteOptions":
+        """The keywords of the converter's `rewrite`."""
         kept = (*(pattern for pattern in self.keep_fp32 if pattern != AUTO), *self.found)
-        return {name: value for name, value in (self.declared() | {"keep_fp32": kept}).items() if value}
+        return {"dtype": self.dtype, "keep_fp32": kept, "outputs": self.outputs}
+
+    @property
+    def asks_for_any(self) -> bool:
+        """False if the model is only repaired."""
+        return bool(self.accumulate) or any(self.options().values())
 
     def declared(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value and name != "found"}

@@ -32,7 +32,9 @@ class Session(Protocol):
     """The converter's, which gives the model's own answers. It raises BuildError."""
 
     source: str
-    roles: Mapping[str, Role]
+
+    @property
+    def roles(self) -> Mapping[str, Role]: ...
 
     def __call__(self, inputs: Arrays) -> Arrays: ...
 

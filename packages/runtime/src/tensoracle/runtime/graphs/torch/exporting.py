@@ -1,14 +1,14 @@
 """Exports a module for all of its declared sizes, or refuses it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tensoracle.core import BuildError
 from tensoracle.runtime.declaring.dims import axis_name
-from tensoracle.runtime.graphs.onnx.rewrites import converter
+from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.graphs.references import Arrays, resized
 from tensoracle.runtime.graphs.torch.answering import Answerer, call_for_outputs, output_arrays
 from tensoracle.runtime.graphs.torch.branches import Suspect, first_baked_in, suspects_of
@@ -19,14 +19,13 @@ from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
 from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, with_formulas
 
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Export, RewriteOptions
+
 
 class _BakedIn(Exception):
     def __init__(self, suspect: Suspect) -> None:
         self.suspect = suspect
-
-
-def _exporter(module: str) -> Any:
-    return converter("exporting a module", "torch", f"tensoracle.convert.onnx.{module}")
 
 
 @dataclass
@@ -53,15 +52,17 @@ class ModuleExporter:
         return varying, with_formulas(axes, {name: tuple(shape) for name, shape in traced.items()})
 
     def _examine(self, program: Any, traced: Shapes) -> None:
-        guards, names = _exporter("export.guards"), list(self.sampler.example_answer.outputs)
+        import tensoracle.convert.onnx as convert
+
+        names = list(self.sampler.example_answer.outputs)
 
         def run_program(inputs: Arrays) -> Arrays:
             tensors = self.answerer.tensors_in_fp32(self.module, inputs)
             with in_fp32(), OperatorMode().observe(self.module, tensors):
-                results = guards.run_program(program, list(tensors.values()))
+                results = convert.run_program(program, list(tensors.values()))
             return output_arrays(zip(names, results, strict=True))
 
-        suspects = suspects_of(guards.guards_of(program, list(traced)), self.sizes, traced)
+        suspects = suspects_of(convert.guards_of(program, list(traced)), self.sizes, traced)
         if suspect := first_baked_in(
             suspects,
             traced,
@@ -72,7 +73,9 @@ class ModuleExporter:
             raise _BakedIn(suspect)
         self.suspects = [suspect.shapes for suspect in suspects]
 
-    def _export_at(self, shapes: Shapes, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
+    def _export_at(
+        self, shapes: Shapes, rewrites: "RewriteOptions", stage: Callable[[str], None]
+    ) -> "Export":
         varying, traced = self._varying(shapes)
         names = list(self.sampler.example_answer.outputs)
 
@@ -85,7 +88,9 @@ class ModuleExporter:
 
         with export_lock(), plain_inference():
             arrays = {name: resized(array, traced[name]) for name, array in self.example.items()}
-            return _exporter("export.modules").export_module(
+            with needs_extra("torch", "exporting a module"):
+                from tensoracle.convert.onnx import export_module
+            return export_module(
                 replicate(self.module),
                 call,
                 self.answerer.tensors(self.module, arrays),
@@ -96,8 +101,8 @@ class ModuleExporter:
                 lambda program: self._examine(program, traced),
             )
 
-    def export(self, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
-        """The converter's Export. Raises BuildError."""
+    def export(self, rewrites: "RewriteOptions", stage: Callable[[str], None]) -> "Export":
+        """Raises BuildError."""
         stage("importing the exporter")
         shapes = {name: array.shape for name, array in self.example.items()}
         try:

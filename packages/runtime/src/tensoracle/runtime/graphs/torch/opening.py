@@ -34,6 +34,7 @@ from tensoracle.runtime.graphs.varying import VaryingSizes, clamped, with_formul
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
 
 if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Export, RewriteOptions
     from tensoracle.runtime.graphs.torch.exporting import ModuleExporter
 
 
@@ -127,17 +128,16 @@ class OpenedModule(ModelGraph):
             self._exporter = ModuleExporter(module, self._answerer, self._sizes, sampler, self._example)
         return self._exporter
 
-    def export(self, rewrites: Mapping[str, Any], stage: Callable[[str], None]) -> Any:
-        """The converter's Export."""
+    def export(self, rewrites: "RewriteOptions", stage: Callable[[str], None]) -> "Export":
         stage("running the example")
         return self.exporter().export(rewrites, stage)
 
     def _rewrite(self) -> Rewritten:
         rewrites = self.rewrites
         with show_stage(self.label) as stage:
-            exported = self.export(rewrites.asked() | {"accumulate": None}, stage)
+            exported = self.export(rewrites.options(), stage)
         source = Source(f"the module {self.label}", None, exported.origins)
-        rewritten = Rewritten(exported.model, rewrites.accumulate, source)
+        rewritten = Rewritten(exported.model, rewrites.accumulate, source, exported.passes)
         self._precision = rewritten.precision()
         return rewritten
 
