@@ -56,11 +56,11 @@ def report(folder: Path, gib: int, case: str, rounds: int, everything: bool = Fa
             commands[f"with `--dtype {dtype}`"] = [*convert, "--dtype", dtype]
         commands["`torch.load` + `save_file` + `sync`"] = [sys.executable, "-c", TORCH_ROUTE, *paths]
     runs = [[run_once(command, output) for command in commands.values()] for _ in range(rounds)]
-    floor = min(run[0][0] for run in runs)
+    copy_seconds = min(run[0][0] for run in runs)
     for name, results in zip(commands, zip(*runs, strict=True), strict=True):
         seconds, memory = min(results)[0], max(memory for _, memory in results)
         print(
-            f"| {gib} GiB, {case} | {name} | {seconds:.2f} | {seconds / floor:.2f} | {memory:.0f} |",
+            f"| {gib} GiB, {case} | {name} | {seconds:.2f} | {seconds / copy_seconds:.2f} | {memory:.0f} |",
             flush=True,
         )
 

@@ -96,7 +96,7 @@ def test_expansion_past_the_limits_is_refused(forge, monkeypatch):
     ]:
         error = forge.refusal(forge.save(content))
         assert (error.kind, fragment in str(error)) == ("limit", True), error
-    monkeypatch.setattr(limits, "EXPANSION_FLOOR", 0)
+    monkeypatch.setattr(limits, "ALWAYS_ALLOWED_BYTES", 0)
     sliver = {"w": forge.view(forge.storage(np.zeros(1 << 20)), 0, (1,), (1,))}
     assert "--max-expansion" in str(forge.refusal(forge.save(sliver, compression=zipfile.ZIP_DEFLATED)))
     assert pth_to_safetensors(forge.path, forge.output, max_expansion=2000).tensors

@@ -100,7 +100,7 @@ def _check_size(checkpoint: Checkpoint, layout: Layout, destination: Path, max_e
         disk = shutil.disk_usage(destination.parent)
     unpacked = sum(storage.size for storage in {slot.tensor.storage for slot in layout.slots if slot.size})
     needed = max(layout.data_size, unpacked)
-    if checkpoint.files and needed > max(limits.EXPANSION_FLOOR, max_expansion * source_size):
+    if checkpoint.files and needed > max(limits.ALWAYS_ALLOWED_BYTES, max_expansion * source_size):
         raise limits.exceeded(
             f"{format_size(source_size)} of checkpoint would expand to {format_size(needed)}",
             f"raise --max-expansion from {max_expansion:g}",

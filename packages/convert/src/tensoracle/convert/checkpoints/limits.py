@@ -11,9 +11,9 @@ RANK = 64
 ENTRIES = 500_000
 # All names together; also the largest header that safetensors reads.
 HEADER_BYTES = 100_000_000
-# Bytes read or written, as a multiple of the source's size. Up to the floor, any multiple is allowed.
+# Bytes read or written, as a multiple of the source's size. Up to ALWAYS_ALLOWED_BYTES, any multiple is allowed.
 EXPANSION = 100.0
-EXPANSION_FLOOR = 1 << 30
+ALWAYS_ALLOWED_BYTES = 1 << 30
 
 
 def exceeded(what: str, way_out: str = "save only the state dict") -> CheckpointError:

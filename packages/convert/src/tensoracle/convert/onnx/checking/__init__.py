@@ -1,1 +1,1 @@
-"""What an engine is checked against: a model's own answers, and inputs that it accepts."""
+"""What an engine is checked and debugged against: a model's own answers, and inputs that it accepts."""

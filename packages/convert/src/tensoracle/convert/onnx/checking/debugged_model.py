@@ -48,7 +48,7 @@ class Excerpt:
     model: ir.Model
     """As TensorRT is to be given it."""
     as_written: ir.Model
-    """Before the passes of its form."""
+    """Before the passes that make it faster."""
     inputs: Arrays
 
     def answers(self, inputs: Arrays) -> Arrays:
@@ -155,7 +155,7 @@ class DebuggedModel:
 
     def for_engine(self, outputs: Sequence[str], keep_fp32: tuple[str, ...]) -> ir.Model:
         """The model as TensorRT is to be given it, with these tensors as its outputs."""
-        # Cut first: a form keeps the names of outputs, and of no other tensor.
+        # Cut first: `reform` keeps the names of outputs, and of no other tensor.
         model = excerpt(self._rewritten(keep_fp32), outputs)
         reform(model, self._form, accumulate=self._accumulate)
         return model

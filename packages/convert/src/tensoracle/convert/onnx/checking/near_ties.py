@@ -6,7 +6,8 @@ may differ widely from its source there. To measure by how much, the source is r
     TopK(x)      ->  TopK(x + jitter * noise * (|x| + mean |x|))
     Equal(a, b)  ->  |a - b| <= jitter * |a|
 
-With a jitter of 0, the model gives its own answer exactly.
+The *jitter* is the relative size of that noise; with 0, the model gives its own answer exactly. An output's *slack* is
+how far the noise moves it, with a margin. The check adds the slack to its limit for that output.
 """
 
 import contextlib

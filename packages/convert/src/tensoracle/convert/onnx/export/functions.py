@@ -111,7 +111,7 @@ def _trunc(x: Term) -> Term:
 
 
 def _fmod(a: Term, b: Term) -> Term:
-    """With the sign of `a`. Of floats, it gets its exact form with the other ONNX operators."""
+    """With the sign of `a`. Of floats, the repairs later replace this Mod with an exact formula."""
     return a.apply("Mod", b, fmod=1) if a.dtype.is_floating_point() else a - a / b * b
 
 

@@ -15,6 +15,7 @@ def _diagonal(value: ir.Value, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
     rows, columns = (x.shape().apply("Gather", np.array(axis)) for axis in axes)
     row, column = max(-offset, 0), max(offset, 0)
     length = (rows - row).apply("Min", columns - column).apply("Max", 0)
+    # In the flattened matrix, the diagonal starts at (row, column) and goes on in steps of columns + 1.
     places = rows.like(0).apply("Range", length, 1) * (columns + 1) + (columns * row + column)
     matrices = x.apply("Transpose", perm=[axis for axis in range(count) if axis not in axes] + axes)
     return matrices.apply("Reshape", np.array([0] * (count - 2) + [-1])).apply("Gather", places, axis=-1)

@@ -46,7 +46,7 @@ def _zero_masked_rows(result: Any, mask: Any) -> Any:
 
 
 def _attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """scaled_dot_product_attention, in a form that torch.onnx translates faithfully."""
+    """scaled_dot_product_attention, written so that torch.onnx translates it faithfully."""
     function = _ATTENTION if query.ndim == key.ndim == value.ndim == 4 else _attend_in_4d
     result = function(query, key, value, attn_mask, *args, **kwargs)
     return result if attn_mask is None else _zero_masked_rows(result, attn_mask)

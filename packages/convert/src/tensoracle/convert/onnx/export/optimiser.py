@@ -84,7 +84,7 @@ def _unshare_normalised_weights(model: ir.Model) -> None:
 
 
 def optimise(model: ir.Model) -> None:
-    """The exporter's own clean-up also forms RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
+    """The exporter's own clean-up also makes RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
     _unshare_normalised_weights(model)
     with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):
         onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)

@@ -1,30 +1,37 @@
-"""Equivalent forms of a 16-bit graph, for which TensorRT makes fewer or faster kernels.
+"""Passes that make a 16-bit model faster, by writing it so that TensorRT makes fewer or better kernels of it.
 
-A change to what one of them does needs a new version in tensoracle.runtime.graphs.onnx.forms, or old engines stay hits.
+One model can be written as several graphs that give the same answers. Each is a *form* of the model, and is made by
+one list of these passes. `tune=True` times the forms, and `tune="joined"` names one.
+
+Shapes in these files use B for the batch, T for the tokens, H for the heads, D for a head's width, and C for a layer's
+width or an image's channels. Images are [N, C, height, width].
+
+A change to what a pass does needs a new version in tensoracle.runtime.graphs.onnx.forms, or old engines stay hits.
 """
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.forms.activations import unfuse_gelus
-from tensoracle.convert.onnx.forms.angles import materialise_rotary_tables
 from tensoracle.convert.onnx.forms.attention import decompose_attention
 from tensoracle.convert.onnx.forms.empty_pads import drop_empty_pads
+from tensoracle.convert.onnx.forms.gelu import unfuse_gelus
 from tensoracle.convert.onnx.forms.gemms import gemms_to_matmuls
-from tensoracle.convert.onnx.forms.long_convolutions import split_k_convolutions
-from tensoracle.convert.onnx.forms.long_sums import split_k_matmuls
 from tensoracle.convert.onnx.forms.mask_lookups import slice_padding_masks
 from tensoracle.convert.onnx.forms.picks import pick_tokens_early
 from tensoracle.convert.onnx.forms.pixel_rows import normalise_pixel_rows
 from tensoracle.convert.onnx.forms.pointwise import dilate_pointwise_convolutions, fuse_shortcut_convolutions
 from tensoracle.convert.onnx.forms.projections import fuse_qkv_projections
 from tensoracle.convert.onnx.forms.rotary import fuse_rotary_qkv
+from tensoracle.convert.onnx.forms.rotary_tables import materialise_rotary_tables
+from tensoracle.convert.onnx.forms.split_k_convolutions import split_k_convolutions
+from tensoracle.convert.onnx.forms.split_k_matmuls import split_k_matmuls
 from tensoracle.convert.onnx.forms.stems import space_to_depth_stems
 from tensoracle.convert.onnx.forms.windows import normalise_in_windows
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
 from tensoracle.convert.onnx.precision.accumulation import accumulate_in_fp32
 
-# Before it, several of the operators that these steps read and write had other operands.
+# Before this operator set, several of the operators that these passes read and write had other operands.
 _MIN_OPSET = 13
+# These save kernels and copies. The other passes trade one kernel for another, which need not pay on every GPU.
 _JOINED = (
     drop_empty_pads,
     space_to_depth_stems,

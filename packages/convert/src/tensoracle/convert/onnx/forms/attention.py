@@ -1,4 +1,12 @@
-"""ONNX's Attention operator."""
+"""Attention decomposition: ONNX's Attention operator becomes its two products and its softmax.
+
+    before:  Attention(q, k, v, mask)                                      q is [B, H, T, D]
+    after:   Softmax((q * scale) @ k^T + additive mask) @ v
+
+TensorRT makes one fused kernel of either. But only from the second can that kernel read and write the layout of the
+projections around it, which projections.py then arranges. With grouped-query attention, k and v are repeated for each
+query head. The layers that share a mask share its additive version too.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +26,7 @@ from tensoracle.convert.onnx.graph.matching import (
 )
 from tensoracle.convert.onnx.graph.padding_masks import unrepeated
 from tensoracle.convert.onnx.precision.masks import mask_bound
-from tensoracle.convert.onnx.repairs.attention_forms import is_plain, zeroing_of
+from tensoracle.convert.onnx.repairs.attention import is_plain, zeroing_of
 
 # From (batch, token, head, width) to (batch, head, token, width), and back.
 HEADS = [0, 2, 1, 3]
@@ -26,7 +34,7 @@ BOOL = ir.DataType.BOOL
 
 
 def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """Finite, so that a row that is wholly masked gives no NaN."""
+    """The mask as numbers to add to the scores. They are finite, so that a row that is wholly masked gives no NaN."""
     lowest, zero = (
         editor.constant(ir.tensor(np.array(number, dtype.numpy())), "mask_level")
         for number in (-mask_bound(dtype), 0)
@@ -37,6 +45,7 @@ def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType)
 
 
 def _for_each_query_head(editor: Editor, node: ir.Node, shared: ir.Value, heads: int) -> ir.Value:
+    """[B, G, T, D] -> [B, H, T, D], with each of the G heads repeated H / G times in a row."""
     own, width = size(shared, 1), size(shared, 3)
     if own is None or own == heads:
         return shared
@@ -47,6 +56,7 @@ def _for_each_query_head(editor: Editor, node: ir.Node, shared: ir.Value, heads:
 
 
 def _causal(editor: Editor, node: ir.Node, scores: ir.Value) -> ir.Value:
+    """A mask of [queries, keys] that is true where query >= key."""
     shape = editor.add(node, "Shape", [scores], ir.DataType.INT64)
     zero, one = (editor.constant(ir.tensor(np.array(number)), "count") for number in (0, 1))
     rows, columns = (
@@ -63,7 +73,10 @@ def _lengths(node: ir.Node) -> object:
 
 
 def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
-    """Moves the zeroing of masked rows behind the output's projection, where it joins a kernel that runs anyway."""
+    """Moves the zeroing of queries that see no key behind the output's projection, into a kernel that runs anyway.
+
+    merge_heads(Where(kept, result, 0)) @ W  ->  (merge_heads(result) @ W) * kept,  for `kept` of [B, 1, T, 1]
+    """
     if (choice := zeroing_of(result)) is None:
         return
     kept, merged = operands(choice)[0], only_reader(choice.outputs[0], "Transpose")
@@ -95,11 +108,7 @@ def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
 
 
 def decompose_attention(model: ir.Model) -> bool:
-    """Writes each Attention as its two products and its softmax.
-
-    TensorRT fuses both forms, but only in this one can the kernel read and write the layout of the projections.
-    The repairs have already given zeros to each query that may see no key.
-    """
+    """The repairs have already given zeros to each query that may see no key."""
     editor = Editor(model)
     masks: dict[ir.Value, ir.Value] = {}
     causal: dict[object, ir.Value] = {}

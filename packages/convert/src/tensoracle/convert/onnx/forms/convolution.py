@@ -1,4 +1,4 @@
-"""Convolutions of an image with constant weights, in one group and with no gaps in their kernel."""
+"""Finding the 2-D convolutions that have constant weights, one group and no dilation. This is not a pass."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +33,7 @@ class Convolution:
 
 
 def window_of(node: ir.Node) -> tuple[list[int], list[int]] | None:
-    """The strides and the pads of a Conv or a MaxPool. None if its window has gaps, or pads that it works out."""
+    """The strides and the pads of a Conv or a MaxPool. None if it has a dilation, a ceil_mode or automatic pads."""
     settings = node.attributes
     if set(settings.get_ints("dilations", [1])) != {1} or settings.get_int("ceil_mode", 0) != 0:
         return None

@@ -1,4 +1,10 @@
-"""Pad."""
+"""A Pad that adds nothing is removed.
+
+    before:  Pad(x, [0, 0, ..., 0])
+    after:   x
+
+Swin pads its image to whole windows even where it has them. Such a node would hide the patterns of later passes.
+"""
 
 import onnx_ir as ir
 

@@ -1,4 +1,10 @@
-"""Gemm."""
+"""A linear layer that was exported as a Gemm on flattened tokens, as GPT-2's are, becomes a MatMul.
+
+    before:  Reshape(Gemm(Reshape(x, [B * T, C]), W, bias), [B, T, M])
+    after:   x [B, T, C] @ W + bias
+
+That gains nothing in itself. The later passes look for linear layers that are written in this way.
+"""
 
 import onnx_ir as ir
 
@@ -16,7 +22,6 @@ from tensoracle.convert.onnx.graph.matching import (
 
 
 def gemms_to_matmuls(model: ir.Model) -> bool:
-    """Makes a MatMul of each Gemm that stands between two Reshapes, so that linear layers have one form."""
     editor = Editor(model)
     for node in nodes_of(model, "Gemm"):
         flat, weights, *bias = operands(node)

@@ -1,4 +1,10 @@
-"""Masks."""
+"""A padding mask that is indexed element by element, as transformers does it, is read as it is.
+
+    before:  GatherND(mask [B, T], the pairs (b, t) in order, as [B, 1, 1, T, 2])       [B, 1, 1, T]
+    after:   Unsqueeze(mask, [1, 2])                                                    with a Slice if mask is larger
+
+That saves computing the indices, and the lookup.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -33,7 +39,6 @@ def _are_places(indices: ir.Value, shape: ir.Shape) -> bool:
 
 
 def slice_padding_masks(model: ir.Model) -> bool:
-    """Makes a Slice of each GatherND that reads a matrix in its order."""
     editor = Editor(model)
     for node in [node for node in model.graph if is_op(node, "GatherND")]:
         (table, indices), shape = operands(node), node.outputs[0].shape

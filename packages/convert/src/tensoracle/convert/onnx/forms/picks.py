@@ -1,4 +1,11 @@
-"""One token that is picked from a sequence, such as a classifier's. The last layers need not compute the others."""
+"""Gather pushdown: if only one token is used, such as a class token, the last layers compute only that one.
+
+    before:  Gather(MLP(LayerNorm(x)), 0, axis=1)                          x is [B, T, C], and the result [B, C]
+    after:   Squeeze(MLP(LayerNorm(x[:, 0:1])))
+
+The Gather moves up through each node that treats the tokens apart and serves nothing else. Those nodes then do one T-th
+of their work. It is moved only if a matrix product is among them.
+"""
 
 import onnx_ir as ir
 
@@ -17,7 +24,10 @@ from tensoracle.convert.onnx.graph.matching import (
 
 
 def _axes_read(node: ir.Node, axis: int) -> dict[ir.Value, int] | None:
-    """The operands that have the tokens of the result's `axis`, each with its own. None if the node mixes tokens."""
+    """For tokens along `axis` of the node's result: each operand that has them, and along which of its axes.
+
+    None if the node mixes the tokens.
+    """
     if is_op(node, "Transpose") and permutation(node):
         return {operands(node)[0]: permutation(node)[axis]}
     if axis == 2 or not works_on_rows(node) or (shape := node.outputs[0].shape) is None:
@@ -58,6 +68,7 @@ def _pick_early(editor: Editor, reads: dict[ir.Node, dict[ir.Value, int]], index
     def token(node: ir.Node, value: ir.Value) -> ir.Value:
         if (axis := reads[node].get(value)) is None:
             return value
+        # For the index -1, an end of 0 would give nothing.
         picked = made.get(value) or editor.apply(
             node, "Slice", value, [index], [index + 1 or TO_THE_END], [axis]
         )

@@ -1,4 +1,10 @@
-"""A layer normalisation of an image's channels, on its way to a convolution."""
+"""A channels-last layer normalisation before a convolution, as in ConvNeXt, gets one row for each pixel.
+
+    before:  Transpose(LayerNorm(x [N, 56, 56, C]))                                     [N, C, 56, 56]
+    after:   Transpose(Reshape(LayerNorm(Reshape(x, [N * 56 * 56, C])), [N, 56, 56, C]))
+
+With four axes, TensorRT's kernel for it walks the image in the wrong order, which is slower.
+"""
 
 import onnx_ir as ir
 
@@ -9,7 +15,6 @@ _CHANNELS_FIRST = [0, 3, 1, 2]
 
 
 def normalise_pixel_rows(model: ir.Model) -> bool:
-    """Gives it one row for each pixel. With four axes, its kernel walks the image in the wrong order."""
     editor = Editor(model)
     for node in nodes_of(model, "LayerNormalization"):
         turn, (image, *others) = only_reader(node.outputs[0], "Transpose"), operands(node)

@@ -1,6 +1,18 @@
-"""The projections of an attention's queries, keys and values, in the form that its fused kernel reads in place.
+"""Fused QKV: the projections of an attention, written so that TensorRT's attention kernel reads their results in place.
 
-That is three products with no bias and no scale. From any other, TensorRT first copies each of the three.
+    before:  n = LayerNorm(x, gain, shift)                            [B, T, C]
+             q, k, v = heads(n @ W + bias), however the model splits, reshapes and transposes them      [B, H, T, D]
+             Softmax(q @ k^T * scale + mask) @ v
+    after:   n = LayerNorm(x, 1, 0.25)                                [T, B, C]
+             q, k, v = heads(n @ Wq), heads(n @ Wk), heads(n @ Wv)    [B * H, T, D]
+             Softmax(q @ k^T + mask) @ v
+
+TensorRT joins three products of one input into one. Its attention kernel reads that result directly only if they have
+no bias and no scale; otherwise q, k and v are each copied first. So the scale goes into Wq, and the biases go into the
+weights as bias_folding.py explains. An attention stays as it is if 16 bits would hold those weights badly.
+
+The kernel takes the batch and the heads as one axis. That needs no copy if the tokens come first, as [T, B, H * D], so
+they do unless the batch is 1. token_order.py keeps that order from one layer to the next.
 """
 
 from collections.abc import Sequence
@@ -13,7 +25,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.forms.attention import HEADS
-from tensoracle.convert.onnx.forms.normalised import Shifter, normalisation_before
+from tensoracle.convert.onnx.forms.bias_folding import Shifter, normalisation_before
 from tensoracle.convert.onnx.forms.token_order import TOKENS_FIRST, keep_tokens_first
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.matching import (
@@ -33,14 +45,17 @@ from tensoracle.convert.onnx.graph.matching import (
 )
 from tensoracle.convert.onnx.graph.views import Heads, heads_of
 
+# Between the product of the queries and keys, and the softmax.
 _MAX_STEPS = 6
 
 
 @dataclass(frozen=True)
 class _Attention:
     scoring: ir.Node
+    """The product of the queries and the keys."""
     softmax: ir.Node
     mixing: ir.Node
+    """The product of the softmax's result and the values."""
     parts: Sequence[Heads]
     """The queries, the keys and the values."""
 
@@ -70,7 +85,10 @@ def _attention_of(softmax: ir.Node) -> _Attention | None:
 
 
 def _weights(part: Heads, factor: float, *, shifted: bool) -> NDArray[Any] | None:
-    """Those that give the heads with no bias. None if there are none, or if their type cannot hold them well."""
+    """The layer's columns that belong to `part`, times `factor`; with `shifted`, the bias is folded into them too.
+
+    None if the bias cannot be folded, or if their type cannot hold them well.
+    """
     layer, columns = part.layer, part.columns.ravel()
     given = np.asarray(constant(layer.weights))
     weights: Any = given.take(columns, axis=1).astype(np.float32) * factor
@@ -86,17 +104,18 @@ def _weights(part: Heads, factor: float, *, shifted: bool) -> NDArray[Any] | Non
         return None
     with np.errstate(over="ignore"):
         rounded: NDArray[Any] = weights.astype(given.dtype)
+    # Ordinary rounding stays below this limit. Weights that overflow, or become subnormal, do not.
     error = np.linalg.norm(rounded.astype(np.float32) - weights)
     return rounded if error <= float(ml_dtypes.finfo(given.dtype).eps) / 3 * np.linalg.norm(weights) else None
 
 
 def _products(editor: Editor, shifter: Shifter, attention: _Attention) -> list[ir.Value]:
-    """The three, as (batch, token, heads * width), with the scale of the scores inside. Empty if they cannot be."""
+    """The new q, k and v as [B, T, H * D], with the scale inside. Empty, with nothing changed, if there are none."""
     parts, scores = attention.parts, attention.scoring.outputs[0]
     scale = only_reader(scores, "Mul", "Div")
     scaled = scaling(scale) if scale and not scale.outputs[0].is_graph_output() else None
     factors = [parts[0].factor * (scaled[1] if scaled else 1), parts[1].factor, parts[2].factor]
-    # TensorRT joins the products that have one source.
+    # Products that share their input must go on sharing it, or TensorRT would not join them.
     biased = {part.layer.source for part in parts if part.layer.bias}
     weights = [
         _weights(part, factor, shifted=part.layer.source in biased)
@@ -115,6 +134,7 @@ def _products(editor: Editor, shifter: Shifter, attention: _Attention) -> list[i
 
 
 def _attend_by_batch(editor: Editor, attention: _Attention, products: Sequence[ir.Value]) -> None:
+    """Keeps the batch first. From [B, T, H, D], q and v become [B, H, T, D], and k becomes [B, H, D, T]."""
     places = [
         (attention.scoring, 0, HEADS),
         (attention.scoring, 1, [0, 2, 3, 1]),
@@ -126,7 +146,7 @@ def _attend_by_batch(editor: Editor, attention: _Attention, products: Sequence[i
 
 
 def _joined_result(attention: _Attention, products: Sequence[ir.Value]) -> ir.Value | None:
-    """Its (batch, token, heads * width), if the attention can have the tokens first and would gain by it."""
+    """The attention's result as [B, T, H * D], if it can have the tokens first and would gain by that."""
     merged = only_reader(attention.mixing.outputs[0], "Transpose")
     joined = only_reader(merged.outputs[0], "Reshape") if merged and permutation(merged) == HEADS else None
     if not joined or rank(result := joined.outputs[0]) != 3 or not same_leading_axes(result, products[0], 2):
@@ -140,16 +160,18 @@ def _joined_result(attention: _Attention, products: Sequence[ir.Value]) -> ir.Va
 def _attend_by_token(
     editor: Editor, attention: _Attention, products: Sequence[ir.Value], result: ir.Value
 ) -> list[ir.Value]:
-    """With the tokens first, the batch and the heads are one axis, as the kernel has it. Returns the transpositions."""
+    """Puts the tokens first. Returns the Transposes between [B, T, ...] and [T, B, ...] that this adds."""
     scoring, mixing, parts = attention.scoring, attention.mixing, attention.parts
     turned = []
 
     def heads(node: ir.Node, index: int, order: list[int]) -> ir.Value:
+        # [B, T, H * D] -> [T, B, H * D] -> [T, B * H, D], and then by `order` to [B * H, T, D] or [B * H, D, T].
         turned.append(editor.apply(node, "Transpose", products[index], perm=TOKENS_FIRST))
         flat = editor.apply(node, "Reshape", turned[-1], [0, -1, parts[index].columns.shape[1]])
         return editor.apply(node, "Transpose", flat, perm=order)
 
     scores = editor.apply(scoring, "MatMul", heads(scoring, 0, TOKENS_FIRST), heads(scoring, 1, [1, 2, 0]))
+    # The model's own nodes add the mask to scores of [B, H, T, T], so the scores take that shape for them.
     shape = editor.add(scoring, "Shape", [scores], ir.DataType.INT64)
     leading = editor.constant(ir.tensor(np.array([-1, len(parts[0].columns)])), "batch_and_heads")
     by_head = editor.apply(
@@ -159,6 +181,7 @@ def _attend_by_token(
     masked = editor.apply(mixing, "Reshape", operands(attention.softmax)[0], shape)
     shares = editor.apply(mixing, "Softmax", masked, axis=2)
     mixed = editor.apply(mixing, "MatMul", shares, heads(mixing, 2, TOKENS_FIRST))
+    # [B * H, T, D] -> [T, B * H, D] -> [T, B, H * D]
     mixed = editor.apply(mixing, "Transpose", mixed, perm=TOKENS_FIRST)
     mixed = editor.apply(mixing, "Reshape", mixed, [0, -1, parts[2].columns.size])
     mixed.shape = result.shape and ir.Shape([result.shape[axis] for axis in TOKENS_FIRST])

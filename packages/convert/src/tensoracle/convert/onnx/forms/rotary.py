@@ -1,6 +1,13 @@
-"""Queries and keys with rotary positions. TensorRT gives each of them, and the values, a kernel of its own.
+"""Fused QKV with rotary position embeddings (RoPE), as in Llama.
 
-As the heads of one product, all three take one.
+    before:  q = rope(heads(x @ Wq))                                       [B, Hq, T, D]
+             k = rope(heads(x @ Wk)),  v = heads(x @ Wv)                   [B, Hkv, T, D]
+    after:   all = heads(x @ Concat(Wq, Wk, Wv))                           [B, Hq + 2 * Hkv, T, D]
+             q, k, v = Slices of Where(is a head of v, all, rope(all))
+
+    rope(h) = h * cos + Concat(-h[..., D / 2:], h[..., :D / 2]) * sin
+
+TensorRT gives each of q, k and v an elementwise kernel of its own. As the heads of one product, all three take one.
 """
 
 from collections.abc import Sequence
@@ -33,20 +40,21 @@ class _Rotation:
 
 
 def _cut_from(value: ir.Value, source: ir.Value) -> range | None:
-    """The places along the last of `source`'s four axes that `value` is."""
+    """If `value` is a Slice of the last of `source`'s four axes, the indices that it takes."""
     node = made_by(value, "Slice")
     if not node or operands(node)[0] is not source or len(operands(node)) != len(node.inputs):
         return None
     numbers = [
         own.item() if own is not None and own.size == 1 else None for own in map(constant, operands(node)[1:])
     ]
+    # They are the start, the end, the axis, and perhaps the step.
     if None in numbers or numbers[2:3] not in ([3], [-1]):
         return None
     return range(size(source, 3) or 0)[slice(*numbers[:2], *numbers[3:])]
 
 
 def _is_turned(value: ir.Value, source: ir.Value) -> bool:
-    """Whether it is the negated second half of `source`, and then the first."""
+    """Whether it is rotate_half(source): the negated second half, and then the first."""
     joined, width = made_by(value, "Concat"), size(source, 3) or 0
     if not joined or len(joined.inputs) != 2 or joined.attributes.get_int("axis", 0) not in (3, -1):
         return False
@@ -68,7 +76,7 @@ def _rotation_of(node: ir.Node) -> _Rotation | None:
 
 
 def _values_of(softmax: ir.Node) -> Heads | None:
-    """Before they are repeated for the queries that share them."""
+    """The values that this softmax weighs, before they are repeated for the query heads that share them."""
     mixing = only_reader(softmax.outputs[0], "MatMul")
     value = operands(mixing)[1] if mixing else None
     while value and not (heads := heads_of(value)):
@@ -78,7 +86,7 @@ def _values_of(softmax: ir.Node) -> Heads | None:
 
 
 def _project(editor: Editor, node: ir.Node, parts: Sequence[Heads]) -> ir.Value:
-    """Their heads, one after another."""
+    """One product for all the parts. Its result is [B, H, T, D], with their heads one after another."""
     weights, biases = [], []
     for part in parts:
         given, columns = np.asarray(constant(part.layer.weights)), part.columns.ravel()
@@ -105,6 +113,7 @@ def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None
     rotated = editor.apply(
         node, "Add", editor.apply(node, "Mul", heads, cosines), editor.apply(node, "Mul", turned, sines)
     )
+    # The first head of q, of k and of v, and then the number of all heads.
     edges = np.cumsum([0, *(len(part.columns) for part in parts)])
     is_value = editor.constant(
         ir.tensor((np.arange(edges[-1]) >= edges[-2]).reshape(1, -1, 1, 1), BOOL), "is_value"

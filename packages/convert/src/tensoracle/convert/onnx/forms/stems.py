@@ -1,6 +1,25 @@
-"""The first convolution of an image model, whose three channels leave most of a tensor core idle.
+"""Space-to-depth for the stem, an image model's first convolution.
 
-With a stride, each block of pixels can be the channels of one position. The sums are the same.
+Its three input channels leave most of a tensor core idle. If it has a stride, each block of stride x stride pixels can
+become the channels of one pixel. The sums stay the same, and run along more channels. There are three cases.
+
+Patches that do not overlap, as in ViT, become a matrix product:
+
+    before:  Conv<strides=16>(x [N, 3, 224, 224], W [768, 3, 16, 16])
+    after:   MatMul(patches of x [N, 196, 3 * 16 * 16], W [3 * 16 * 16, 768])
+
+A stride of 2 becomes a stride of 1. Zeros bring the 12 channels to 16, and the kernel to whole blocks:
+
+    before:  Conv<strides=2>(x [N, 3, 224, 224], W [64, 3, 7, 7])
+    after:   Conv(blocks of 2 x 2 [N, 16, 112, 112], W [64, 16, 4, 4])
+
+Before a max pooling with a stride of 2, as in ResNet, it computes two neighbouring columns as twice the channels:
+
+    before:  MaxPool<3 x 3, strides=2>(Relu(Conv<strides=2>(x [N, 3, 224, 224], W [64, 3, 7, 7])))
+    after:   pairs = Relu(Conv(blocks of 2 x 4 [N, 32, 112, 56], W [128, 32, 4, 3]))      [N, 128, 112, 56]
+             Max(nine Slices of pairs)                                                    [N, 64, 56, 56]
+
+Putting the pairs back in order would take a copy. The pooling avoids that, since it reads them where they are.
 """
 
 import dataclasses
@@ -18,15 +37,17 @@ _HALVING = [2, 2]
 
 
 def _as_product(editor: Editor, stem: Convolution) -> None:
-    """For patches that do not overlap."""
+    """The first case: the kernel is as large as the stride, so each patch is one row of a matrix."""
     node, sides, (count, channels, height, width) = stem.node, sides_of(stem.image), stem.weights.shape
     rows, columns = sides[0] // height, sides[1] // width
     patches = editor.apply(node, "Reshape", stem.image, [0, channels, rows, height, columns, width])
+    # To [N, rows, columns, channels, height, width], so that each patch is in the order of one filter's weights.
     patches = editor.apply(node, "Transpose", patches, perm=[0, 2, 4, 1, 3, 5])
     patches = editor.apply(node, "Reshape", patches, [0, rows * columns, stem.weights[0].size])
     tokens = editor.apply(node, "MatMul", patches, stem.weights.reshape(count, -1).T)
     tokens = editor.apply(node, "Add", tokens, stem.bias) if operands(node)[2:] else tokens
 
+    # A transformer goes on to flatten and transpose the result, which gives `tokens` again.
     flat = only_reader(stem.result, "Reshape")
     back = only_reader(flat.outputs[0], "Transpose") if flat else None
     if (
@@ -40,19 +61,26 @@ def _as_product(editor: Editor, stem: Convolution) -> None:
 
 
 def _on_blocks(editor: Editor, stem: Convolution) -> ir.Value | None:
-    """A block is one stride. The kernel grows by zeros until it starts and ends at a block's edge."""
+    """The same convolution with a stride of 1, on blocks of one stride each. None if the sizes do not allow it."""
     node, (count, channels, *kernel) = stem.node, stem.weights.shape
     sides, block, pads = np.array(sides_of(stem.image)), np.array(stem.strides), np.reshape(stem.pads, (2, 2))
+    # Each of these is a pair, for the height and the width. -(-a // b) is a / b rounded up.
+    # The leading padding grows to whole blocks, and the kernel gets as many zeros in front as that adds.
     starts = -(-pads[0] // block)
     before = starts * block - pads[0]
+    # The sizes of the kernel and of the image, in blocks.
     spans, blocks = -(-(before + kernel) // block), sides // block
+    # The trailing padding that keeps the number of results, so that
+    # starts + blocks + ends - spans + 1 == (sides + pads - kernel) // block + 1.
     ends = (sides + pads.sum(axis=0) - kernel) // block + spans - blocks - starts
     if min(ends) < 0 or any(sides % block):
         return None
     weights = np.pad(
         stem.weights, [(0, 0), (0, 0), *zip(before, spans * block - before - kernel, strict=True)]
     )
+    # In the weights and in the image alike, a new channel is (old channel, row in the block, column in the block).
     weights = weights.reshape(count, channels, spans[0], block[0], spans[1], block[1])
+    # Channels of zeros, as if the image had four.
     spare = (_FEW_CHANNELS - channels) * block.prod()
     weights = weights.transpose(0, 1, 3, 5, 2, 4).reshape(count, -1, *spans)
     weights = np.pad(weights, [(0, 0), (0, spare), (0, 0), (0, 0)])
@@ -64,7 +92,8 @@ def _on_blocks(editor: Editor, stem: Convolution) -> ir.Value | None:
 
 
 def _in_pairs(stem: Convolution) -> Convolution:
-    """Its channels are those of an even column, and then those of the next."""
+    """A convolution whose result has the channels of an even column of `stem`'s, and then those of the next column."""
+    # The next column's window is two pixels to the right. Both fit a kernel that is two wider, with zeros at one end.
     weights = [np.pad(stem.weights, [(0, 0)] * 3 + [pads]) for pads in ((0, 2), (2, 0))]
     return dataclasses.replace(
         stem, weights=np.concatenate(weights), bias=np.tile(stem.bias, 2), strides=[2, 4]
@@ -72,14 +101,17 @@ def _in_pairs(stem: Convolution) -> Convolution:
 
 
 def _pool_pairs(editor: Editor, pool: ir.Node, pairs: ir.Value, pads: list[int]) -> ir.Value:
-    """What `pool` gives for the image whose columns are in `pairs`."""
+    """The result of `pool`, from its input with the columns in pairs: the Max of one Slice for each window place."""
     (height, width), (rows, columns) = pool.attributes.get_ints("kernel_shape", ()), sides_of(pool.outputs[0])
+    # The padding at the left and the right is rounded up to whole pairs.
     count, before = size(pool.outputs[0], 1) or 0, -(-pads[1] // 2)
     padded = editor.apply(
         pool, "Pad", pairs, [0, 0, pads[0], before, 0, 0, pads[2], -(-pads[3] // 2)], -np.inf
     )
     taps = []
     for row, column in np.ndindex(height, width):
+        # Result (i, j) reads row 2i + row, and column 2j + column - pads[1]. Behind `before` pairs of padding, that
+        # column is in pair j + `pair`, and `half` says whether it is the first or the second half of the channels.
         pair, half = divmod(column - pads[1] + 2 * before, 2)
         starts, ends = [half * count, row, pair], [(half + 1) * count, row + 2 * rows - 1, pair + columns]
         taps.append(editor.apply(pool, "Slice", padded, starts, ends, [1, 2, 3], [1, 2, 1]))
@@ -87,7 +119,7 @@ def _pool_pairs(editor: Editor, pool: ir.Node, pairs: ir.Value, pads: list[int])
 
 
 def _with_pooling(editor: Editor, stem: Convolution) -> bool:
-    """Two columns at a time fill the tensor core. Parting them would be a copy, unless a pooling follows."""
+    """The third case. Returns False, with nothing changed, unless such a pooling follows."""
     relu = only_reader(stem.result, "Relu")
     pool = only_reader(relu.outputs[0] if relu else stem.result, "MaxPool")
     if not pool or len(pool.outputs) > 1 or not (window := window_of(pool)) or window[0] != _HALVING:

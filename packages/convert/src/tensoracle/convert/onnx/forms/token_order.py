@@ -1,4 +1,11 @@
-"""Keeping the tokens before the batch from one attention to the next."""
+"""Transpose elimination: the tokens stay before the batch from one attention to the next.
+
+    before:  [T, B, C] -> Transpose -> linear layers, norms and sums on [B, T, C] -> Transpose -> [T, B, C]
+    after:   [T, B, C] -> the same nodes on [T, B, C]
+
+projections.py puts such a Transpose on each side of every attention, and each is a copy. The nodes between them treat
+each token alone, so they work in either order, and the Transposes cancel in pairs.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,11 +24,13 @@ _ELEMENTWISE = (
 
 
 def _unturned(value: ir.Value) -> ir.Value | None:
+    """What `value` is a swap of the first two axes of, if it is one."""
     node = made_by(value, "Transpose")
     return operands(node)[0] if node and permutation(node) == TOKENS_FIRST else None
 
 
 def works_on_rows(node: ir.Node) -> bool:
+    """Whether its result is [B, T, C], and each token of it depends on that token of its operands alone."""
     if len(node.outputs) != 1 or rank(node.outputs[0]) != 3 or len(operands(node)) != len(node.inputs):
         return False
     if is_op(node, "MatMul"):
@@ -34,7 +43,10 @@ def works_on_rows(node: ir.Node) -> bool:
 
 
 def _region(model: ir.Model, turns: set[ir.Node]) -> set[ir.Node]:
-    """It leaves out the model's last product, or a whole vocabulary's logits might have to be turned."""
+    """The nodes around these Transposes that are to have the tokens first.
+
+    The model's last product is not among them, or the logits of a whole vocabulary might have to be transposed.
+    """
     ends = {node for node in model.graph if is_op(node, "LayerNormalization")}
     ends |= {before for node in model.graph if is_op(node, "MatMul") for before in node.predecessors()}
     allowed = reach(turns | ends, ir.Node.predecessors)
@@ -47,7 +59,7 @@ def _region(model: ir.Model, turns: set[ir.Node]) -> set[ir.Node]:
 
 
 def keep_tokens_first(model: ir.Model, turned: Sequence[ir.Value]) -> None:
-    """Moves these transpositions outwards, through the nodes that work on each token alone, so that most cancel."""
+    """Moves these Transposes outwards, through the nodes that work on each token alone, so that most cancel."""
     common.RemoveUnusedNodesPass()(model)
     turns = {node for value in turned if (node := value.producer()) and node.graph}
     editor, region = Editor(model), _region(model, turns)

@@ -1,6 +1,15 @@
-"""Attention within windows of an image. TensorRT needs two kernels for a normalisation whose rows are then moved.
+"""Window attention, as in Swin: partition the image into windows before its layer normalisation, not after.
 
-With the rows moved first it needs one, if the residual sum is taken in the windows too.
+    before:  y = x + merge(attention(partition(LayerNorm(x))))        x is [B, 56, 56, C]
+    after:   w = partition(x)                                         w is [B * 64, 49, C]
+             y = merge(w + attention(LayerNorm(w)))
+
+`partition` is any chain of Reshape, Transpose, Slice and Concat that moves whole rows, a row being the C values of one
+pixel. It may include Swin's cyclic shift. `merge` must put every row back. A layer normalisation treats each row alone,
+so it gives the same values on either side of the partition.
+
+TensorRT needs two kernels for a normalisation whose rows are then moved. If they are moved first it needs one, provided
+that the residual sum is taken in the windows too.
 """
 
 from dataclasses import dataclass
@@ -10,7 +19,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensoracle.convert.onnx.forms.normalised import moved_rows
+from tensoracle.convert.onnx.forms.bias_folding import moved_rows
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.linear import linear_of
 from tensoracle.convert.onnx.graph.matching import (
@@ -29,12 +38,14 @@ _MOVES = ("Reshape", "Transpose", "Slice", "Concat")
 
 @dataclass(frozen=True)
 class _Moves:
+    """A chain of nodes that only moves the rows of `source`: a partition or a merge."""
+
     source: ir.Value
     steps: list[ir.Node]
-    """Each after those that it reads. The last gives the result."""
+    """In an order in which they can run. The last gives the result."""
 
     def of_places(self, tracer: Tracer, places: NDArray[Any]) -> NDArray[Any]:
-        """What they make of `places`, which has one number for each row. Raises NoViewError."""
+        """Runs the chain in NumPy on `places`, which has one number in the place of each row. Raises NoViewError."""
         made = {self.source: places}
         for node in self.steps:
             first, result = made[operands(node)[0]], node.outputs[0]
@@ -48,6 +59,7 @@ class _Moves:
         return made[self.steps[-1].outputs[0]]
 
     def of(self, editor: Editor, where: ir.Node, value: ir.Value) -> ir.Value:
+        """Adds a copy of the chain before `where`, which starts at `value`."""
         made = {self.source: value}
         for node in self.steps:
             made[node.outputs[0]] = editor.repeat(where, node, [made.get(one, one) for one in operands(node)])
@@ -55,7 +67,7 @@ class _Moves:
 
 
 def _moves_before(value: ir.Value) -> _Moves | None:
-    """None unless they start at one tensor, and one of them is a Transpose."""
+    """The chain that ends in `value`. None unless it starts at one tensor, and has a Transpose."""
     steps: dict[ir.Node, None] = {}
     sources = set()
 
@@ -74,6 +86,7 @@ def _moves_before(value: ir.Value) -> _Moves | None:
 
 
 def _undoes(back: _Moves, there: _Moves) -> bool:
+    """Numbers the rows, sends them through both chains, and looks whether each is where it was."""
     tracer = Tracer()
     try:
         shape = tracer.shape(there.source)[:-1]
@@ -87,6 +100,7 @@ def _undoes(back: _Moves, there: _Moves) -> bool:
 
 
 def _in_windows(editor: Editor, there: _Moves, norm: ir.Node) -> None:
+    """`there` partitions the result of `norm`. Nothing changes unless a residual sum merges the windows again."""
     (image, *affine), last = operands(norm), there.steps[-1]
     for addition in (node for node in readers(image) if is_op(node, "Add") and node.graph is norm.graph):
         others = [one for one in operands(addition) if one is not image]

@@ -1,4 +1,4 @@
-"""Which values of a model are computed from which others."""
+"""The values that are computed from given ones, through the operators that the caller chooses."""
 
 from collections.abc import Callable, Iterable
 

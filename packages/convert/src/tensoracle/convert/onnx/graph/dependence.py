@@ -1,4 +1,4 @@
-"""Which of a model's values follow from which, into and out of subgraphs."""
+"""Which of a model's values depend on the elements of which others, also into and out of subgraphs."""
 
 import functools
 from collections import defaultdict

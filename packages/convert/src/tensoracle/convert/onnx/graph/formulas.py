@@ -1,4 +1,4 @@
-"""Elementary functions in forms that keep their digits over the whole range of float32.
+"""Formulas for elementary functions that keep their digits over the whole range of float32.
 
 They assume little of TensorRT's compiler: its Log and Exp may have an absolute error near Log(1) and Exp(0), it may
 reorder or cancel sums, and its Max and Min may drop NaN. So small arguments get a series, chosen by a Where.

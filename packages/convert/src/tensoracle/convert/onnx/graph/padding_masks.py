@@ -1,4 +1,4 @@
-"""A mask of padded tokens, which transformers looks up place by place and then repeats for each query."""
+"""Recognising the pieces of a padding mask, which transformers builds from ranges and then repeats for each query."""
 
 import numpy as np
 import onnx_ir as ir

@@ -1,6 +1,7 @@
-"""Which columns of a linear layer a tensor of heads shows, however the model cuts, reshapes and turns them.
+"""Which columns of a linear layer's result [B, T, C] a tensor of heads [B, H, T, D] holds.
 
-The nodes between the two are applied to a NumPy view with no content, whose strides then tell.
+Models get from one to the other by many different chains of Reshape, Split, Slice, Gather and Transpose. The chain is
+applied to an empty NumPy array, and the offset and strides of the resulting view say where each element comes from.
 """
 
 import collections
@@ -30,10 +31,12 @@ class Heads:
 
 
 class NoViewError(Exception):
-    pass
+    """A node cannot be followed as a NumPy view."""
 
 
 class Tracer:
+    """Applies nodes to NumPy arrays. Each axis that varies gets a prime number as its size."""
+
     def __init__(self) -> None:
         # No product of two of them is a likely fixed size.
         unlike = itertools.cycle((11, 13, 17, 19, 23, 29))
@@ -103,11 +106,13 @@ def heads_of(value: ir.Value, *, turned: bool = False) -> Heads | None:
     # An index may lie beyond the size that stands for a varying axis.
     except (NoViewError, IndexError):
         return None
+    # As [B, T, H, D], its first two axes must be exactly the layer's own.
     view = view.transpose(0, 3, 1, 2) if turned else view.transpose(0, 2, 1, 3)
     if not view.size or view.shape[:2] != whole.shape[:2]:
         return None
     if any(view.shape[axis] > 1 and view.strides[axis] != whole.strides[axis] for axis in (0, 1)):
         return None
+    # An element is one byte, so its offset in bytes from the start of its token is its column.
     heads, indices = np.indices(view.shape[2:])
     columns = view.ctypes.data - whole.ctypes.data + heads * view.strides[2] + indices * view.strides[3]
     return (

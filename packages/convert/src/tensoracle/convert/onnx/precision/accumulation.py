@@ -1,4 +1,11 @@
-"""Summing the products of fp16 matrices in fp32."""
+"""fp32 accumulation: the products of fp16 matrices are summed in fp32.
+
+    before:  MatMul(a [M, K], b [K, N])                                    all in fp16
+    after:   Cast<fp16>(MatMul(Cast<fp32>(a), Cast<fp32>(b)))
+
+TensorRT reads these casts as a request for fp32 sums, and still multiplies fp16 operands. Long sums then keep their
+digits. Convolutions are left alone, since it nearly doubles their time. Products of bfloat16 are always summed in fp32.
+"""
 
 import onnx_ir as ir
 
@@ -7,10 +14,6 @@ from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOAT16
 
 
 def accumulate_in_fp32(model: ir.Model) -> bool:
-    """Puts casts to fp32 around each product, which TensorRT reads as that request: the operands stay fp16.
-
-    Convolutions are left alone, since it nearly doubles their time. Products of bfloat16 are always summed so.
-    """
     editor = Editor(model)
     for node in list(model.graph.all_nodes()):
         if node.op_type not in ("MatMul", "Gemm") or node.domain or node.outputs[0].dtype != FLOAT16:

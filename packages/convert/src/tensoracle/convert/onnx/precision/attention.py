@@ -1,10 +1,24 @@
 """What attention needs in 16 bits to give fp32's answer, whatever its masks and biases hold.
 
-- In fp32, a score plus a mask's -3.4e38 is -3.4e38, so a query that is hidden from every key weighs them all alike. In
-  float16 the mask is clamped and the score would survive, so it is replaced by zero: the mask absorbs it.
-- A large bias, such as ALiBi's, would lose the small differences that decide a softmax. If it is all that is added,
-  each row's maximum is subtracted from it in fp32. Otherwise the sum stays in fp32.
-- A placeholder that overflows is kept from the queries that may not see it.
+Scores, masks and biases are [B, H, queries, keys], or broadcast to that. There are three changes, beside the clamping
+that masks.py describes.
+
+    before:  Softmax(scores + mask)
+    after:   Softmax(Where(mask hides the key, 0, scores) + mask)
+
+In fp32, a score plus a mask's -3.4e38 is -3.4e38: the mask *absorbs* the score. So a query that is hidden from every
+key weighs them all alike. In float16 the mask is clamped and the score would survive, so it is replaced by zero.
+
+    before:  Softmax(scores + bias)
+    after:   Softmax(scores + (bias - the maximum of its row))             the difference is taken in fp32
+
+A large bias, such as ALiBi's, would lose in 16 bits the small differences that decide a softmax. This keeps them, if
+the bias is all that is added. Otherwise the whole sum stays in fp32.
+
+    before:  Softmax(...) @ v
+    after:   Softmax(...) @ Where(no query sees the key, and v is not finite, 0, v)
+
+That keeps padding that overflows from the real tokens; see placeholders.py.
 """
 
 from collections import defaultdict

@@ -1,4 +1,12 @@
-"""Attention masks whose "minus infinity", such as -3.4e38, does not fit a 16-bit type."""
+"""Mask clamping, for an attention mask whose "minus infinity" does not fit a 16-bit type.
+
+    before:  Softmax(scores + Where(visible [B, 1, T, T], 0, -3.4e38))
+    after:   Softmax(scores + Where(visible, 0, -32752))                   for float16
+
+A finite number that stands for an infinity in this way is called a *sentinel* here. Rounded to a real infinity, it
+would make NaN of `0 * mask`, and of a row that is wholly masked. A constant is clamped only if all that is computed
+from it ends in a softmax.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,8 +21,10 @@ from tensoracle.convert.onnx.graph.matching import reach
 
 # A smaller constant may mean its value.
 SENTINEL = 1e8
+# A mask's way ends at these: they use it as a mask, or do not depend on the size of its sentinel.
 _ENDS = {"Softmax", "Attention", "Shape", "Size", "Equal", "IsInf"}
-_PASSES = {
+# A mask may go through these on its way.
+_ON_THE_WAY = {
     *("Add", "Sub", "Mul", "Neg", "Min", "Max", "Clip", "Where", "Cast", "CastLike", "Identity", "Trilu"),
     *("Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Tile", "Pad", "ConstantOfShape"),
     *("Slice", "Split", "Concat", "Gather", "GatherND", "ScatterND", "ScatterElements"),
@@ -32,7 +42,7 @@ def _mask_makers(nodes: Sequence[ir.Node]) -> set[ir.Node]:
         node
         for node in nodes
         if node.op_type not in _ENDS
-        and (node.op_type not in _PASSES or any(value.is_graph_output() for value in node.outputs))
+        and (node.op_type not in _ON_THE_WAY or any(value.is_graph_output() for value in node.outputs))
     )
     softened = _leading_to(node for node in nodes if node.op_type in ("Softmax", "Attention"))
     added = _leading_to(node for node in nodes if node.op_type in ("Add", "Sub", "Where", "Attention"))
@@ -64,10 +74,7 @@ def mask_bound(dtype: ir.DataType) -> float:
 
 
 def clamp_masks(model: ir.Model, bound: float) -> set[ir.Value]:
-    """Clamps such constants to `bound`, where they only ever reach a softmax. Returns the values that may hold them.
-
-    Rounded to an infinity, one would make NaN of `0 * mask` and of a row that is wholly masked.
-    """
+    """Clamps the masks' sentinels to `bound`. Returns the values that may now hold that bound."""
     editor, nodes = Editor(model), list(model.graph.all_nodes())
     makers = _mask_makers(nodes)
     masked: set[ir.Node] = set()
@@ -91,5 +98,5 @@ def clamp_masks(model: ir.Model, bound: float) -> set[ir.Value]:
                 node.replace_input_with(index, clamped)
         if has_sentinel:
             masked |= reach([node], following)
-    results = (value for node in masked if node.op_type in _PASSES for value in node.outputs)
+    results = (value for node in masked if node.op_type in _ON_THE_WAY for value in node.outputs)
     return constants | {value for value in results if value.dtype in FLOATS.values()}

@@ -1,7 +1,10 @@
-"""A placeholder in an fp32 input, such as -99999 at padded places, which float16 makes infinite.
+"""Keeping a placeholder in an fp32 input, such as -99999 at padded places, from the real tokens.
 
-A mask alone does not keep it from the real tokens: NaN plus the mask is NaN, and so is a weight of 0 times an infinity.
-Only keys that no query may see are changed, so an overflow anywhere else still shows.
+    before:  weights [B, H, queries, keys] @ v [B, H, keys, D]
+    after:   weights @ Where(no query sees the key, and v is not finite, 0, v)
+
+float16 makes such a number infinite, and a mask alone does not stop it: NaN plus the mask is NaN, and so is a weight of
+0 times an infinity. Only keys that no query may see are changed, so an overflow anywhere else still shows.
 """
 
 import numpy as np
@@ -99,6 +102,7 @@ def unseen_keys(hidden: Term, step: Step, product: ir.Node) -> Term | None:
     def keys_of(value: ir.Value, *order: int) -> Term:
         """Its shape with one query, and with the last two axes in this order."""
         count = rank(value) or 0
+        # Indices into the shape with a 1 appended: count - 1 picks the number of keys, and count picks that 1.
         places = np.array([*range(count - 2), *(count - 1 if axis == -1 else count for axis in order)])
         return hidden.like(value).shape().apply("Concat", np.array([1]), axis=0).apply("Gather", places)
 

@@ -1,4 +1,9 @@
-"""Changing the type that a model computes in. Its inputs and outputs keep theirs.
+"""Mixed precision: a model computes in 16 bits where rules.py allows it. Its inputs and outputs keep their types.
+
+    before:  y = Relu(x [B, C] @ W [C, M])                                 all in fp32
+    after:   y = Cast<fp32>(Relu(Cast<fp16>(x) @ W in fp16))
+
+Products in 16 bits run on tensor cores, and their weights take half the memory.
 
 onnxruntime's converter has no bfloat16, and clamps every constant, an epsilon included. NVIDIA's AutoCast decides
 from a run on calibration data, so the same file and options could give different engines. Hence this pass.

@@ -38,6 +38,8 @@ _AT_MOST_ONE = ("Sigmoid", "Tanh", "Sin", "Cos", "Softmax")
 
 @dataclass(frozen=True)
 class Step:
+    """One node on the way from the product of queries and keys to the softmax."""
+
     node: ir.Node
     index: int
     """The operand that holds the scores."""
@@ -45,6 +47,7 @@ class Step:
     @property
     def other(self) -> int:
         """The operand that joins them. A Where's first is its condition."""
+        # A Where's choices are operands 1 and 2, and a sum's terms are 0 and 1.
         return (3 if is_op(self.node, "Where") else 1) - self.index
 
     @property
@@ -60,6 +63,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Scoring:
+    """A softmax, and the way of its scores."""
+
     softmax: ir.Node
     axis: int
     steps: tuple[Step, ...]
@@ -125,6 +130,8 @@ def _of_tensor(tensor: ir.TensorProtocol) -> Levels:
 
 
 class LevelFinder:
+    """Works out a value's Levels from the constants and operators that it is computed by."""
+
     def __init__(self, model: ir.Model) -> None:
         self._rounded = computed_from(results_of(model, *PRODUCTS), lambda node, _: _gives_floats(node))
         self._known: dict[ir.Value, Levels] = {}

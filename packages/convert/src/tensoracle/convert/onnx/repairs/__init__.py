@@ -10,7 +10,7 @@ from functools import partial
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
-from tensoracle.convert.onnx.repairs.attention_forms import repair_attention, write_out_fp32_attention
+from tensoracle.convert.onnx.repairs.attention import repair_attention, write_out_fp32_attention
 from tensoracle.convert.onnx.repairs.batch_first import put_steps_first
 from tensoracle.convert.onnx.repairs.ceil_pooling import trim_ceil_poolings
 from tensoracle.convert.onnx.repairs.doubles import remove_doubles

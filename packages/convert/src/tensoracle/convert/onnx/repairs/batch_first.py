@@ -1,6 +1,9 @@
-"""LSTM<layout=1>(x, ...) -> Transpose(LSTM<layout=0>(Transpose(x), ...)), and likewise RNN and GRU.
+"""A batch-first LSTM, GRU or RNN becomes a sequence-first one.
 
-TensorRT's parser ignores `layout`, and so takes the batch for the sequence.
+    before:  LSTM<layout=1>(x [B, T, C])                                   [B, T, directions, hidden]
+    after:   Transpose(LSTM<layout=0>(Transpose(x) [T, B, C]))             the states are transposed likewise
+
+TensorRT's parser ignores `layout`, and so would take the batch for the sequence.
 """
 
 import onnx_ir as ir

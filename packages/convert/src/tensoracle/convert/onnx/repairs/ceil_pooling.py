@@ -1,9 +1,13 @@
-"""Pool<ceil_mode=1>(x) -> Slice(Pool<ceil_mode=1>(x)), to the windows that start before the end of x.
+"""A pooling in ceil mode loses a last window that starts in the padding.
 
-ONNX drops a last window that would start in the padding, and TensorRT keeps it. That window may also reach past the
-padding. An average does not count those places in onnxruntime or PyTorch, so the padding is made explicit:
+    before:  MaxPool<ceil_mode=1, kernel 2, strides 2, pads 1>(x [N, C, 5, 5])          ONNX gives [N, C, 3, 3]
+    after:   the same[:, :, :3, :3]                                                     TensorRT gives [N, C, 4, 4]
 
-    AveragePool<ceil_mode=1, count_include_pad=1, pads>(x)  ->  AveragePool<ceil_mode=1>(Pad(x, pads))
+ONNX drops that window, and TensorRT keeps it. A last window may also reach past the padding. An average does not count
+those places in onnxruntime or PyTorch, although it counts the padding. So the padding is made explicit:
+
+    before:  AveragePool<ceil_mode=1, count_include_pad=1, pads>(x)
+    after:   AveragePool<ceil_mode=1>(Pad(x, pads))
 """
 
 import onnx_ir as ir
@@ -32,6 +36,7 @@ def _overrun_axes(node: ir.Node) -> dict[int, tuple[int, int]]:
         length = size(operands(node)[0], _FIRST_AXIS + index)
         # How far the last window overhangs the padding; for a length that varies, at most.
         overhang = stride - 1 if length is None else -(length + before + after - span) % stride
+        # The window ends that far behind the image, so it starts behind it if it is no longer than that.
         if after + overhang >= span:
             found[_FIRST_AXIS + index] = stride, before
     return found
@@ -57,6 +62,7 @@ def _repair(new: Inserter, node: ir.Node) -> None:
         results = new.repeat([image])
     for axis, (stride, before) in _overrun_axes(node).items():
         length = new.along("Unsqueeze", new.size(image, axis), [0])
+        # Window i starts at i * stride - before, which is inside the image for i < ceil((length + before) / stride).
         count = new("Div", new("Add", length, before + stride - 1), stride)
         results = [new("Slice", result, [0], count, [axis]) for result in results]
     # Shape inference for older operator sets counts the dropped window.

@@ -1,10 +1,15 @@
-"""float64 -> float32, where that changes no answer or the caller has asked for it. Otherwise it is refused.
+"""float64 becomes float32, where that changes no answer or the caller has asked for it. Otherwise it is refused.
 
-TensorRT has no float64, and silently computes in float32: the difference of two timestamps loses its seconds.
+    before:  Sin(positions * frequencies), both constant
+    after:   one constant, computed in float64 and then rounded
 
-    Sin(Mul(positions, frequencies)), both constant  ->  one constant, computed in float64 and then rounded
-    Cast<float>(Slice(Cast<double>(x)))              ->  Slice(x)
-    Cast<float>(Sub(Cast<double>(x), start))         ->  refused
+    before:  Cast<float>(Slice(Cast<double>(x)))
+    after:   the same nodes, all in float32
+
+    refused: Cast<float>(Cast<double>(x) - start)
+
+No shape changes. TensorRT has no float64, and computes in float32 without a word: the difference of two timestamps
+would lose its seconds.
 """
 
 import copy

@@ -1,8 +1,9 @@
-"""An operator -> the simpler operators that ONNX defines it by, its "function body".
+"""Function inlining: an operator becomes the simpler operators that ONNX defines it by, its "function body".
 
-    SwiGLU(a, b)  ->  Mul(Swish(a), b)
+    before:  SwiGLU(a [B, C], b [B, C])
+    after:   Mul(Swish(a), b)
 
-TensorRT's parser lacks these operators, or some of their forms. It takes SpaceToDepth's mode CRD for DCR.
+TensorRT's parser lacks these operators, or some of their cases. It takes SpaceToDepth's mode CRD for DCR.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +27,7 @@ _CONDITIONS: dict[str, Callable[[ir.Node], bool]] = {
 
 
 def _body(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
-    """None if this version of onnx does not know the node's form, or needs a type that is unknown."""
+    """None if this version of onnx has no body for such a node, or needs a type that is unknown."""
     if not onnx.defs.has(node.op_type, opset):
         return None
     schema = onnx.defs.get_schema(node.op_type, opset)

@@ -1,8 +1,10 @@
-"""GRU -> its formula, in a Scan over the steps, or step by step for a short fixed sequence.
+"""A GRU is written out as its formula: in a Scan over the steps, or unrolled for a fixed sequence of up to eight.
 
-    z = f(x Wz + h Rz + bz)        r = f(x Wr + h Rr + br)
-    n = g(x Wn + (r * h) Rn + bn), or with linear_before_reset g(x Wn + Wbn + r * (h Rn + Rbn))
-    h = n + z * (h - n)
+    before:  GRU(x [T, B, C], W, R, bias)                                  [T, directions, B, hidden]
+    after:   for each step, with the state h [B, hidden]:
+             z = f(x Wz + h Rz + bz)        r = f(x Wr + h Rr + br)
+             n = g(x Wn + (r * h) Rn + bn), or with linear_before_reset g(x Wn + Wbn + r * (h Rn + Rbn))
+             h = n + z * (h - n)
 
 With TensorRT-RTX, the loop that the parser makes of a GRU can end the process when it is first run.
 """
@@ -66,6 +68,7 @@ class _Direction:
         self.width = node.attributes.get_int("hidden_size", 0) or size(recurrences, 2) or 0
 
         def part(stacked: ir.Value, gate: int) -> ir.Value:
+            # ONNX stacks the gates z, r and n along axis 1. The biases have those three for W, and then for R.
             own = new.along("Squeeze", new.slice(stacked, 0, index, index + 1), [0])
             return new.slice(own, 0, gate * self.width, (gate + 1) * self.width)
 

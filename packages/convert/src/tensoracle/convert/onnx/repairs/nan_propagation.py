@@ -1,4 +1,13 @@
-"""NaN through maxima and minima. A GPU's own return the other operand, which turns a fault into a plausible answer.
+"""NaN propagation through maxima and minima.
+
+    before:  Max(x, y)
+    after:   Where(IsNaN(x) | IsNaN(y), NaN, Max(x, y))
+
+    before:  ReduceMax(x [B, C], axis 1)
+    after:   Where(the row has a NaN [B, 1], NaN, ReduceMax(x, axis 1))
+
+Likewise for Min, Relu, Clip, HardSigmoid and max pooling; and ArgMax, ArgMin and TopK choose the NaN. A GPU's own
+maximum returns the other operand, which turns a fault into a plausible answer.
 
 An activation or a pool right behind a product or a convolution is left alone, since TensorRT fuses the two only as
 they are.

@@ -1,8 +1,9 @@
-"""LayerNormalization that also returns its statistics -> one that does not, and the statistics beside it.
+"""A LayerNormalization that also returns its statistics has them computed beside it.
 
-    y, mean, inverse = LayerNormalization(x)   ->   y = LayerNormalization(x)
-                                                    mean = ReduceMean(x)
-                                                    inverse = 1 / sqrt(ReduceMean((x - mean)^2) + epsilon)
+    before:  y, mean, inverse = LayerNormalization(x [B, T, C])
+    after:   y = LayerNormalization(x)
+             mean = ReduceMean(x)                                          [B, T, 1]
+             inverse = 1 / sqrt(ReduceMean((x - mean)^2) + epsilon)        [B, T, 1]
 
 TensorRT's parser takes only the first result. ONNX's own definition computes the variance as mean(x^2) - mean^2, which
 loses its digits when the mean is large.

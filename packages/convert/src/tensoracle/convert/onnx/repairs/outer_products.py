@@ -1,4 +1,11 @@
-"""Matrix products that sum nothing, such as a rotary embedding's frequencies times its positions."""
+"""An outer product, such as a rotary embedding's frequencies times its positions, becomes a broadcast multiplication.
+
+    before:  MatMul(a [..., M, 1], b [..., 1, N])
+    after:   Mul(a, b)                                                     [..., M, N]
+
+TensorRT may run an fp32 MatMul in TF32, which rounds its operands to 10 bits. Angles need all of their digits.
+It runs on the export of a module.
+"""
 
 import onnx_ir as ir
 

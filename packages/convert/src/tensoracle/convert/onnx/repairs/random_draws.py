@@ -1,4 +1,9 @@
-"""A random draw that reaches an output is refused. Dropout(x, ratio=0, training_mode) -> Dropout(x)
+"""A random draw that reaches an output is refused, and a Dropout that drops nothing loses its training mode.
+
+    refused: y = x + RandomNormalLike(x)
+
+    before:  Dropout(x, ratio=0, training_mode=true)
+    after:   Dropout(x)
 
 TensorRT fixes the seed when it builds, so an engine would draw the same noise on every call.
 """

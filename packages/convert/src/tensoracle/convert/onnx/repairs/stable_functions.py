@@ -1,7 +1,14 @@
-"""Operators that TensorRT computes by a formula which fails for large, tiny or negative values.
+"""Numerically stable formulas, for operators that TensorRT gets wrong for large, tiny or negative values.
 
-Its parser makes LogSoftmax the logarithm of a softmax, ReduceLogSumExp that of a plain sum, and Mod a rounded quotient.
-Each form here computes in fp32, between casts if the node is in 16 bits.
+    before:  LogSoftmax(x [B, C])
+    after:   s = x - ReduceMax(x) [B, 1];  s - Log(ReduceSum(Exp(s)))
+
+    before:  Softplus(x)
+    after:   Max(x, 0) + log1p(Exp(-|x|))
+
+_FORMULAS lists them all. TensorRT's parser makes LogSoftmax the logarithm of a softmax, which is -inf for an unlikely
+class. It makes ReduceLogSumExp the logarithm of a plain sum, which overflows, and Mod a rounded quotient. Each formula
+here computes in fp32, between casts if the node is in 16 bits.
 """
 
 import math
@@ -28,9 +35,9 @@ from tensoracle.convert.onnx.graph.terms import ONE_AXIS_OPSET, BeforeNode, Term
 from tensoracle.convert.onnx.precision.rules import PART_OF_A_FORMULA
 from tensoracle.convert.onnx.repairs.nan_propagation import STABLE, propagate_nan
 
-# A form takes the node and its operands.
-Form = Callable[..., Term]
-# The first terms of each function's series, in x, x^3 and x^5. A GPU's own forms may have an absolute error near 0.
+# It takes the node and its operands.
+Formula = Callable[..., Term]
+# The first terms of each function's series, in x, x^3 and x^5. A GPU's own functions may have an absolute error near 0.
 _SERIES = {
     "Sin": (1, -1 / 6, 1 / 120),
     "Tan": (1, 1 / 3, 2 / 15),
@@ -96,11 +103,11 @@ def _power(node: ir.Node, x: Term, y: Term) -> Term:
     return formulas.power(x.cast(FLOAT), y.cast(FLOAT))
 
 
-def _of_operands(formula: Form) -> Form:
+def _of_operands(formula: Formula) -> Formula:
     return lambda _, *terms: formula(*terms)
 
 
-_FORMS: dict[str, Form] = {
+_FORMULAS: dict[str, Formula] = {
     "LogSoftmax": _log_softmax,
     "ReduceLogSumExp": _log_sum_exp,
     "Elu": _elu,
@@ -136,8 +143,8 @@ def _is_plain_power(node: ir.Node) -> bool:
     return bases is not None and bool(((bases > 0) & (bases != 1)).all())
 
 
-def _needs_form(node: ir.Node, layers: set[ir.Value]) -> bool:
-    if not is_op(node, *_FORMS) or node.meta.get(STABLE) or not is_typed(node):
+def _needs_formula(node: ir.Node, layers: set[ir.Value]) -> bool:
+    if not is_op(node, *_FORMULAS) or node.meta.get(STABLE) or not is_typed(node):
         return False
     dtype = node.outputs[0].dtype
     if node.op_type == "Pow" and dtype in _INTEGERS:
@@ -157,17 +164,19 @@ def _sizes(model: ir.Model, data: set[ir.Value]) -> set[ir.Value]:
 
 
 def stabilise_functions(model: ir.Model) -> bool:
-    """Gives each such operator its stable form, and lets NaN through maxima. Returns whether anything has changed."""
+    """Gives each such operator its stable formula, and lets NaN through maxima."""
     data, editor = from_inputs(model), Editor(model)
     sizes, layers = _sizes(model, data), behind_products(model)
     unstable = [
-        node for node in model.graph.all_nodes() if _needs_form(node, layers) and node.outputs[0] not in sizes
+        node
+        for node in model.graph.all_nodes()
+        if _needs_formula(node, layers) and node.outputs[0] not in sizes
     ]
-    # First, since the forms' own maxima need no help.
+    # First, since the formulas' own maxima need no help.
     changed = propagate_nan(model, editor, data)
     for node in unstable:
         writer = BeforeNode(model, editor, node, marks=[STABLE, PART_OF_A_FORMULA])
         terms = [writer.term(value) for value in operands(node)]
         wide = [term.cast(FLOAT) if term.dtype in FLOATS.values() else term for term in terms]
-        writer.replace(_FORMS[node.op_type](node, *wide).cast(terms[0].dtype))
+        writer.replace(_FORMULAS[node.op_type](node, *wide).cast(terms[0].dtype))
     return changed or bool(unstable)

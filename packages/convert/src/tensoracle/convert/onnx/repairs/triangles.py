@@ -1,4 +1,7 @@
-"""Trilu(x, k) -> Trilu<upper=1>(x, k)
+"""A Trilu says which triangle it keeps.
+
+    before:  Trilu(x [..., M, N], k)
+    after:   Trilu<upper=1>(x, k)
 
 ONNX's default is the upper triangle, and that of TensorRT's parser is the lower one.
 """

@@ -1,9 +1,18 @@
-"""Gather(table, i) -> Where(bad, NaN, Gather(table, Where(bad, 0, i))), with bad = i is outside the table.
+"""Bounds checks for the indices of gathers and scatters.
 
-The source raises for such an index. An engine cannot: TensorRT reads zeros there, and lets a scatter write there.
-An output that the NaN is not sure to reach, as behind a Relu or an ArgMax, is marked itself:
+    before:  e = Gather(table [V, C], ids [B, T])                          [B, T, C]
+    after:   bad = ids is outside the table                                [B, T]
+             e = Where(bad, NaN, Gather(table, Where(bad, 0, ids)))
 
-    y  ->  Where(Any(bad) in that row, NaN or the least integer, y)
+PyTorch and onnxruntime raise for such an index. An engine cannot: TensorRT reads zeros there, and lets a scatter write
+there. So the answer shows it. An output that the NaN is not sure to reach, as behind a Relu or an ArgMax, is marked
+itself:
+
+    before:  y [B, ...]
+    after:   Where(that row of ids has a bad index, NaN or the least integer, y)
+
+bounds.py proves that some indices need no check. spread.py and rows.py find the outputs and rows that an index affects.
+guards.py adds the nodes around a lookup, and marks.py those at an output.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -57,6 +66,7 @@ def _first_lookup(node: ir.Node, lookups: Mapping[ir.Node, Lookup]) -> Lookup | 
 
 
 def _seeds(suspects: list[_Suspect], flow: Dataflow) -> dict[ir.Value, Effect]:
+    """The effect of each suspect's bad index on its own results."""
     seeds = {}
     for number, suspect in enumerate(suspects):
         bit, lookup = 1 << number, suspect.lookup
@@ -82,6 +92,7 @@ def _redirect(node: ir.Node, editor: Editor, lookups: Mapping[ir.Node, Lookup]) 
 
 
 def _members(bits: int, items: Sequence[_Item]) -> list[_Item]:
+    """The items whose bits are set. Bit i stands for suspect i."""
     return [item for number, item in enumerate(items) if bits >> number & 1]
 
 

@@ -103,6 +103,7 @@ def report_from_subgraphs(editor: Editor, node: ir.Node, flags: dict[ir.Graph, l
     carried = new.value("bad", INT32)
     carried.shape = ir.Shape([])
     body.inputs.insert(skipped + states, carried)
+    # The body's outputs start with a Loop's condition, but not with its count.
     body.outputs.insert(skipped // 2 + states, any_in(body, carried))
     given = [*node.inputs[: skipped + states], zero, *node.inputs[skipped + states :]]
     node.resize_inputs(len(given))

@@ -114,8 +114,10 @@ def _through_tuples(node: ir.Node, index: int, axis: int) -> Place:
         or (axis == 0 and starts_with_own_row(indices))
     ):
         return axis
+    # The result of a GatherND has the axes of the indices but their last, and then the table's that are left.
     if count and width and index == 0 and axis >= shared + width:
         return axis - shared - width + count - 1
+    # A ScatterND's updates have those same axes, and its result has the table's.
     if count and width and index == 2 and axis >= count - 1:
         return axis - (count - 1) + width
     return Gone.MIXED
@@ -160,6 +162,7 @@ def follow_rows(node: ir.Node, index: int, result: ir.Value, axis: int, folder: 
             _counted([node.attributes.get_int("axis", _ALONG_AN_AXIS[op])], count), axis, keeps_them=True
         )
     if op == "Gemm" and index < 2:
+        # A is summed along axis 1 and B along axis 0, unless it is transposed. The other axis is the result's `index`.
         summed = 1 - index if not node.attributes.get_int(f"trans{'AB'[index]}", 0) else index
         return Gone.MIXED if axis == summed else index
     if (op == "MatMul" and count and axis == max(count - 1 - index, 0)) or (

@@ -1,6 +1,11 @@
-"""Tables of sines and cosines that the model computes for its positions, and repeats for each head.
+"""The sine and cosine tables of rotary position embeddings are computed once, in a kernel of their own.
 
-TensorRT would compute them inside the first kernel that reads them, which then takes tens of microseconds.
+    before:  cos, sin = Cast(Cos(angles)), Cast(Sin(angles))               [B, T, D], then broadcast over the heads
+    after:   both = Concat(Cast(Cos(angles)), Cast(Sin(angles))) @ I       [B, T, 2 * D]
+             cos, sin = both[..., :D], both[..., D:]
+
+TensorRT would compute them inside the first kernel that reads them, again for each head, and that kernel would then
+take tens of microseconds. It fuses nothing across a matrix product, and a product with the identity matrix I is exact.
 """
 
 import numpy as np
@@ -21,7 +26,7 @@ _MOST_WIDTH = 256
 
 
 def _angles_of(cast: ir.Node) -> ir.Value | None:
-    """None unless it rounds such a table."""
+    """The angles, if `cast` rounds their sines or cosines to 16 bits for use by every head."""
     table, value = cast.outputs[0], operands(cast)[0]
     repeated = only_reader(table, "Unsqueeze") is not None
     if spread := made_by(value, "Unsqueeze"):
@@ -33,7 +38,6 @@ def _angles_of(cast: ir.Node) -> ir.Value | None:
 
 
 def materialise_rotary_tables(model: ir.Model) -> bool:
-    """TensorRT joins nothing across a product, and that with the identity matrix is exact."""
     editor = Editor(model)
     alike: dict[object, list[ir.Node]] = {}
     for cast in nodes_of(model, "Cast"):

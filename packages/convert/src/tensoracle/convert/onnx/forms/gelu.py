@@ -1,4 +1,13 @@
-"""A GELU behind a linear layer. TensorRT joins it to the product, in a kernel that is slower than the two apart."""
+"""A GELU behind a linear layer gets a kernel of its own, and in fp16 a sigmoid approximation.
+
+    before:  Gelu(x @ W + bias)                                            [B, T, C]
+    after:   h = Reshape(x @ W, [B, T, 8, C / 8]) + bias
+             Reshape(h * Sigmoid(h * (a + b * h^2 + c * h^4)), [B, T, C])
+
+TensorRT would fuse the GELU into the product, in a kernel that is slower than the two apart. It fuses nothing across a
+Reshape that splits the last axis. On its own, an exact GELU spends more time on erf than on reading and writing the
+tensor; the approximation does not, and is within 5e-5 of it.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,15 +18,14 @@ from tensoracle.convert.onnx.graph.linear import Linear, linear_of
 from tensoracle.convert.onnx.graph.matching import constant, nodes_of, only_reader, operands, rank, size
 
 _GROUPS = 8
-# GELU is x * sigmoid(x * (a + b * x^2 + c * x^4)). For the exact one these are the fp16 numbers with about the least
-# largest error, 5e-5: less than fp16 loses in 1 + erf. The usual form with tanh is off by ten times that.
+# a, b and c: the fp16 numbers that give about the least maximum error against the exact GELU. That error is less than
+# fp16 loses in 1 + erf. The usual approximation with tanh is off by ten times as much.
 _EXACT = (1.595703125, 0.07354736328125, -0.0006427764892578125)
-# The polynomial turns beyond this square, where the sigmoid is 0 or 1 already.
+# h^2 is clamped to this. Further out the polynomial would fall again, and the sigmoid is 0 or 1 there already.
 _LARGEST_SQUARE = 49
 
 
-def _part(editor: Editor, layer: Linear, node: ir.Node, width: int) -> None:
-    """TensorRT joins nothing across a Reshape that splits the last axis."""
+def _unfuse(editor: Editor, layer: Linear, node: ir.Node, width: int) -> None:
     split = [_GROUPS, width // _GROUPS]
     product = editor.apply(node, "Reshape", layer.product.outputs[0], [0, 0, *split])
     if layer.bias:
@@ -29,7 +37,6 @@ def _part(editor: Editor, layer: Linear, node: ir.Node, width: int) -> None:
 
 
 def _without_erf(editor: Editor, node: ir.Node) -> None:
-    """That function takes longer than reading and writing the tensor."""
     (x,), (a, b, c) = operands(node), _EXACT
     square = editor.apply(node, "Min", editor.apply(node, "Mul", x, x), _LARGEST_SQUARE)
     inner = editor.apply(node, "Add", editor.apply(node, "Mul", square, c), b)
@@ -46,7 +53,7 @@ def unfuse_gelus(model: ir.Model) -> bool:
             continue
         # With four axes, TensorRT keeps the two apart by itself.
         if rank(layer.result) == 3:
-            _part(editor, layer, node, width)
+            _unfuse(editor, layer, node, width)
         if node.outputs[0].dtype == FLOAT16 and node.attributes.get_string("approximate", "none") == "none":
             _without_erf(editor, node)
     return editor.has_added

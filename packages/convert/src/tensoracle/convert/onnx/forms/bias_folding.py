@@ -1,7 +1,13 @@
-"""A linear layer's bias inside its weights, where its input comes from a layer normalisation.
+"""Bias folding: a linear layer's bias goes into its weights, if its input comes from a layer normalisation.
 
-Normalised values sum to zero. Shifted by a constant, they have a constant sum, so that adding one number to a column
-of the weights adds a constant to that column's result.
+    before:  LayerNorm(x, gain, shift) @ W + bias        x is [..., C], and W is [C, M]
+    after:   LayerNorm(x, 1, 0.25) @ W'
+
+    W' = gain * W - (the mean of each column of gain * W) + (shift @ W + bias) / (0.25 * C)
+
+A normalised row sums to 0, so with 0.25 added to each element it sums to 0.25 * C, whatever x is. Adding a number to a
+whole column of the weights therefore adds a constant to that column's result, which is what a bias does.
+projections.py says why a product with no bias is faster.
 """
 
 from dataclasses import dataclass
@@ -15,13 +21,14 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOATS
 from tensoracle.convert.onnx.graph.matching import constant, made_by, operands, permutation, rank, size
 
-# A larger one costs the normalised values digits, and a smaller one the weights.
+# A larger shift would cost the normalised values digits, and a smaller one would cost the weights digits.
 _SHIFT = 0.25
+# What is added to the weights may have at most this share of their norm.
 _MOST_OFFSET = 0.5
 
 
 def moved_rows(node: ir.Node) -> list[ir.Value]:
-    """The operands whose rows `node` only moves, whole. Empty if it does anything else."""
+    """The operands whose rows (along the last axis) `node` only moves, whole. Empty if it does anything else."""
     first, result = operands(node)[0], node.outputs[0]
     count, width = rank(first), size(first, -1)
     if not count or width is None or width != size(result, -1):
@@ -45,7 +52,7 @@ class Normalisation:
     shift: NDArray[np.float32]
 
     def with_bias_inside(self, weights: NDArray[Any], bias: NDArray[Any]) -> NDArray[np.float32] | None:
-        """Weights for the result of `Shifter.shifted`. None if the bias would drown their digits."""
+        """W', for the result of `Shifter.shifted`. None if the bias is so large that W would lose digits beside it."""
         scaled = self.scale[:, None] * weights
         offsets = (self.shift @ weights + bias) / (_SHIFT * len(weights))
         if np.linalg.norm(offsets) * np.sqrt(len(weights)) > _MOST_OFFSET * np.linalg.norm(scaled):
@@ -83,7 +90,7 @@ class Shifter:
         self._made: dict[ir.Value, ir.Value] = {}
 
     def shifted(self, value: ir.Value) -> ir.Value:
-        """`value`, had its normalisation no scale and a constant shift."""
+        """A copy of the nodes from the normalisation to `value`, with a gain of 1 and a shift of 0.25."""
         if value not in self._made:
             node = value.producer()
             assert node is not None

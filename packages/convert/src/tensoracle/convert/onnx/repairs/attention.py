@@ -1,10 +1,15 @@
-"""Attention -> the plain form that TensorRT gets right, or else ONNX's function body.
+"""ONNX's Attention operator is reduced to the cases that TensorRT gets right. q is [B, H, T, D].
 
-    Attention(q, k, v, mask)               ->  Where(Any(mask), Attention(q, k, v, mask), 0)
-    Attention<is_causal=1>(q, k, v, mask)  ->  the same, with And(mask, lower triangle) as its mask
-    with a window, a cache, a soft cap, nonpad_kv_seqlen or a mask that may be shorter than the keys  ->  the body
+    before:  Attention(q, k, v, mask [B, 1, T, T])
+    after:   Where(Any(mask, along the keys) [B, 1, T, 1], Attention(q, k, v, mask), 0)
 
-TensorRT ignores a window and nonpad_kv_seqlen, and does not give zeros to a query that may see no key.
+ONNX gives zeros to a query that may see no key, and TensorRT does not. With is_causal=1 beside a mask, the mask first
+becomes And(mask, lower triangle), since the two together decide what a query sees.
+
+    before:  Attention with a window, a cache, a soft cap, nonpad_kv_seqlen, or a mask that may be shorter than the keys
+    after:   the simpler operators that ONNX defines it by; see function_bodies.py
+
+TensorRT ignores a window and nonpad_kv_seqlen without a word. An Attention that ends up in fp32 is written out too.
 """
 
 from collections.abc import Mapping

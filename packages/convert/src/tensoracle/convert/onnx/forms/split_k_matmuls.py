@@ -1,6 +1,11 @@
-"""A linear layer with long sums and few results, such as a transformer's second. Its few tiles leave a GPU idle.
+"""Split-K for a linear layer with many inputs and few outputs, such as the second in a transformer's MLP.
 
-Cut along its sums it is a batch of products, whose results the next kernel adds. Shorter sums lose less in fp16, too.
+    before:  x [B, T, 3072] @ W [3072, 768]
+    after:   p = x as [2, B * T, 1536] @ W as [2, 1536, 768]
+             p[0] + p[1]
+
+A GPU works on the tiles of a product's result in parallel, and a small result has too few to fill it. Splitting the
+summed axis, K, multiplies the tiles. The next kernel adds the parts. Shorter sums also lose fewer digits in fp16.
 """
 
 import math
@@ -22,7 +27,10 @@ _ALIGNMENT = 8
 
 
 def _count_parts(layer: Linear, terms: int) -> int:
-    """Two suit any number of rows, and so every bucket. With few rows, TensorRT's own sums would be shorter."""
+    """Two parts suit any number of rows, and so sizes that vary. A few fixed rows get up to eight.
+
+    Each part's length must be a multiple of the alignment. 1 means that no count gives that.
+    """
     rows = math.prod(size(layer.source, axis) or math.inf for axis in (0, 1))
     most = min(terms // _SHORT_SUM, _MOST_PARTS) if rows <= _FEW_ROWS else 2
     return next((parts for parts in range(most, 1, -1) if not terms % (parts * _ALIGNMENT)), 1)
