@@ -1,4 +1,10 @@
-"""A layer normalisation of an image's channels, on its way to a convolution."""
+"""A channels-last layer normalisation before a convolution, as in ConvNeXt, gets one row for each pixel.
+
+    before:  Transpose(LayerNorm(x [N, 56, 56, C]))                                     [N, C, 56, 56]
+    after:   Transpose(Reshape(LayerNorm(Reshape(x, [N * 56 * 56, C])), [N, 56, 56, C]))
+
+With four axes, TensorRT's kernel for it walks the image in the wrong order, which is slower.
+"""
 
 import onnx_ir as ir
 
@@ -8,8 +14,7 @@ from tensoracle.convert.onnx.graph.matching import nodes_of, only_reader, operan
 _CHANNELS_FIRST = [0, 3, 1, 2]
 
 
-def normalise_pixel_rows(model: ir.Model) -> None:
-    """Gives it one row for each pixel. With four axes, its kernel walks the image in the wrong order."""
+def normalise_pixel_rows(model: ir.Model) -> bool:
     editor = Editor(model)
     for node in nodes_of(model, "LayerNormalization"):
         turn, (image, *others) = only_reader(node.outputs[0], "Transpose"), operands(node)
@@ -24,3 +29,4 @@ def normalise_pixel_rows(model: ir.Model) -> None:
         rows = node.outputs[0]
         editor.follow(node, editor.apply(node, "Reshape", rows, [-1, *sides]))
         rows.shape = None
+    return editor.has_added
