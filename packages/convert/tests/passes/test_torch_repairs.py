@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torch_engines import device, onnxruntime_for_a_gpu  # noqa: F401
 from torch_models import TEXT_AXES, make_case, torch
 
 from tensoracle.convert.onnx import reference_session, reform
@@ -127,3 +128,14 @@ def test_an_embedding_bag_with_padding_is_refused_by_the_operator_that_tensorrt_
     graph = from_torch(nn.EmbeddingBag(10, 4, padding_idx=1).eval(), (IDS.ravel(), torch.tensor([0, 2])))
     with pytest.raises(BuildError, match="It has no SequenceEmpty"):
         build_engine(graph, name="bag")
+
+
+class OneHot(nn.Module):
+    def forward(self, ids):
+        return nn.functional.one_hot(ids, 10).float()
+
+
+def test_a_class_that_does_not_exist_gives_nan_in_its_row(device):  # noqa: F811
+    found = compile_module(OneHot().eval(), IDS.to(device), **SIZES)(BAD_IDS.to(device)).cpu()
+    assert torch.equal(found[0], OneHot()(IDS[0]))
+    assert found[1:].flatten(1).isnan().any(1).all()

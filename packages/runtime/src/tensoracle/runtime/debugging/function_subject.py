@@ -8,7 +8,7 @@ from typing import Any
 from tensoracle.core import ArgumentError, Weights
 from tensoracle.runtime.backend.network_editing import NetworkEditor
 from tensoracle.runtime.debugging.flow import Flow, Node
-from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Subject, TensorSummary
 from tensoracle.runtime.debugging.trial_engines import TrialEngines
 from tensoracle.runtime.declaring.dims import resolve_profiles
 from tensoracle.runtime.declaring.options import Profile
@@ -88,7 +88,7 @@ class FunctionSubject(Subject):
         with self._edited([inputs], self._narrow, lambda editor: editor.mark(tensors)) as engine:
             return engine.run(inputs)
 
-    def survey(self, inputs: Arrays) -> Mapping[str, Gauge]:
+    def survey(self, inputs: Arrays) -> Mapping[str, TensorSummary]:
         sizes: dict[str, int] = {}
 
         def mark(editor: NetworkEditor) -> Mapping[str, str]:
@@ -97,7 +97,7 @@ class FunctionSubject(Subject):
 
         with self._edited([inputs], self._narrow, mark) as engine:
             largest = engine.run(inputs)
-        return {name: Gauge(size, float(largest.get(name, 0))) for name, size in sizes.items()}
+        return {name: TensorSummary(size, float(largest.get(name, 0))) for name, size in sizes.items()}
 
     def narrow(self, keep: Collection[Node]) -> set[Node]:
         return self._narrow - set(keep)

@@ -13,7 +13,7 @@ from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.safetensors_writer import write_safetensors
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.debugging.flow import Flow, Node
-from tensoracle.runtime.debugging.subject import Candidate, Gauge, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Subject, TensorSummary
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.profiling.records import module_of
 
@@ -84,13 +84,13 @@ class OnnxSubject(Subject):
     def reference(self, inputs: Arrays, tensors: Sequence[str]) -> Arrays:
         return self._model.tensors(inputs, tensors)
 
-    def survey(self, inputs: Arrays) -> Mapping[str, Gauge]:
+    def survey(self, inputs: Arrays) -> Mapping[str, TensorSummary]:
         measured = self._model.measure(inputs, self.flow.scores)
-        surveyed = {name: Gauge(own.size, own.largest, own.values) for name, own in measured.items()}
+        surveyed = {name: TensorSummary(own.size, own.largest, own.values) for name, own in measured.items()}
         for name, array in inputs.items():
             if "float" in array.dtype.name:
                 magnitudes = array if name in self.flow.scores else np.abs(array)
-                surveyed[name] = Gauge(array.size, float(magnitudes.max(initial=0)))
+                surveyed[name] = TensorSummary(array.size, float(magnitudes.max(initial=0)))
         return surveyed
 
     def _narrow(self, patterns: tuple[str, ...]) -> set[Node]:

@@ -23,7 +23,7 @@ from tensoracle.runtime.debugging.findings import FLOAT16_MAX, Cure, Fault, Outp
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.isolating import ROUNDING, is_miscomputed, smallest_showing
 from tensoracle.runtime.debugging.locating import Locator
-from tensoracle.runtime.debugging.subject import Candidate, Excerpt, Gauge, Subject
+from tensoracle.runtime.debugging.subject import Candidate, Excerpt, Subject, TensorSummary
 from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN
 from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, Arrays, limits_of
 
@@ -93,7 +93,7 @@ class Search:
             raise ArgumentError("the model computes none of its outputs, so there is no node to debug")
         self._limits = limits_of(self._flow.outputs, limits, subject.precision)
         self._noise = _NOISE * DEFAULT_LIMITS[subject.precision]
-        self._surveys: dict[int, Callable[[], Mapping[str, Gauge]]] = {}
+        self._surveys: dict[int, Callable[[], Mapping[str, TensorSummary]]] = {}
         self._trials = 0
         self._background = ThreadPoolExecutor(1, "tensoracle-reference")
 
@@ -144,14 +144,14 @@ class Search:
         limit = self._limits[name]
         return error / limit if limit else math.inf if error else 0.0
 
-    def _gauges(self, case: int) -> Mapping[str, Gauge]:
+    def _summaries(self, case: int) -> Mapping[str, TensorSummary]:
         if case not in self._surveys:
             self._surveys[case] = self._start(self._subject.survey, self._cases[case])
         return self._surveys[case]()
 
     def _largest(self, node: Node, case: int) -> float:
-        gauges = self._gauges(case)
-        found = (gauges[name].largest for name in (*node.inputs, *node.outputs) if name in gauges)
+        summaries = self._summaries(case)
+        found = (summaries[name].largest for name in (*node.inputs, *node.outputs) if name in summaries)
         return max((largest for largest in found if largest < _SENTINEL), default=0.0)
 
     def _out_of_range(self, keep: Collection[Node], case: int, share: float = 1.0) -> list[Node]:
@@ -182,7 +182,7 @@ class Search:
                 name: measure(found[name], expected[name], is_score=name in flow.scores) for name in tensors
             }
 
-        sizes = {name: gauge.size for name, gauge in self._gauges(check.case).items()}
+        sizes = {name: summary.size for name, summary in self._summaries(check.case).items()}
         locator = Locator(flow, sizes, trial, check.outputs)
         near = {
             name
@@ -266,10 +266,10 @@ class Search:
         if self._subject.answers_by_reference:
             return None
         name = check.worst
-        gauge = self._gauges(check.case).get(name)
-        if gauge is None or gauge.values is None:
+        summary = self._summaries(check.case).get(name)
+        if summary is None or summary.values is None:
             return None
-        found = measure(gauge.values, self._answers[check.case][name], limit=self._limits[name])
+        found = measure(summary.values, self._answers[check.case][name], limit=self._limits[name])
         if found.error <= self._limits[name]:
             return None
         fault = _fault_at(self._flow.producers[name], name, found.error, 0.0, found.largest, hidden=False)
@@ -289,7 +289,7 @@ class Search:
         target = next((name for name in flow.outputs if np.isnan(self._answers[case][name]).any()), None)
         if target is None:
             return None
-        sizes = {name: gauge.size for name, gauge in self._gauges(case).items()}
+        sizes = {name: summary.size for name, summary in self._summaries(case).items()}
         tensor = Locator(flow, sizes, trial, {target: Measurement(1.0, 0.0)}).first_wrong(target, 0.0)
         return _reading_at(flow.producers[tensor], tensor, Measurement(math.inf, math.inf))
 

@@ -26,7 +26,7 @@ class Candidate(Protocol):
 
 
 @dataclass(frozen=True)
-class Gauge:
+class TensorSummary:
     """A tensor in the reference. `largest` is 0 unless it is floating, and ignores a score's negative values."""
 
     size: int
@@ -70,7 +70,7 @@ class Subject:
     def reference(self, inputs: Arrays, tensors: Sequence[str]) -> Arrays:
         raise NotImplementedError
 
-    def survey(self, inputs: Arrays) -> Mapping[str, Gauge]:
+    def survey(self, inputs: Arrays) -> Mapping[str, TensorSummary]:
         """The tensors of the reference, without holding them."""
         raise NotImplementedError
 

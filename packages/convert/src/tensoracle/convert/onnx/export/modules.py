@@ -65,6 +65,16 @@ def _attend_in_4d(query: Any, key: Any, value: Any, attn_mask: Any, *args: Any, 
     return result.unflatten(0, leading) if len(leading) > 1 else result[(0,) * (4 - rank)]
 
 
+def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
+    """Its translation gives zeros for a class that does not exist. A lookup is guarded, so this adds one."""
+    functional = torch.nn.functional
+    if num_classes > 0:
+        tensor = functional.embedding(tensor, torch.arange(num_classes, device=tensor.device)[:, None])[
+            ..., 0
+        ]
+    return functional.one_hot(tensor, num_classes)
+
+
 class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -76,6 +86,7 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         own: dict[Any, Any] = {
             _ATTENTION: _attend,
             torch.nn.functional.grid_sample: sample_grid_without_cudnn,
+            torch.nn.functional.one_hot: _one_hot,
             torch.nn.functional.multi_margin_loss: multi_margin_loss,
         }
         return own.get(function, function)(*args, **(kwargs or {}))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -33,6 +34,8 @@ _MOVES = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat"),
     *("Gather", "GatherND", "GatherElements", "ScatterND", "ScatterElements"),
 )
+# A longer way is no attention's. In an unrolled running sum, following each to its start would take quadratic time.
+_MOST_STEPS = 32
 _AT_MOST_ONE = ("Sigmoid", "Tanh", "Sin", "Cos", "Softmax")
 
 
@@ -102,10 +105,18 @@ def find_scorings(model: ir.Model) -> list[Scoring]:
     ]
     default_axis = -1 if model.opset_imports.get("", 1) >= ONE_AXIS_OPSET else 1
     scorings = [
-        Scoring(node, node.attributes.get_int("axis", default_axis), tuple(steps_to(node.inputs[0])))
+        Scoring(
+            node,
+            node.attributes.get_int("axis", default_axis),
+            tuple(islice(steps_to(node.inputs[0]), _MOST_STEPS)),
+        )
         for node in softmaxes
     ]
-    return [own for own in scorings if all(is_typed(step.node) for step in own.steps)]
+    return [
+        own
+        for own in scorings
+        if len(own.steps) < _MOST_STEPS and all(is_typed(step.node) for step in own.steps)
+    ]
 
 
 @dataclass(frozen=True)
