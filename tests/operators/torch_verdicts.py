@@ -42,7 +42,8 @@ def _is_undefined(case, tensors):
         # Several values may be written to one place, and any of them may stay.
         values, places = (one.flatten(-int(case.info.name[-2])) for one in tensors)
         collide = places[..., None] == places[..., None, :]
-        return (collide & ~torch.isclose(values[..., None], values[..., None, :], 0, 0, True)).any()
+        pairs = torch.broadcast_tensors(values[..., None], values[..., None, :])
+        return (collide & ~torch.isclose(*pairs, rtol=0, atol=0, equal_nan=True)).any()
     # One order overflows before it meets a zero, and another does not.
     has_zero = case.info.name.endswith("prod") and (tensors[0] == 0).any()
     return has_zero and tensors[0].float().abs().clamp(min=1).prod().isinf()
