@@ -85,11 +85,7 @@ void Context::enqueue(const Addresses& addresses, CUstream stream) {
 std::optional<Capture> Context::capture(const Addresses& addresses, CUstream stream) {
   const auto turn = engine_.backend->turn();
   const CaptureLock alone;
-  return Capture::record(addresses, stream, [&] {
-    const int result = call_enqueue(addresses, stream, true);
-    if (result != TENSORACLE_NOT_CAPTURABLE) BackendCalls::check(result);
-    return result == 0;
-  });
+  return Capture::record(addresses, stream, [&] { return enqueue_captured(addresses, stream); });
 }
 
 ContextPool::ContextPool(std::shared_ptr<LoadedEngine> loaded,

@@ -25,6 +25,15 @@ class Context {
   // Records an enqueue, as Capture::record does.
   std::optional<Capture> capture(const Addresses& addresses, CUstream stream);
 
+  // As `enqueue`, on a stream that someone else is capturing. False if the backend refuses that.
+  bool enqueue_captured(const Addresses& addresses, CUstream stream) {
+    const int result = call_enqueue(addresses, stream, true);
+    if (result != TENSORACLE_NOT_CAPTURABLE) BackendCalls::check(result);
+    return result == 0;
+  }
+  // Whether it has run since its shapes were set. The first enqueue after that cannot be captured.
+  bool has_run() const { return !unrun_shapes_; }
+
   const tensoracle_strategy strategy;
   uint64_t layout = 0;  // the runner's number for the shapes that are set; 0 if there is none
   uint64_t shape_changes = 0;

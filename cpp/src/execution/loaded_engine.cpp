@@ -3,6 +3,7 @@
 #include "cuda/device.hpp"
 #include "signature/declared_io.hpp"
 #include "signature/varying_axes.hpp"
+#include "store/sample_check.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -57,6 +58,13 @@ void LoadedEngine::load(tensoracle_entry& stored, const char* io) {
     add_buckets(description);
     has_plugins = holds_plugins(stored);
   });
+  if (has_live_weights(stored) && !description.value("live_weights_bound", false)) {
+    throw Error(TENSORACLE_INCOMPATIBLE_ENGINE,
+                text("engine ", quote(stored.name()),
+                     " was built with live_weights, so it reads them from its PyTorch module and "
+                     "cannot run without it. Open it with compile_module, or build it without live_weights."),
+                "live_weights");
+  }
   stored.note_loaded(description, io);
   tensoracle_source samples_alone{};
   samples_alone.entry = &stored;

@@ -8,13 +8,10 @@ namespace {
 
 constexpr size_t kMaxKnownShapes = 1024;
 
-void refuse_capture(CUstream stream) {
+bool is_capturing(CUstream stream) {
   CUstreamCaptureStatus capture;
   TENSORACLE_CUDA(cuStreamIsCapturing, stream, &capture);
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-    fail(TENSORACLE_BAD_STATE,
-         "the stream is being captured, and run manages graphs of its own. Use enqueue in your own graph.");
-  }
+  return capture != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 // TensorRT reads a shape tensor on the host, so one that is on the GPU must be waited for.
@@ -110,7 +107,7 @@ bool Runner::read_extents(const tensoracle_binding* bindings, CUstream stream) {
 }
 
 Runner::Call Runner::read_call(const tensoracle_binding* bindings, CUstream stream) {
-  refuse_capture(stream);
+  if (is_capturing(stream)) return read_captured_call(bindings, stream);
   end_started_call();
   const bool padded = read_extents(bindings, stream);
   state_.complete(extents_, bindings);
@@ -126,7 +123,7 @@ bool Runner::make_room_for_context() {
   size_t dedicated = 0;
   KnownShapes* idlest = nullptr;
   for (auto& [extents, shapes] : known_) {
-    if (!shapes.dedicated || shapes.bucket) continue;
+    if (!shapes.dedicated || shapes.bucket || shapes.in_callers_graph) continue;
     ++dedicated;
     if (!idlest || shapes.last_use < idlest->last_use) idlest = &shapes;
   }
@@ -243,6 +240,10 @@ bool Runner::launch(const tensoracle_binding* bindings, CUstream requested) {
   const Call call = read_call(bindings, requested);
   KnownShapes& shapes = call.shapes;
   call.given.check(signature_, bindings);
+  if (call.captured) {
+    launch_into_capture(call, bindings, requested);
+    return false;
+  }
   ++calls_;
   promote_if_due(shapes);
   Context& context = shaped_context(shapes);

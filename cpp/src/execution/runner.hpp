@@ -52,11 +52,13 @@ class Runner {
     uint64_t uses = 0, streak = 0, last_use = 0;
     std::unique_ptr<DedicatedContext> dedicated = nullptr;
     std::optional<tensoracle_strategy> checked = {};  // the kernels that have passed the shape checks
+    bool in_callers_graph = false;                    // then its context is kept for good
   };
 
   struct Call {
     KnownShapes& shapes;
-    const Layout& given;  // as the caller has the tensors: smaller, if they are padded
+    const Layout& given;    // as the caller has the tensors: smaller, if they are padded
+    bool captured = false;  // the caller is recording the stream into a CUDA graph
 
     bool padded() const { return &given != &shapes.layout; }
   };
@@ -64,6 +66,8 @@ class Runner {
   // Sets extents_, and says whether it padded them.
   bool read_extents(const tensoracle_binding* bindings, CUstream stream);
   Call read_call(const tensoracle_binding* bindings, CUstream stream);
+  Call read_captured_call(const tensoracle_binding* bindings, CUstream stream);
+  void launch_into_capture(const Call& call, const tensoracle_binding* bindings, CUstream stream);
   KnownShapes& find_shapes();
   Context& general_context(int profile);
   bool make_room_for_context();

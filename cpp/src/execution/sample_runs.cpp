@@ -50,7 +50,11 @@ void run_each_way(Runner& runner, const tensoracle_signature& signature, CUstrea
 
 void check_samples(const tensoracle_entry& entry, Execution& execution) {
   const Execution::Turn turn(execution);
-  check_samples(entry, *execution.signature, turn->contexts.engine->device,
+  const auto choose = [&](Sample stored) {
+    if (!has_live_weights(entry)) return stored;
+    return turn->contexts.engine->shape_checks.answer_again(*execution.signature, stored);
+  };
+  check_samples(entry, *execution.signature, turn->contexts.engine->device, choose,
                 [&](const std::vector<tensoracle_binding>& inputs, const SampleJudge& judge) {
                   run_each_way(turn->runner, *execution.signature, execution.stream(), inputs, judge);
                 });

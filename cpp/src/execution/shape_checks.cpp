@@ -5,6 +5,7 @@
 #include "abi/log.hpp"
 #include "cuda/device.hpp"
 #include "execution/backend_calls.hpp"
+#include "store/sample_check.hpp"
 #include "store/stored_rows.hpp"
 
 namespace tensoracle::core {
@@ -75,7 +76,9 @@ class ShapeChecks::Basis {
   // The failure, or "" for a pass. Nothing if there is no answer to compare with.
   std::optional<std::string> try_once(const tensoracle_signature& signature,
                                       const std::vector<Shape>& extents, int attempt, const Run& run) const {
-    const std::optional<StoredRows> rows = StoredRows::find(source.entry->file, signature, extents, attempt);
+    const std::optional<StoredRows> rows =
+        has_live_weights(*source.entry) ? std::nullopt
+                                        : StoredRows::find(source.entry->file, signature, extents, attempt);
     if (const std::optional<Sample> live = ask_source(signature, extents, attempt, rows.has_value())) {
       return first_wrong_output(
           signature, run(live->inputs(signature)), [&](const tensoracle_binding& found) {
@@ -90,11 +93,6 @@ class ShapeChecks::Basis {
     });
   }
 
-  const tensoracle_source source;
-  const int device;
-  bool has_references;
-
- private:
   std::optional<Sample> ask_source(const tensoracle_signature& signature, const std::vector<Shape>& extents,
                                    int attempt, bool has_stored_rows) const {
     if (!source.answer) return {};
@@ -111,6 +109,11 @@ class ShapeChecks::Basis {
     return std::move(answer.sample);
   }
 
+  const tensoracle_source source;
+  const int device;
+  bool has_references;
+
+ private:
   std::mutex mutex_;
   std::map<std::string, std::string> known_;
 };
@@ -132,6 +135,18 @@ std::shared_ptr<ShapeChecks::Basis> ShapeChecks::basis() const {
 bool ShapeChecks::has_live_source() const {
   const std::shared_ptr<Basis> own = basis();
   return own && own->source.answer;
+}
+
+Sample ShapeChecks::answer_again(const tensoracle_signature& signature, const Sample& stored) const {
+  const std::shared_ptr<Basis> own = basis();
+  const std::vector<Shape> extents = stored.extents(signature);
+  std::optional<Sample> live = own ? own->ask_source(signature, extents, 0, false) : std::nullopt;
+  if (!live) {
+    fail(TENSORACLE_SAMPLE_CHECK_FAILED,
+         "an engine with live weights is checked against its module, which gave no answer to made-up inputs ",
+         describe_extents(signature, extents));
+  }
+  return std::move(*live);
 }
 
 void ShapeChecks::require(const tensoracle_signature& signature, const std::vector<Shape>& extents,

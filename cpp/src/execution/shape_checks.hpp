@@ -39,6 +39,9 @@ class ShapeChecks {
   bool has_basis() const { return basis() != nullptr; }
   bool has_live_source() const;
 
+  // The source's present answer at the shapes of a stored sample. Throws if it gives none.
+  Sample answer_again(const tensoracle_signature& signature, const Sample& stored) const;
+
   // Returns at once if the shapes have passed before, in any process, or if nothing gives their answer.
   // Throws TENSORACLE_SAMPLE_CHECK_FAILED.
   void require(const tensoracle_signature& signature, const std::vector<Shape>& extents, bool specialized,

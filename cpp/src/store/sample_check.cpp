@@ -74,6 +74,10 @@ std::string run_sample(const Sample& sample, size_t number, const tensoracle_sig
 
 }  // namespace
 
+bool tensoracle::core::has_live_weights(const tensoracle_entry& entry) {
+  return entry.identity().contains("/model/live_weights"_json_pointer);
+}
+
 bool tensoracle::core::needs_sample_check(const tensoracle_entry& entry, int device) {
   if (!entry.file.header().contains("samples")) return false;
   return !Verdicts::read(entry, device).samples_passed;
@@ -85,14 +89,14 @@ void tensoracle::core::refuse_engine(const tensoracle_entry& entry, int device, 
 }
 
 void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature,
-                                     int device, const SampleRunner& run) {
+                                     int device, const SampleChoice& choose, const SampleRunner& run) {
   const size_t count = entry.file.header().value("samples", Json::array()).size();
   std::string failure;
   std::vector<std::string> passed_shapes;
   Verdict closest;
   read_json(TENSORACLE_CORRUPT_ENGINE, "the header of " + quote(entry.path), [&] {
     for (size_t index = 0; failure.empty() && index < count; ++index) {
-      const Sample sample = Sample::read(entry.file, index);
+      const Sample sample = choose(Sample::read(entry.file, index));
       failure = run_sample(sample, index, signature, run, closest);
       if (failure.empty()) passed_shapes.push_back(shape_tag(sample.extents(signature), true));
     }

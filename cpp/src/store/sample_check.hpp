@@ -13,6 +13,13 @@ using SampleJudge = std::function<bool(const std::vector<tensoracle_binding>& te
 // Runs the inputs, which are in host memory, in each way that the engine may later be run.
 using SampleRunner = std::function<void(const std::vector<tensoracle_binding>& inputs, const SampleJudge&)>;
 
+// The sample to run in place of a stored one.
+using SampleChoice = std::function<Sample(Sample stored)>;
+
+// Whether the engine reads some of its weights from a module. They are not in the key, so the stored answers
+// may be those of other weights, and only the module can say what is right.
+bool has_live_weights(const tensoracle_entry& entry);
+
 // Whether the entry has samples that have not yet passed on this kind of GPU.
 bool needs_sample_check(const tensoracle_entry& entry, int device);
 
@@ -21,6 +28,6 @@ bool needs_sample_check(const tensoracle_entry& entry, int device);
 
 // Records the verdict beside the entry. Throws TENSORACLE_SAMPLE_CHECK_FAILED.
 void check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature, int device,
-                   const SampleRunner& run);
+                   const SampleChoice& choose, const SampleRunner& run);
 
 }  // namespace tensoracle::core

@@ -105,6 +105,21 @@ TEST(a_live_source_checks_any_shape_once_and_later_processes_ask_nothing) {
   }
 }
 
+TEST(live_weights_are_judged_by_the_source_alone) {
+  Traits traits = wrong_at_seven(true);
+  traits.live_weights = true;
+  LiveSource right, wrong;
+  wrong.wrong_attempts = 1;
+  TestEngine served(traits), refused(traits), alone(traits);
+  right.lend_to(served);
+  wrong.lend_to(refused);
+  CHECK(answers_rightly(checked_execution(served), 3) && right.questions >= 1);
+  CHECK_REFUSED(checked_execution(refused), "gives wrong answers");
+  CHECK_REFUSED(checked_execution(alone), "gave no answer");
+  traits.weights_bound = false;
+  CHECK_REFUSED(TestEngine(traits).load(), "cannot run without it");
+}
+
 TEST(one_unlucky_set_of_values_takes_no_shape_out_of_service) {
   LiveSource source;
   TestEngine engine(wrong_at_seven(false));

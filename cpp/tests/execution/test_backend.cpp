@@ -97,6 +97,7 @@ TestEngine::TestEngine(Traits given, const std::string& cache) : traits(given) {
       {"graph_version", "1"},
       {"cache_dir", cache.empty() ? folder_.path : cache},
       {"profiles", ranges},
+      {"model", traits.live_weights ? Json{{"live_weights", true}} : Json()},
       {"backend", {{"name", traits.plugin ? "tensorrt" : "tensorrt_rtx"}, {"version", "1.0.0.0"}}}};
   const detail::owned<tensoracle_request, tensoracle_request_destroy> request(
       detail::result_of<tensoracle_request*>(tensoracle_request_create,
@@ -184,6 +185,7 @@ tensoracle_backend TestEngine::table() {
     return callback(user, "load", [&](TestEngine& self) {
       const std::string text = core::dump_json({{"tensors", self.tensors()},
                                                 {"profiles", self.profiles()},
+                                                {"live_weights_bound", self.traits.weights_bound},
                                                 {"activation_bytes", kActivationBytes}});
       deliver(sink, text.data(), text.size());
       return 0;

@@ -44,6 +44,8 @@ struct Traits {
   int layers = 1;
   bool mixes_rows = false;            // the first row of y is the answer to the last of x
   bool reference = false;             // its entry has the source's answer for three rows
+  bool live_weights = false;          // its key says that it reads weights from a module
+  bool weights_bound = true;          // and the backend has been given them
   bool independent_rows = false;      // and says that each row is computed alone
   int64_t wrong_rows = -1;            // with so many, its last row is wrong
   bool wrong_if_specialized = false;  // but only with the kernels that are compiled for that shape

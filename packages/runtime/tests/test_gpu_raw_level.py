@@ -85,7 +85,7 @@ def test_enqueue_is_capturable_in_the_callers_graph(mlp_engine, torch, specializ
         execution.enqueue(addresses(x=x, y=y), stream=torch.cuda.Stream())
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             execution.enqueue(addresses(x=x, y=y), stream=torch.cuda.current_stream())
-            with pytest.raises(StateError, match="Use enqueue in your own graph"):
+            with pytest.raises(StateError, match="not warmed up"):
                 execution.run({"x": x[:1]})
         for _ in range(3):
             x.uniform_(-1, 1)

@@ -22,7 +22,8 @@ typedef struct tensoracle_backend {
   void* user;
 
   /* Loads the entry's plan, and delivers the JSON that tensoracle_signature_create takes, with the field
-   * "activation_bytes" added. The ranges of shape tensors may be left out: the entry has them. */
+   * "activation_bytes" added. The ranges of shape tensors may be left out: the entry has them. An entry with
+   * live weights loads only if "live_weights_bound" is true. */
   int (*load)(void* user, tensoracle_deliver deliver, void* sink);
   /* The last callback, after every context has been destroyed. It also follows a failed `load`. */
   void (*release)(void* user);

@@ -117,8 +117,10 @@ TENSORACLE_API tensoracle_status tensoracle_execution_prepare(tensoracle_executi
                                                               void* stream, tensoracle_error** error);
 
 /* Checks all of `bindings` and runs the engine on `stream`, after the execution's earlier launches. It waits
- * for the result if any tensor but a shape tensor is on the host. The stream must not be capturing. An output
- * that aliases an input is updated in place if both have one address, and otherwise starts as its copy. */
+ * for the result if any tensor but a shape tensor is on the host. On a stream that is being captured, the
+ * launch joins the caller's graph, which is valid until the execution is closed; the launch before it must
+ * have had the same shapes. An output that aliases an input is updated in place if both have one address, and
+ * otherwise starts as its copy. */
 TENSORACLE_API tensoracle_status tensoracle_execution_launch(tensoracle_execution* execution,
                                                              const tensoracle_binding* bindings, size_t count,
                                                              void* stream, tensoracle_error** error);
