@@ -351,7 +351,7 @@ def test_a_module_in_the_wrong_place_is_told_what_to_call():
     with pytest.raises(ArgumentError, match="call from_torch"):
         from_onnx(nn.ReLU())
     with pytest.raises(ArgumentError, match=r"not a torch\.nn\.Module"):
-        from_torch(torch.relu, torch.ones(2))
+        from_torch("model.onnx", torch.ones(2))
     with pytest.raises(ArgumentError, match="'weight' has no values yet"):
         compile_module(nn.Linear(2, 2, device="meta").eval(), torch.ones(2))
 

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
     from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
     from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
-    from tensoracle.runtime.pytorch.compiled_module import CompiledModule, compile_module
+    from tensoracle.runtime.pytorch.compiled_module import CompiledModule as CompiledModule
+    from tensoracle.runtime.pytorch.compiling import compile_module
     from tensoracle.runtime.serving.batcher import Batcher
     from tensoracle.runtime.serving.errors import QueueFullError, RequestTimeoutError
     from tensoracle.runtime.serving.scheduler import BatcherStatistics
@@ -42,20 +43,21 @@ _LATE = {
     "graphs.onnx.files": ("OnnxError",),
     "graphs.onnx.model": ("OnnxGraph", "from_onnx"),
     "graphs.torch.graph": ("TorchGraph", "from_torch"),
-    "pytorch.compiled_module": ("CompiledModule", "compile_module"),
+    "pytorch.compiled_module": ("CompiledModule",),
+    "pytorch.compiling": ("compile_module",),
     "profiling.layers": ("LayerProfile", "LayerTime"),
     "serving.batcher": ("Batcher",),
     "serving.errors": ("QueueFullError", "RequestTimeoutError"),
     "serving.scheduler": ("BatcherStatistics",),
 }
 
+# Without the classes that need torch, so that `import *` does not.
 __all__ = [
     "ActivationMemory",
     "Backend",
     "Batcher",
     "BatcherStatistics",
     "Buckets",
-    "CompiledModule",
     "Cure",
     "Diagnosis",
     "Engine",

@@ -10,6 +10,7 @@ from tensoracle.core import ExecutionError, LoadError, _native, describe_gpu
 from tensoracle.runtime.arrays.dtypes import dtype_name
 from tensoracle.runtime.backend.context import Context
 from tensoracle.runtime.backend.library import Backend
+from tensoracle.runtime.backend.live_inputs import LIVE_PREFIX, LiveInputs
 from tensoracle.runtime.backend.log import ERRORS, Errors
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 
@@ -112,8 +113,9 @@ def _add_value_ranges(engine: Any, description: dict[str, Any]) -> None:
 
 
 class LoadedEngine:
-    def __init__(self, backend: Backend, entry: _native.Entry) -> None:
-        self._backend, self._entry = backend, entry
+    def __init__(self, backend: Backend, entry: _native.Entry, live: LiveInputs | None = None) -> None:
+        self._backend, self._entry, self._live = backend, entry, live
+        self._live_addresses: dict[str, int] = {}
         self.inputs: list[str] = []
         self.outputs: list[str] = []
 
@@ -144,10 +146,19 @@ class LoadedEngine:
         description = _describe(backend.module, self._engine)
         if "bare_plan" in identity:
             _add_value_ranges(self._engine, description)
+        if self._live is not None:
+            self._hide_live_inputs(description, self._live)
         self._activation_bytes = description["activation_bytes"]
         for tensor in description["tensors"]:
             (self.inputs if tensor["input"] else self.outputs).append(tensor["name"])
         return json.dumps(description)
+
+    def _hide_live_inputs(self, description: dict[str, Any], live: LiveInputs) -> None:
+        tensors = description["tensors"]
+        names = [tensor["name"] for tensor in tensors if tensor["name"].startswith(LIVE_PREFIX)]
+        self._live_addresses = {name: live.addresses[name] for name in names}
+        description["tensors"] = [tensor for tensor in tensors if tensor["name"] not in self._live_addresses]
+        description["live_weights_bound"] = True
 
     def create_context(self, strategy: str, owned: list[Any]) -> Context:
         trt = self._backend.module
@@ -165,6 +176,10 @@ class LoadedEngine:
             context = _last(owned)
         if context is None:
             raise ExecutionError(errors.explain("TensorRT could not create an execution context"))
+        for name, address in self._live_addresses.items():
+            with Errors() as errors:
+                if not context.set_tensor_address(name, address):
+                    raise ExecutionError(errors.explain(f"TensorRT refused the address of {name!r}"))
         return Context(context, self.inputs, self.outputs, self._activation_bytes)
 
     def build_facts(self) -> dict[str, Any]:

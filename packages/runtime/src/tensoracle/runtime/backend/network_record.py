@@ -9,6 +9,7 @@ from tensoracle.runtime.arrays.dtypes import dtype_name
 from tensoracle.runtime.backend.constants import held_arrays
 from tensoracle.runtime.backend.layer_record import Fields, LayerRecorder, array_constant
 from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.backend.live_inputs import LIVE_PREFIX
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 from tensoracle.runtime.backend.retaining_network import Call, RetainingNetwork
 from tensoracle.runtime.backend.split_products import ProductSplitter
@@ -102,7 +103,7 @@ def record_network(retaining: RetainingNetwork) -> dict[str, Any]:
     network = retaining._network
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     outputs = [network.get_output(index) for index in range(network.num_outputs)]
-    tensors = [_tensor_record(tensor, True) for tensor in inputs]
+    tensors = [_tensor_record(tensor, True) for tensor in inputs if not tensor.name.startswith(LIVE_PREFIX)]
     tensors += [_tensor_record(tensor, False) for tensor in outputs]
     with Errors(quiet=COMPLAINTS) as errors:
         recorder = LayerRecorder(errors)

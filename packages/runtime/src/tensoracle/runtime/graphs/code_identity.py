@@ -92,7 +92,7 @@ def _names_in(code: types.CodeType) -> list[str]:
     return sorted({name for part in _with_inner(code) for name in part.co_names})
 
 
-def _globals_in(code: types.CodeType) -> list[str]:
+def globals_in(code: types.CodeType) -> list[str]:
     """Without the attributes: `x.size()` has nothing to do with a script's variable `size`."""
     steps = (step for part in _with_inner(code) for step in dis.get_instructions(part))
     return sorted({step.argval for step in steps if step.opname in _GLOBAL_LOADS})
@@ -173,7 +173,7 @@ class Describer:
             bound = {name: value for name, value in bound.items() if isinstance(value, types.FunctionType)}
         else:
             scope = function.__globals__
-            bound |= {name: scope[name] for name in _globals_in(code) if name in scope}
+            bound |= {name: scope[name] for name in globals_in(code) if name in scope}
             bound |= {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
             bound |= self._members(bound, _names_in(code), set())
         for name, value in bound.items():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tensoracle.core import Weights, _native
+from tensoracle.runtime.backend.live_inputs import LiveInputs
 from tensoracle.runtime.declaring.options import EngineOptions
 from tensoracle.runtime.graphs.references import Arrays, LiveSource
 
@@ -66,6 +67,10 @@ class Graph(Protocol):
 
     def live_source(self, entry: _native.Entry) -> LiveSource | None:
         """What answers for the model while the engine of `entry` serves. The engine keeps it."""
+        return None
+
+    def live_inputs(self, device: int) -> LiveInputs | None:
+        """The weights that the engine reads from its source, and does not hold."""
         return None
 
     def example(self) -> Example | None:

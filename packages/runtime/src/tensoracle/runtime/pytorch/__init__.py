@@ -1,1 +1,1 @@
-"""What makes an engine stand in for a PyTorch module. Only `compiled_module` can be imported without torch."""
+"""What makes engines stand in for PyTorch modules. Only `compiling` can be imported without torch."""

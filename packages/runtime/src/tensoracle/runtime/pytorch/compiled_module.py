@@ -1,100 +1,83 @@
 """A PyTorch module's stand-in, which runs its engine."""
 
 import dataclasses
+import enum
 import threading
-from collections.abc import Iterable
 from typing import Any, Self
 
-from tensoracle.core import ArgumentError, StaleGraphError, StateError
-from tensoracle.runtime.graphs.torch.axes import NamedAxes
-from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.opening.engines import open_graph
+import torch
+
+from tensoracle.core import StateError
+from tensoracle.runtime.graphs.torch.functions import FunctionModule
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
+from tensoracle.runtime.pytorch.module_engine import ModuleEngine, Running
 from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.running.execution import Pad
+
+_PLAIN = (type(None), int, float, str, enum.Enum, torch.dtype, torch.device)
+# Libraries read these of a model, and most are properties.
+_DESCRIBING = ("config", "generation_config", "dtype", "device", "main_input_name")
 
 
-class _Build:
-    """One engine for the module as it was then, and all that a call of it needs."""
-
-    def __init__(self, graph: TorchGraph, options: Any, pad: Pad | None) -> None:
-        # These import torch.
-        from tensoracle.runtime.graphs.torch.opening import OpenedModule
-        from tensoracle.runtime.graphs.torch.structure import rebuild
-        from tensoracle.runtime.pytorch import arguments, gradients
-        from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
-
-        opened = OpenedModule(graph, options, stands_in=True, pads_calls=pad is not None)
-        self.engine, entry = open_graph(opened, options)
-        try:
-            if pad is not None:
-                self.engine._pad_calls(pad)
-            self.watch = opened.watch(entry)
-        except BaseException:
-            self.engine.close()
-            raise
-        self.spares = SpareOutputs(self.engine)
-        self._call, self._layout, self._label = opened.call, opened.layout, opened.label
-        self._rebuild, self._arguments, self._forbid_backward = rebuild, arguments, gradients.forbid_backward
-        # The engine has float32 for these.
-        self._double_inputs = [
-            name for name, array in opened.example().inputs.items() if array.dtype == "float64"
-        ]
-        self._double_outputs = [name for name, dtype in opened.output_dtypes.items() if dtype == "float64"]
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], frozen: bool) -> Any:
-        layout = self._layout
-        inputs = narrowed = dict(self._call.inputs_of(args, kwargs))
-        if self._double_inputs:
-            narrowed = inputs | {name: inputs[name].detach().float() for name in self._double_inputs}
-        if layout.written:
-            self._arguments.refuse_shared_memory(layout, inputs)
-        outputs = self.spares.run(narrowed)
-
-        # From here on the GPU is at work, so looking at the module delays nothing.
-        if not frozen and (change := self.watch.change()):
-            raise StaleGraphError(
-                f"{self._label} has changed since it was compiled: {change}. Call fast.update() on the compiled "
-                "module to take that up, or compile it with frozen=True to keep it as it was.",
-                kind="module_changed",
-            )
-        for name in self._double_outputs:
-            outputs[name] = outputs[name].double()
-        self._forbid_backward(inputs, outputs)
-        if layout.written or layout.updated:
-            self._arguments.update_arguments(layout, self._call.by_name(args, kwargs), inputs, outputs)
-        return self._rebuild(layout.result, map(outputs.__getitem__, layout.returned))
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, value.values()))
+    return all(map(_is_plain, value)) if isinstance(value, tuple | list) else isinstance(value, _PLAIN)
 
 
-class CompiledModule:
-    """Called as its module is, and answers in the same structure. Threads may share it.
+def _plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Those that can be kept without keeping the module or its weights alive."""
+    plain = {name: value for name, value in vars(module).items() if name[0] != "_" and _is_plain(value)}
+    return plain | {name: getattr(module, name) for name in _DESCRIBING if hasattr(module, name)}
 
-    It keeps neither the module nor its weights alive. With tensors on the GPU a call runs on torch's current stream
-    and does not wait; with tensors on the host it waits, and answers there.
+
+class CompiledModule(torch.nn.Module):  # type: ignore[misc]
+    """Called as its module is, and answers in the same structure. It can be assigned in the module's place.
+
+    It has the module's plain attributes, and while the module exists its other ones too. It keeps neither the module
+    nor its weights alive, unless they are live: then they are its own parameters as well. With tensors on the GPU a
+    call runs on torch's current stream and does not wait; with tensors on the host it waits, and answers there.
+    Threads may share it.
     """
 
-    def __init__(self, graph: TorchGraph, options: Any, pad: Pad | None, frozen: bool) -> None:
-        self._build = _Build(graph, options, pad)
-        self._graph = dataclasses.replace(graph, module=None)
+    runs_an_engine = True
+
+    def __init__(self, graph: TorchGraph, options: Any, running: Running) -> None:
+        super().__init__()
+        self.training, source = False, graph.module
+        self._current = ModuleEngine(graph, options, running)
+        self._attributes = _plain_attributes(source)
+        self._graph = graph if isinstance(source, FunctionModule) else dataclasses.replace(graph, module=None)
+        if graph._view.live_weights:
+            for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+                self.__dict__[table] = vars(source)[table]
         # The others hold for any weights.
         self._options = {
             name: value for name, value in options.items() if name not in ("samples", "force_rebuild")
         }
-        self._pad, self._frozen = pad, frozen
+        self._running = running
+        self._captured: list[ModuleEngine] = []
         self._updating = threading.Lock()
         self._closed = False
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and "_attributes" in vars(self):
+            source = self._current.watch.module()
+            if source is not None and hasattr(source, name):
+                return getattr(source, name)
+            if name in self._attributes:
+                return self._attributes[name]
+        return super().__getattr__(name)
 
     @property
     def engine(self) -> Engine:
         """`update` replaces it."""
-        return self._build.engine
+        return self._current.engine
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Raises ArgumentError for a call that differs from the example in more than its tensors' values and axes,
         StaleGraphError if the module has changed, and SampleCheckError at a shape that the engine gets wrong.
         """
-        return self._build.run(args, kwargs, self._frozen)
-
-    forward = __call__
+        return self._current.run(args, kwargs)
 
     def update(self) -> None:
         """Takes up the module as it is now, such as with new weights. Its engine comes from the cache, or is built.
@@ -103,13 +86,18 @@ class CompiledModule:
         `compile_module` raises; nothing changes then.
         """
         with self._updating:
-            module = self._build.watch.module()
+            earlier = self._current
+            module = earlier.watch.module()
             if self._closed or module is None:
                 why = "it is closed" if self._closed else "its module has been deleted"
                 raise StateError(f"this compiled module cannot be updated: {why}", kind="closed")
-            build = _Build(dataclasses.replace(self._graph, module=module), self._options, self._pad)
             # The earlier engine is freed when the last call or Batcher that uses it lets go.
-            self._build = build
+            self._current = ModuleEngine(
+                dataclasses.replace(self._graph, module=module), self._options, self._running
+            )
+            self._attributes = _plain_attributes(module)
+            if earlier.captured:
+                self._captured.append(earlier)
             if self._closed:
                 self.close()
 
@@ -118,10 +106,10 @@ class CompiledModule:
         self.engine.warm_up()
 
     def close(self) -> None:
-        """Closes the engine."""
+        """Closes the engine. CUDA graphs that captured a call must not be replayed afterwards."""
         self._closed = True
-        self.engine.close()
-        self._build.spares.clear()
+        self._current.close()
+        self._captured.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -129,37 +117,13 @@ class CompiledModule:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of its parent shares it."""
+        if self._parameters or self._modules:
+            raise StateError(
+                "a compiled module with live weights cannot be copied; copy its module and compile that"
+            )
+        return self
+
     def __repr__(self) -> str:
         return f"<CompiledModule on {self.engine!r}>"
-
-
-def compile_module(
-    module: Any,
-    args: Any = None,
-    kwargs: Any = None,
-    *,
-    axes: NamedAxes | None = None,
-    dtype: object = None,
-    keep_fp32: str | Iterable[str] | None = None,
-    accumulate: object = None,
-    pad: Pad | None = None,
-    frozen: bool = False,
-    **options: Any,
-) -> CompiledModule:
-    """`module` as a cached engine that has been checked against it. The module is never changed.
-
-    It takes what `from_torch` takes, and the options of `open_engine`, such as `dims` and `tolerance`. `name` is by
-    default the class's, and `device` the GPU that the module or its example is on. With `Buckets` in `dims`, `pad`
-    gives the values that fill a call up to the next bucket, as for `create_execution`. Once the module changes, a
-    call raises until `update`; with `frozen` it goes on answering as the module did.
-
-    Raises BuildError for what cannot be exported or built, and SampleCheckError if the answers differ.
-    """
-    if not isinstance(frozen, bool):
-        raise ArgumentError(f"frozen is {frozen!r}; it must be True or False")
-    graph = from_torch(
-        module, args, kwargs, axes=axes, dtype=dtype, keep_fp32=keep_fp32, accumulate=accumulate
-    )
-    devices = [*(tensor.device for tensor in graph.module.parameters()), *graph._devices.values()]
-    gpu = next((device.index for device in devices if device.type == "cuda"), None)
-    return CompiledModule(graph, {"name": type(graph.module).__name__, "device": gpu} | options, pad, frozen)

@@ -57,7 +57,7 @@ def load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph
         saved = f" The engine is at {entry.path}." if entry.path else ""
         raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
     register_plugins(entry.plugins)
-    plan = LoadedEngine(backend, native)
+    plan = LoadedEngine(backend, native, None if graph is None else graph.live_inputs(device))
     loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
     timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
     if graph is not None:

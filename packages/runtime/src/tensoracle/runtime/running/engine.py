@@ -29,6 +29,7 @@ class Engine:
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
         self._pad: Pad | None = None  # for the executions that it keeps
+        self._activations: ActivationMemory | None = None  # likewise
         # For a refittable engine: its backend's side, and what carries out `refit`.
         self._plan: LoadedEngine | None = None
         self._refit: Callable[[Engine, Any, Mapping[str, Any]], None] | None = None
@@ -178,13 +179,17 @@ class Engine:
     def _pad_calls(self, pad: Pad) -> None:
         """Before the first call. It makes this thread's execution, so that a wrong `pad` fails here."""
         self._pad = pad
-        self._execution_for_thread()
+        try:
+            self._execution_for_thread()
+        except ArgumentError:
+            self._pad = None
+            raise
 
     def _execution_for_thread(self) -> Execution:
         execution: Execution | None = getattr(self._threads, "execution", None)
         if execution is not None:
             return execution
-        execution = self.create_execution(pad=self._pad)
+        execution = self.create_execution(pad=self._pad, activations=self._activations)
         self._kept.add(execution)
         # Another thread may have closed the engine meanwhile, and missed this one.
         if self._loaded is None:

@@ -39,10 +39,29 @@ def _positional_names(signature: inspect.Signature) -> list[str]:
     return [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
 
 
+def _configured_defaults(
+    module: torch.nn.Module, defaults: Mapping[str, Structure]
+) -> dict[str, tuple[Structure | None, ...]]:
+    """A Hugging Face model takes these arguments from its configuration, if they are left out or None."""
+    config, unset = vars(module).get("config"), flatten(None, "", [])
+    if not hasattr(module, "base_model_prefix"):
+        return {}
+    return {
+        name: (None, unset, flatten(getattr(config, name), name, []))
+        for name in ("return_dict", "output_attentions", "output_hidden_states", "use_cache")
+        if hasattr(config, name)
+        and defaults.get(name, unset) == unset
+        # Where the configuration has a cache, some models still make none unless they are asked to.
+        and not (name == "use_cache" and getattr(config, name))
+    }
+
+
 class Call:
     """The form of an example's call. It holds none of the example's tensors."""
 
-    def __init__(self, module: torch.nn.Module, args: Any, kwargs: Any, tensors: Named) -> None:
+    def __init__(
+        self, module: torch.nn.Module, args: Any, kwargs: Any, tensors: Named, *, forward_only: bool = False
+    ) -> None:
         """Appends the example's tensors to `tensors`. Raises ArgumentError if the module cannot take it."""
         signature = inspect.signature(module.forward)
         args, kwargs = _example(signature, args, kwargs)
@@ -61,6 +80,8 @@ class Call:
             for one in parameters
             if one.default is not _Parameter.empty and not isinstance(one.default, torch.Tensor)
         }
+        self._configured = _configured_defaults(module, self._defaults)
+        self._forward_only = forward_only
         given = self.by_name(args, kwargs)
         self._positional = list(given)[: len(args)]
         order = {name: index for index, name in enumerate(signature.parameters)}
@@ -103,7 +124,8 @@ class Call:
     def invoke(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> Any:
         """Passes them by position or by keyword, as the example does."""
         keywords = dict(arguments)
-        return module(*[keywords.pop(name) for name in self._positional], **keywords)
+        function = module.forward if self._forward_only else module
+        return function(*[keywords.pop(name) for name in self._positional], **keywords)
 
     def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
         """The engine's inputs in a call. Raises ArgumentError if it differs from the example in anything else."""
@@ -114,12 +136,18 @@ class Call:
             if expected is Leaf.TENSOR and isinstance(value, torch.Tensor):
                 tensors.append((name, value))
             elif (found := flatten(value, name, tensors)) != expected:
-                raise _mismatch(name, expected, found)
+                self._require_default(name, expected, found)
         if not self._structures.keys() <= given.keys():
             for name, expected in self.structures().items():
                 if name not in given:
-                    raise _mismatch(name, expected, None)
+                    self._require_default(name, expected, None)
         return tensors
+
+    def _require_default(self, name: str, expected: Structure | None, found: Structure | None) -> None:
+        """For an argument that differs from the example's: both must be spellings of its default."""
+        spellings = self._configured.get(name, ())
+        if expected not in spellings or found not in spellings:
+            raise _mismatch(name, expected, found)
 
 
 def _mismatch(name: str, expected: Structure | None, found: Structure | None) -> ArgumentError:

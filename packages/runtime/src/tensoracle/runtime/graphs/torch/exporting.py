@@ -1,12 +1,14 @@
 """Exports a module for all of its declared sizes, or refuses it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from tensoracle.core import BuildError
+from tensoracle.runtime.backend.live_inputs import LIVE_PREFIX
 from tensoracle.runtime.declaring.dims import axis_name
 from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.graphs.references import Arrays, resized
@@ -17,6 +19,7 @@ from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.operators import OperatorMode
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
+from tensoracle.runtime.graphs.torch.views import floating_tensors
 from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, with_formulas
 
 if TYPE_CHECKING:
@@ -28,6 +31,27 @@ class _BakedIn(Exception):
         self.suspect = suspect
 
 
+@contextlib.contextmanager
+def _holding(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Meanwhile `module` has these in place of its weights of those names, also where a weight is tied."""
+    own = floating_tensors(module) if tensors else {}
+    others = {id(own[name]): tensor for name, tensor in tensors.items()}
+    places = [
+        (table, name, tensor)
+        for child in module.modules()
+        for table in (child._parameters, child._buffers)
+        for name, tensor in table.items()
+        if id(tensor) in others
+    ]
+    try:
+        for table, name, tensor in places:
+            table[name] = others[id(tensor)]
+        yield
+    finally:
+        for table, name, tensor in places:
+            table[name] = tensor
+
+
 @dataclass
 class ModuleExporter:
     module: torch.nn.Module
@@ -35,6 +59,8 @@ class ModuleExporter:
     sizes: VaryingSizes
     sampler: ModuleSampler
     example: Arrays
+    live: Sequence[str] = ()
+    """The weights that become inputs, after the example's."""
     suspects: Sequence[Shapes] = ()
     """After an export, the declared shapes that break its assumptions. The engine is checked there too."""
 
@@ -51,18 +77,22 @@ class ModuleExporter:
                     traced[name][axis] = size if size > 1 else max(2, profiles[0][name].opt[axis])
         return varying, with_formulas(axes, {name: tuple(shape) for name, shape in traced.items()})
 
+    def _live_inputs(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+        tensors = floating_tensors(module) if self.live else {}
+        return {LIVE_PREFIX + name: tensors[name].detach().contiguous() for name in self.live}
+
     def _examine(self, program: Any, traced: Shapes) -> None:
         import tensoracle.convert.onnx as convert
 
-        names = list(self.sampler.example_answer.outputs)
+        names, weights = list(self.sampler.example_answer.outputs), self._live_inputs(self.module)
 
         def run_program(inputs: Arrays) -> Arrays:
             tensors = self.answerer.tensors_in_fp32(self.module, inputs)
             with in_fp32(), OperatorMode().observe(self.module, tensors):
-                results = convert.run_program(program, list(tensors.values()))
+                results = convert.run_program(program, [*tensors.values(), *weights.values()])
             return output_arrays(zip(names, results, strict=True))
 
-        suspects = suspects_of(convert.guards_of(program, list(traced)), self.sizes, traced)
+        suspects = suspects_of(convert.guards_of(program, [*traced, *weights]), self.sizes, traced)
         if suspect := first_baked_in(
             suspects,
             traced,
@@ -80,26 +110,32 @@ class ModuleExporter:
         names = list(self.sampler.example_answer.outputs)
 
         def call(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            inputs = dict(zip(traced, tensors, strict=True))
-            outputs = call_for_outputs(
-                self.answerer.call, module, inputs, self.answerer.written, shared=False
-            )[1]
+            inputs = dict(zip(traced, tensors, strict=False))
+            with _holding(module, dict(zip(self.live, tensors[len(inputs) :], strict=True))):
+                outputs = call_for_outputs(
+                    self.answerer.call, module, inputs, self.answerer.written, shared=False
+                )[1]
             return list(map(dict(outputs).__getitem__, names))
 
         with export_lock(), plain_inference():
             arrays = {name: resized(array, traced[name]) for name, array in self.example.items()}
             with needs_extra("torch", "exporting a module"):
                 from tensoracle.convert.onnx import export_module
-            return export_module(
-                replicate(self.module),
+            replica = replicate(self.module)
+            exported = export_module(
+                replica,
                 call,
-                self.answerer.tensors(self.module, arrays),
+                self.answerer.tensors(self.module, arrays) | self._live_inputs(replica),
                 varying,
                 names,
                 rewrites,
                 stage,
                 lambda program: self._examine(program, traced),
             )
+        inputs = exported.model.graph.inputs
+        for value in [one for one in inputs if str(one.name).startswith(LIVE_PREFIX) and not one.uses()]:
+            inputs.remove(value)
+        return exported
 
     def export(self, rewrites: "RewriteOptions", stage: Callable[[str], None]) -> "Export":
         """Raises BuildError."""

@@ -12,6 +12,7 @@ from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
 from tensoracle.runtime.graphs.protocol import Model
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.axes import NamedAxes, parse_axes
+from tensoracle.runtime.graphs.torch.views import View
 
 if TYPE_CHECKING:
     from tensoracle.runtime.graphs.torch.call import Call
@@ -30,6 +31,7 @@ class TorchGraph(Model):
     _example: Arrays = field(repr=False)
     _devices: dict[str, Any] = field(repr=False)
     _axes: Axes | None = field(repr=False)
+    _view: View = field(default=View(), repr=False)
 
     @property
     def input_names(self) -> list[str]:
@@ -39,15 +41,23 @@ class TorchGraph(Model):
 
 def _plain_module(module: Any) -> Any:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(module, torch.nn.Module):
-        advice = {
-            "ExportedProgram": "pass program.module()",
-            "ONNXProgram": "pass it to from_onnx",
-            "ModelProto": "pass it to from_onnx",
-        }.get(
-            type(module).__name__, "wrap a function in a module's forward, and give an ONNX file to from_onnx"
+    advice = {
+        "ExportedProgram": "pass program.module()",
+        "ONNXProgram": "pass it to from_onnx",
+        "ModelProto": "pass it to from_onnx",
+    }.get(type(module).__name__)
+    if torch is None or advice or not callable(module) or isinstance(module, type):
+        raise ArgumentError(
+            f"module is a {type(module).__name__}, not a torch.nn.Module or a function; "
+            + (
+                advice
+                or "give an ONNX file to from_onnx, and an object that holds modules to compile_pipeline"
+            )
         )
-        raise ArgumentError(f"module is a {type(module).__name__}, not a torch.nn.Module; {advice}")
+    if not isinstance(module, torch.nn.Module):
+        from tensoracle.runtime.graphs.torch.functions import as_module
+
+        module = as_module(getattr(module, "_torchdynamo_orig_callable", module))
     # What torch.compile returns.
     module = module._modules.get("_orig_mod", module)
     for path, child in module.named_modules():
@@ -55,6 +65,10 @@ def _plain_module(module: Any) -> Any:
             raise ArgumentError(
                 f"{repr(path) if path else 'the module'} is TorchScript, which torch.export does not take; give the "
                 "module that it was made from, or export it with torch.onnx.export(dynamo=False) for from_onnx"
+            )
+        if getattr(type(child), "runs_an_engine", False):
+            raise ArgumentError(
+                f"{repr(path) if path else 'the module'} is compiled already; give the module that it was made from"
             )
     return module
 
@@ -69,7 +83,7 @@ def from_torch(
     keep_fp32: str | Iterable[str] | None = None,
     accumulate: object = None,
 ) -> TorchGraph:
-    """The graph of a PyTorch module, for `open_engine` and `build_engine`. The module is never changed.
+    """The graph of a PyTorch module or a function, for `open_engine` and `build_engine`. It is never changed.
 
     `args` and `kwargs` are an example of its call, which is copied. `args` may also be one tensor, or a mapping of
     keywords such as a tokenizer's result. Its tensors become the engine's inputs, and everything else a constant.
@@ -79,11 +93,25 @@ def from_torch(
     The module is exported only on a miss, which needs the `torch` extra. Raises ArgumentError.
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
+    graph = module_graph(module, args, kwargs, axes, rewrites, View())
+    if training := [path for path, child in module.named_modules() if child.training]:
+        _log.warning(
+            "%s is in training mode; the engine computes what it does in evaluation mode, with no dropout and with "
+            "the running statistics. Call .eval() first.",
+            f"the submodule {training[0]!r}" if training[0] else f"the {type(module).__name__}",
+        )
+    return graph
+
+
+def module_graph(
+    module: Any, args: Any, kwargs: Any, axes: NamedAxes | None, rewrites: Rewrites, view: View
+) -> TorchGraph:
+    """Raises ArgumentError."""
     from tensoracle.runtime.arrays.torch_tensors import dtype_of, is_dense, to_array
     from tensoracle.runtime.graphs.torch.call import Call
 
     tensors: list[tuple[str, Any]] = []
-    call = Call(module, args, kwargs, tensors)
+    call = Call(module, args, kwargs, tensors, forward_only=view.forward_only)
     for name, tensor in tensors:
         if dtype_of(tensor) not in _INPUT_TYPES or tensor.is_meta or not is_dense(tensor):
             raise ArgumentError(
@@ -93,13 +121,7 @@ def from_torch(
     example = {name: to_array(tensor).copy() for name, tensor in tensors}
     if len(example) != len(tensors):
         raise ArgumentError(f"two of the example's tensors have one name, in {[name for name, _ in tensors]}")
-    if training := [path for path, child in module.named_modules() if child.training]:
-        _log.warning(
-            "%s is in training mode; the engine computes what it does in evaluation mode, with no dropout and with "
-            "the running statistics. Call .eval() first.",
-            f"the submodule {training[0]!r}" if training[0] else f"the {type(module).__name__}",
-        )
     named = None if axes is None else parse_axes(axes, {name: array.shape for name, array in example.items()})
     return TorchGraph(
-        module, rewrites, call, example, {name: tensor.device for name, tensor in tensors}, named
+        module, rewrites, call, example, {name: tensor.device for name, tensor in tensors}, named, view
     )

@@ -1,8 +1,9 @@
 """What stands for a PyTorch module in the key: its tensors, classes, code, attributes and hooks."""
 
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,7 +13,9 @@ from tensoracle.core import ArgumentError, _native
 from tensoracle.runtime.arrays.torch_tensors import dtype_of
 from tensoracle.runtime.graphs.code_identity import Describer, digest_text, library_version, telling_names
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
+from tensoracle.runtime.graphs.torch.replica import StandIn
 from tensoracle.runtime.graphs.torch.structure import Branch, Leaf, Structure
+from tensoracle.runtime.graphs.torch.views import Viewed
 
 _MAX_THREADS = 8
 # Elements. For fewer, passing the GIL among threads takes longer than the copy and the digest.
@@ -22,6 +25,9 @@ _PUBLIC = ("None", "True", "False", "a tensor")
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 # nn.Module's own: the tensors, children and forward hooks are listed apart, and the rest is for training and saving.
 _NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
+
+# They tell like blocks, or adapters, apart. With live weights those share an entry, unless their traces differ.
+_LABELS = re.compile(r"(layer|block)_(idx|index|id|num|number)|_?active_adapter|peft_config")
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
@@ -36,8 +42,11 @@ def describe_tensor(tensor: torch.Tensor) -> str:
     return f"{dtype_of(tensor)}{list(tensor.shape)} {_native.digest_bytes(content)[:32]}"
 
 
-def describe_tensors(module: torch.nn.Module) -> dict[str, dict[str, str]]:
-    """The weights and the buffers, by name. Raises ArgumentError for one that has no values."""
+def describe_tensors(module: torch.nn.Module, live: Iterable[torch.Tensor] = ()) -> dict[str, dict[str, str]]:
+    """The weights and the buffers, by name; those in `live` without their content.
+
+    Raises ArgumentError for one that has no values.
+    """
     groups = {
         "weights": dict(module.named_parameters(remove_duplicate=False)),
         "buffers": dict(module.named_buffers(remove_duplicate=False)),
@@ -48,11 +57,13 @@ def describe_tensors(module: torch.nn.Module) -> dict[str, dict[str, str]]:
             remedy = "load its weights onto the CPU or a GPU" if tensor.is_meta else "call the module once"
             raise ArgumentError(f"the module's {name!r} has no values yet; {remedy} first")
         distinct[id(tensor)] = tensor
+    texts = {id(tensor): f"{dtype_of(tensor)}{list(tensor.shape)} live" for tensor in live}
+    distinct = {key: tensor for key, tensor in distinct.items() if key not in texts}
     # The other threads copy on their own stream, which does not wait for this one's.
     for device in {tensor.device for tensor in distinct.values() if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
     large = {key: tensor for key, tensor in distinct.items() if tensor.numel() >= _WORTH_A_THREAD}
-    texts = {key: describe_tensor(tensor) for key, tensor in distinct.items() if key not in large}
+    texts |= {key: describe_tensor(tensor) for key, tensor in distinct.items() if key not in large}
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
         texts.update(zip(large, pool.map(describe_tensor, large.values()), strict=True))
     return {
@@ -76,14 +87,18 @@ def _describe_argument(describer: Describer, structure: Structure, name: str, fa
         describer.describe(structure.value, name, facts)
 
 
-def identify_module(module: torch.nn.Module, arguments: Mapping[str, Structure]) -> dict[str, dict[str, str]]:
+def identify_module(viewed: Viewed, arguments: Mapping[str, Structure]) -> dict[str, Any]:
     """`arguments` are the example's. Nothing here depends on a folder, a device or the example's values."""
-    tensors = describe_tensors(module)
+    facts: dict[str, Any] = describe_tensors(viewed.module, viewed.live.values())
     with export_lock():
-        return tensors | _describe_code(module, arguments)
+        facts |= describe_code(viewed.module, arguments, _LABELS if viewed.live else None)
+    return facts | ({"live_weights": True} if viewed.live else {})
 
 
-def _describe_code(module: torch.nn.Module, arguments: Mapping[str, Structure]) -> dict[str, dict[str, str]]:
+def describe_code(
+    module: torch.nn.Module, arguments: Mapping[str, Structure], left_out: re.Pattern[str] | None = None
+) -> dict[str, dict[str, str]]:
+    """`left_out` matches the names of attributes to pass over. Hold the export lock."""
     paths = {id(child): path or _TOP for path, child in module.named_modules()}
     names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
@@ -92,6 +107,8 @@ def _describe_code(module: torch.nn.Module, arguments: Mapping[str, Structure]) 
             return f"the module's {paths.get(id(value)) or names[id(value)]}"
         if isinstance(value, torch.Tensor):
             return describe_tensor(value)
+        if isinstance(value, StandIn):
+            return "a method"
         if isinstance(value, torch.device):
             return "a device"
         return str(value) if isinstance(value, torch.dtype | torch.memory_format | torch.layout) else None
@@ -112,7 +129,8 @@ def _describe_code(module: torch.nn.Module, arguments: Mapping[str, Structure]) 
         ]
         facts["modules"][path or _TOP] = f"{describer.name_class(type(child))}({', '.join(children)})"
         for name in telling_names(vars(child).keys() - _NOT_ATTRIBUTES):
-            describer.describe(vars(child)[name], prefix + name, facts["attributes"])
+            if left_out is None or not left_out.fullmatch(name):
+                describer.describe(vars(child)[name], prefix + name, facts["attributes"])
         for kind in _FORWARD_HOOKS:
             describe_hooks(getattr(child, kind), prefix + kind[1:])
     for kind in _FORWARD_HOOKS:

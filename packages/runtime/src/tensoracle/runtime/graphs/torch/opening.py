@@ -3,8 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from tensoracle.core import ArgumentError, BuildError, Weights, WeightsError, _native
 from tensoracle.runtime.arrays.torch_tensors import to_tensor
+from tensoracle.runtime.backend.live_inputs import LiveInputs
 from tensoracle.runtime.backend.progress import show_stage
 from tensoracle.runtime.declaring.dims import BATCH, resolve_profiles
 from tensoracle.runtime.declaring.options import EngineOptions
@@ -24,6 +27,7 @@ from tensoracle.runtime.graphs.references import (
 )
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
 from tensoracle.runtime.graphs.torch.axes import complete_axes
+from tensoracle.runtime.graphs.torch.bound_weights import BoundWeights
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_module
 from tensoracle.runtime.graphs.torch.replica import start_libraries
@@ -51,6 +55,12 @@ class OpenedModule(ModelGraph):
         """`stands_in` says that a CompiledModule will call the engine, and change the arguments as the module does."""
         super().__init__(graph.rewrites, options)
         self._graph, self.label, self._stands_in = graph, type(graph.module).__name__, stands_in
+        self._viewed = graph._view.of(graph.module)
+        self._module = self._viewed.module
+        self.bound: BoundWeights | None = None
+        """Where the engine that was loaded last reads its live weights."""
+        if self._viewed.live and (self.finds_fp32_nodes or options.get("refittable")):
+            raise ArgumentError("live_weights cannot be combined with keep_fp32='auto' or refittable=True")
         shapes = shapes_of(graph._example)
         if graph._axes is None and (
             unknown := [name for dims in self.dims for name in dims if name != BATCH]
@@ -87,7 +97,9 @@ class OpenedModule(ModelGraph):
             graph = self._graph
             # Hit or miss, the module is about to run.
             start_libraries(graph.module)
-            self._facts |= identify_module(graph.module, graph._call.structures())
+            self._facts |= identify_module(self._viewed, graph._call.structures())
+            if graph._view.forward_only:
+                self._facts["forward_only"] = True
             for name, array in graph._example.items():
                 self._facts["example"][name] = f"{array.dtype}{self._axes[name]}"
             self._facts |= graph.rewrites.identify() | identify_check(self.limits) | identify_form(self.tune)
@@ -121,11 +133,13 @@ class OpenedModule(ModelGraph):
             from tensoracle.runtime.graphs.torch.exporting import ModuleExporter
             from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
 
-            module = self._graph.module
+            module = self._module
             self._answerer.written = set()
             sampler = ModuleSampler(module, self._answerer, self._sizes, self._example, self._verify)
             self._take_layout(sampler.example_answer, sampler.effects.write_places)
-            self._exporter = ModuleExporter(module, self._answerer, self._sizes, sampler, self._example)
+            self._exporter = ModuleExporter(
+                module, self._answerer, self._sizes, sampler, self._example, list(self._viewed.live)
+            )
         return self._exporter
 
     def export(self, rewrites: "RewriteOptions", stage: Callable[[str], None]) -> "Export":
@@ -150,18 +164,19 @@ class OpenedModule(ModelGraph):
     def references(self) -> References:
         exporter = self.exporter()
         references = exporter.sampler.references(self._precision, exporter.suspects)
-        if describe_tensors(self._graph.module) != self._tensor_facts():
+        if describe_tensors(self._module, self._viewed.live.values()) != self._tensor_facts():
             raise WeightsError(f"the weights of {self.label} changed while it was exported", kind="changed")
         return references
 
     def notes(self) -> Mapping[str, object]:
         trace = self.exporter().sampler.trace
-        own = {"trace": trace.stored(), "without_tables": trace.digest_without_tables()}
-        return {**super().notes(), "module": own | {"written": sorted(self._answerer.written)}}
+        own: dict[str, object] = {"trace": trace.stored(), "without_tables": trace.digest_without_tables()}
+        own |= {"written": sorted(self._answerer.written)} | ({"live": True} if self._viewed.live else {})
+        return {**super().notes(), "module": own}
 
     def difference_from(self, entry: _native.Entry) -> str | None:
         self._answerer.written = set(module_notes(entry).get("written", ()))
-        outcome = repeat_stored_call(entry, self._answerer, self._graph.module)
+        outcome = repeat_stored_call(entry, self._answerer, self._module)
         if isinstance(outcome, str):
             return f"the module has changed in a way that its key cannot show: {outcome}"
         self._take_layout(outcome, {})
@@ -170,17 +185,36 @@ class OpenedModule(ModelGraph):
     def watch(self, entry: _native.Entry) -> ModuleWatch:
         """Over the module, from now on. `entry` is its own."""
         if self._watch is None or self._watch[0] is not entry:
-            self._watch = entry, ModuleWatch(self._graph.module, self._tensor_facts(), self._answerer, entry)
+            graph = self._graph
+            self._watch = (
+                entry,
+                ModuleWatch(graph.module, graph._view, self._tensor_facts(), self._answerer, entry),
+            )
         return self._watch[1]
+
+    def adopt(self, watch: ModuleWatch, entry: _native.Entry) -> None:
+        """For loading `entry` again without a key: `watch` has found that it is still the module's."""
+        self._answerer.written = set(module_notes(entry).get("written", ()))
+        self._watch = entry, watch
 
     def live_source(self, entry: _native.Entry) -> LiveSource:
         values = None if self._exporter is None else self._exporter.sampler.values
-        return ModuleSource(self.watch(entry), self._answerer, self._example, values)
+        watch = self.watch(entry)
+        if self.bound is not None:
+            self.bound.follow(watch.live)
+        return ModuleSource(watch, self._answerer, self._example, values, self.bound)
+
+    def live_inputs(self, device: int) -> LiveInputs | None:
+        if not self._viewed.live:
+            return None
+        self.bound = BoundWeights(self._viewed.live, torch.device("cuda", device))
+        return self.bound.inputs
 
     def example(self) -> Example:
         def answer() -> Arrays:
-            if self._exporter is not None:
+            if self._exporter is not None and not self._viewed.live:
                 return self._exporter.sampler.example_answer.outputs
+            # Not the view, so that this also checks what it has made of the adapters.
             return self._answerer.answer(self._answerer.replica(self._graph.module), self._example).outputs
 
         def place(array: Any, device: int) -> Any:

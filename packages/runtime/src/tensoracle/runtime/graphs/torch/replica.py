@@ -13,17 +13,37 @@ import torch
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def replicate(module: torch.nn.Module, *, for_answers: bool = False) -> torch.nn.Module:
+class StandIn:
+    """What tensoracle has put among a module's attributes in place of a method. A replica has the method back."""
+
+    __slots__ = ()
+    replaced: Any
+    """The attribute that was there before, or None if the method was the class's."""
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """`vars(module)`, as it is without stand-ins."""
+    attributes = dict(vars(module))
+    for name, value in vars(module).items():
+        while isinstance(value, StandIn):
+            value = attributes[name] = value.replaced
+            if value is None:
+                del attributes[name]
+    return attributes
+
+
+def replicate(module: torch.nn.Module, *, for_answers: bool = False, shares: bool = False) -> torch.nn.Module:
     """A copy in evaluation mode that shares the parameters, and has its own buffers, attributes and hooks.
 
     A forward may fill a cache or install hooks, and an export swaps tensors for fake ones. A deep copy would double
-    the weights, and fails on a lock. `for_answers` makes its own tensors fp32, so that a write to one stays.
+    the weights, and fails on a lock. `for_answers` makes its own tensors fp32, so that a write to one stays. With
+    `shares` it has the module's own tensors, and is for reading and replicating alone.
     """
     originals = list(module.modules())
     copies: dict[int, Any] = {id(original): object.__new__(type(original)) for original in originals}
 
     # cuDNN puts a recurrent layer's weights into one buffer, and the exporter refuses tensors that share one.
-    for original in originals:
+    for original in () if shares else originals:
         for weight in original.parameters(recurse=False) if isinstance(original, torch.nn.RNNBase) else ():
             copies[id(weight)] = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad)
 
@@ -45,19 +65,19 @@ def replicate(module: torch.nn.Module, *, for_answers: bool = False) -> torch.nn
             return types.MethodType(value.__func__, copy(value.__self__))
         if kind is functools.partial:
             return functools.partial(copy(value.func), *copy(value.args), **copy(value.keywords))
-        if kind is torch.Tensor:
+        if kind is torch.Tensor and not shares:
             dtype = torch.float32 if for_answers and value.dtype in _HALVES else value.dtype
             return copies.setdefault(id(value), value.detach().to(dtype, copy=True))
         return value
 
     for original in originals:
         state = vars(copies[id(original)])
-        state.update((name, copy(value)) for name, value in vars(original).items())
+        state.update((name, copy(value)) for name, value in own_attributes(original).items())
         # Not eval(), which a class may override to change its weights.
         state["training"] = False
         state.pop("_compiled_call_impl", None)
     replica: torch.nn.Module = copies[id(module)]
-    for child in replica.modules():
+    for child in () if shares else replica.modules():
         if isinstance(child, torch.nn.RNNBase) and for_answers:
             # Its first call would do this on a GPU alone, and so have another trace there.
             child._init_flat_weights()

@@ -2,6 +2,7 @@
 
 import enum
 import types
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ def _is_plain(value: Any) -> bool:
 
 
 class ModuleSnapshot:
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, held: Container[int], live: Container[int]) -> None:
+        """`held` has the ids of the tensors that an engine holds a copy of, and `live` of those that it reads."""
+        self._live = live
         self._steps: list[tuple[int, int, Inspection, int, int]] = []
         self._seen: set[int] = set()
         # Python soon gives the address of a freed number or string to another, so these are kept.
@@ -33,10 +36,9 @@ class ModuleSnapshot:
         self._add(0, module, 0)
         self.holds = Snapshot(self._steps, module, torch.Tensor).holds
         """Whether the module, which it is given, still has the same attributes, children and tensors."""
-        registered = set(map(id, (*module.parameters(), *module.buffers())))
-        self.of_weights = [step for step in self._steps if step[1] in registered]
-        """Equal for two snapshots only if PyTorch has seen no weight or buffer replaced or written between them."""
-        self.of_the_rest = [step for step in self._steps if step[1] not in registered]
+        self.of_weights = [step for step in self._steps if step[1] in held]
+        """Equal for two snapshots only if PyTorch has seen no held tensor replaced or written between them."""
+        self.of_the_rest = [step for step in self._steps if step[1] not in held]
         del self._steps, self._seen
 
     def _add(self, key: int, value: Any, depth: int) -> None:
@@ -70,7 +72,9 @@ class ModuleSnapshot:
         if isinstance(value, torch.Tensor):
             if not torch._C._has_storage(value) or hasattr(value, "__tensor_flatten__"):
                 return Inspection.NOTHING
-            return Inspection.ADDRESS if value.is_inference() else Inspection.VERSION
+            return (
+                Inspection.ADDRESS if value.is_inference() or id(value) in self._live else Inspection.VERSION
+            )
         if isinstance(value, torch.nn.Module):
             return Inspection.ATTRIBUTES
         if depth > _MOST_DEPTH or isinstance(value, _OPAQUE):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from tensoracle.runtime.graphs.made_up import Values, make_up
 from tensoracle.runtime.graphs.references import Arrays, Reference
 from tensoracle.runtime.graphs.torch.answering import Answerer
+from tensoracle.runtime.graphs.torch.bound_weights import BoundWeights
 from tensoracle.runtime.graphs.torch.effects import Effects
 from tensoracle.runtime.graphs.torch.like_example import choose_values
 from tensoracle.runtime.graphs.torch.operators import OperatorMode
@@ -19,15 +20,29 @@ class ModuleSource:
     """A LiveSource. It has no answer once the module is gone, or is no longer the engine's."""
 
     def __init__(
-        self, watch: ModuleWatch, answerer: Answerer, example: Arrays, values: Mapping[str, Values] | None
+        self,
+        watch: ModuleWatch,
+        answerer: Answerer,
+        example: Arrays,
+        values: Mapping[str, Values] | None,
+        bound: BoundWeights | None,
     ) -> None:
         """`values` are chosen when they are first needed, unless a build has done so."""
         self._watch, self._answerer, self._example, self._values = watch, answerer, example, values
+        self._bound = bound
+
+    def _has_changed(self) -> bool:
+        return bool(self._watch.change()) or (
+            self._bound is not None and self._bound.source is not self._watch.live
+        )
 
     def __call__(self, shapes: Shapes, seed: int, has_stored_rows: bool) -> Reference | None:
         module = self._watch.module()
-        if module is None or self._watch.change():
+        if module is None or self._has_changed():
             return None
+        if self._bound is not None:
+            self._bound.refresh()
+        module = self._watch.view.of(module).module
 
         def run(inputs: Arrays, observer: OperatorMode | None = None) -> Arrays:
             replica = self._answerer.replica(module)
@@ -46,4 +61,4 @@ class ModuleSource:
             _log.info("%s gave no answer to made-up inputs of %s: %s", type(module).__name__, shapes, error)
             return None
         # Another thread may have changed it meanwhile.
-        return None if self._watch.change() else reference
+        return None if self._has_changed() else reference

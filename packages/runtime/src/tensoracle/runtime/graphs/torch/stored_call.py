@@ -15,7 +15,9 @@ from tensoracle.runtime.graphs.torch.trace import Trace
 
 
 def module_notes(entry: _native.Entry) -> dict[str, Any]:
-    """The "trace" of the stored call, its digest "without_tables", and the inputs that are "written" to."""
+    """The "trace" of the stored call, its digest "without_tables", the inputs that are "written" to, and whether
+    any weight is "live".
+    """
     notes: dict[str, dict[str, Any]] = json.loads(entry.describe())["build"].get("notes", {})
     return notes.get("module", {})
 
@@ -48,6 +50,10 @@ def repeat_stored_call(
         return f"its outputs are now {list(answer.outputs)}"
     for name, (shape, step) in layouts.items():
         found = answer.outputs[name]
-        if found.shape != shape or distance(found.reshape(-1)[::step], expected.outputs[name]) > SAME_ANSWER:
+        # The stored values are those of whatever live weights the module had then.
+        if found.shape != shape or (
+            not notes.get("live")
+            and distance(found.reshape(-1)[::step], expected.outputs[name]) > SAME_ANSWER
+        ):
             return f"its answer to the stored inputs has changed in {name!r}"
     return answer

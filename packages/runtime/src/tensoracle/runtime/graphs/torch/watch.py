@@ -15,6 +15,7 @@ from tensoracle.runtime.graphs.torch.identity import describe_tensors
 from tensoracle.runtime.graphs.torch.replica import own_tensors
 from tensoracle.runtime.graphs.torch.snapshot import ModuleSnapshot
 from tensoracle.runtime.graphs.torch.stored_call import repeat_stored_call
+from tensoracle.runtime.graphs.torch.views import View, Viewed
 from tensoracle.runtime.graphs.torch.weight_probe import WeightProbe
 
 TensorFacts = Mapping[str, Mapping[str, str]]
@@ -44,6 +45,9 @@ register_optimizer_step_post_hook(_note_step)
 def _changed_tensor(present: TensorFacts, built_from: TensorFacts) -> str | None:
     """The stored call judges one that is new or gone, or a buffer of another shape: it may be unused, or a cache."""
     for kind, texts in present.items():
+        for name, text in built_from[kind].items():
+            if text.endswith(" live") and texts.get(name) != text:
+                return f"its live {kind[:-1]} {name!r} is no longer {text.removesuffix(' live')}"
         for name, text in texts.items():
             earlier = built_from[kind].get(name, text)
             if earlier != text and (
@@ -51,6 +55,10 @@ def _changed_tensor(present: TensorFacts, built_from: TensorFacts) -> str | None
             ):
                 return f"its {kind[:-1]} {name!r} has other values"
     return None
+
+
+def _live_kinds(live: Mapping[str, torch.Tensor]) -> dict[str, object]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in live.items()}
 
 
 def _tables(module: torch.nn.Module) -> dict[str, torch.Size]:
@@ -64,34 +72,49 @@ class ModuleWatch:
     """
 
     def __init__(
-        self, module: torch.nn.Module, built_from: TensorFacts, answerer: Answerer, entry: _native.Entry
+        self,
+        module: torch.nn.Module,
+        view: View,
+        built_from: TensorFacts,
+        answerer: Answerer,
+        entry: _native.Entry,
     ) -> None:
-        self._module = weakref.ref(module)
+        self._module, self.view = weakref.ref(module), view
+        viewed = view.of(module)
+        self.live = viewed.live
+        """The module's live weights. It is another mapping after anything in the module has been replaced."""
         self._built_from, self._answerer, self._entry = built_from, answerer, entry
         self._examining = threading.RLock()
         self._change: str | None = None
         self._tensors, self._stepped, self._first_tables = built_from, False, _tables(module)
-        self._seen = self._look(module)
+        self._seen = self._look(module, viewed)
         with _listing:
             _watches.add(self)
 
-    def _look(self, module: torch.nn.Module) -> tuple[ModuleSnapshot, WeightProbe]:
+    def _look(self, module: torch.nn.Module, viewed: Viewed) -> tuple[ModuleSnapshot, WeightProbe]:
         """They are kept as one value, so that no thread pairs the probe of some tensors with a snapshot of others."""
-        self._weight_ids = set(map(id, module.parameters()))
-        return ModuleSnapshot(module), WeightProbe([*module.parameters(), *module.buffers()])
+        live = set(map(id, viewed.live.values()))
+        held = [one for one in (*viewed.module.parameters(), *viewed.module.buffers()) if id(one) not in live]
+        self._weight_ids = set(map(id, held))
+        return ModuleSnapshot(module, self._weight_ids, live), WeightProbe(held)
 
     def module(self) -> torch.nn.Module | None:
         """None once it has been deleted, or emptied by a move to the meta device."""
         module = self._module()
         return None if module is None or any(weight.is_meta for weight in module.parameters()) else module
 
-    def change(self) -> str | None:
-        """How the module differs now, if it does. One that is gone has not changed."""
+    def change(self, *, capturing: bool = False) -> str | None:
+        """How the module differs now, if it does. One that is gone has not changed.
+
+        While a CUDA graph is `capturing`, nothing may be read from the GPU.
+        """
         module, seen = self._module(), self._seen
         if module is None:
             return self._change
-        if not self._stepped and seen[0].holds(module) and seen[1].holds():
+        if not self._stepped and seen[0].holds(module) and (capturing or seen[1].holds()):
             return self._change
+        if capturing:
+            return "it was touched after its last call, and cannot be examined during a capture"
         with self._examining:
             if self._seen is seen or self._stepped:
                 self._examine(module)
@@ -101,19 +124,24 @@ class ModuleWatch:
         (before, probe), stepped, self._stepped = self._seen, self._stepped, False
         try:
             # First, so that a change during the examination shows at the next call.
-            now, _ = seen = self._look(module)
+            viewed = self.view.of(module)
+            now, _ = seen = self._look(module, viewed)
             if self.module() is not None:
                 untouched = not stepped and now.of_weights == before.of_weights and probe.holds(always=True)
-                tensors = self._tensors if untouched else describe_tensors(module)
+                # Which adapter is active is an attribute, and decides which live weights there are.
+                untouched &= _live_kinds(viewed.live) == _live_kinds(self.live)
+                tensors = (
+                    self._tensors if untouched else describe_tensors(viewed.module, viewed.live.values())
+                )
                 if tensors != self._tensors or now.of_the_rest != before.of_the_rest:
-                    outcome = _changed_tensor(tensors, self._built_from)
-                    found = outcome or repeat_stored_call(
+                    found = _changed_tensor(tensors, self._built_from) or repeat_stored_call(
                         self._entry,
                         self._answerer,
-                        module,
+                        viewed.module,
                         may_have_cached=_tables(module) != self._first_tables,
                     )
                     self._tensors, self._change = tensors, found if isinstance(found, str) else None
+                self.live = viewed.live
             self._seen = seen
         except BaseException:
             self._stepped |= stepped

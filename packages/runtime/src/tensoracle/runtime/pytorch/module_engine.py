@@ -1,0 +1,152 @@
+"""One engine for a module as it was at one time, and all that a call of it needs."""
+
+import dataclasses
+import threading
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+
+from tensoracle.core import ArgumentError, StaleGraphError
+from tensoracle.runtime.graphs.torch.bound_weights import misplaced
+from tensoracle.runtime.graphs.torch.graph import TorchGraph
+from tensoracle.runtime.graphs.torch.opening import OpenedModule
+from tensoracle.runtime.graphs.torch.structure import rebuild
+from tensoracle.runtime.opening.engines import open_graph
+from tensoracle.runtime.pytorch.arguments import refuse_shared_memory, update_arguments
+from tensoracle.runtime.pytorch.gradients import forbid_backward
+from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
+from tensoracle.runtime.resolving import loading
+from tensoracle.runtime.running.engine import ActivationMemory, Engine
+from tensoracle.runtime.running.execution import Pad
+
+
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch._C._cuda_isCurrentStreamCapturing())
+
+
+@dataclasses.dataclass(frozen=True)
+class Running:
+    """How the engine's calls are made."""
+
+    pad: Pad | None = None
+    pad_is_optional: bool = False
+    """Whether to do without `pad` where it is not proved right, and not to raise."""
+    frozen: bool = False
+    activations: MutableMapping[str, ActivationMemory] | None = None
+    """By an entry's key, the memory that all engines of that entry share."""
+
+
+class ModuleEngine:
+    """Threads may share it. It keeps the module alive only if it has live weights."""
+
+    def __init__(self, graph: TorchGraph, options: Any, running: Running) -> None:
+        self._options, self._running = options, running
+        opened = self._open(graph)
+        engine, self._entry = open_graph(opened, options)
+        self._take(opened, engine)
+        self._graph = graph if self._bound else None
+        self._following = threading.Lock()
+        self.call, self.layout, self.label = opened.call, opened.layout, opened.label
+        self.captured: set[object] = set()
+        """What the caller's own CUDA graphs point into."""
+        # The engine has float32 for these.
+        self._double_inputs = [
+            name for name, array in opened.example().inputs.items() if array.dtype == "float64"
+        ]
+        self._double_outputs = [name for name, dtype in opened.output_dtypes.items() if dtype == "float64"]
+
+    def _open(self, graph: TorchGraph) -> OpenedModule:
+        later = self._running.pad is not None or self._running.activations is not None
+        return OpenedModule(graph, self._options, stands_in=True, pads_calls=later)
+
+    def _take(self, opened: OpenedModule, engine: Engine) -> None:
+        running = self._running
+        try:
+            if running.activations is not None:
+                key = engine.entry.key
+                engine._activations = running.activations.get(key) or ActivationMemory(engine)
+                running.activations[key] = engine._activations
+            self.pads = running.pad is not None and self._pad(engine, running.pad)
+            self.watch = opened.watch(self._entry)
+        except BaseException:
+            engine.close()
+            raise
+        self.engine, self._spares, self._bound = engine, SpareOutputs(engine), opened.bound
+
+    def _pad(self, engine: Engine, pad: Pad) -> bool:
+        try:
+            engine._pad_calls(pad)
+        except ArgumentError:
+            if not self._running.pad_is_optional:
+                raise
+            return False
+        return True
+
+    def _stale(self, change: str) -> StaleGraphError:
+        error = StaleGraphError(
+            f"{self.label} has changed since it was compiled: {change}. Call fast.update() on the compiled "
+            "module to take that up, or compile it with frozen=True to keep it as it was.",
+            kind="module_changed",
+        )
+        vars(error)["change"] = change
+        return error
+
+    def require_unchanged(self, capturing: bool = False) -> None:
+        """Raises StaleGraphError, whose `change` says how the module differs."""
+        if not self._running.frozen and (change := self.watch.change(capturing=capturing)):
+            raise self._stale(change)
+
+    def _follow_weights(self, capturing: bool) -> None:
+        """Has the engine read the live weights where they are now. If they have moved, the entry is loaded again."""
+        self.require_unchanged(capturing)
+        assert self._bound is not None
+        assert self._graph is not None
+        if self._bound.source is not self.watch.live:
+            with self._following:
+                live = self.watch.live
+                if why := misplaced(live, self._bound.device):
+                    raise self._stale(why)
+                if self._bound.source is not live and not self._bound.follow(live):
+                    opened = self._open(self._graph)
+                    opened.adopt(self.watch, self._entry)
+                    self._take(opened, loading.load(self._entry, self.engine.device, None, opened))
+        self._bound.refresh()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.run_inputs(dict(self.call.inputs_of(args, kwargs)), args, kwargs)
+
+    def run_inputs(
+        self, inputs: dict[str, torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """`inputs` are the tensors in the arguments. If it raises, the arguments are unchanged."""
+        layout, narrowed, capturing = self.layout, inputs, is_capturing()
+        if self._double_inputs:
+            narrowed = inputs | {name: inputs[name].detach().float() for name in self._double_inputs}
+        if layout.written:
+            refuse_shared_memory(layout, inputs)
+        if self._bound is not None:
+            self._follow_weights(capturing)
+        elif capturing:
+            self.require_unchanged(capturing)
+        if capturing:
+            execution = self.engine._execution_for_thread()
+            outputs = execution.run({name: one.detach().contiguous() for name, one in narrowed.items()})
+            self.captured.add(execution)
+        else:
+            outputs = self._spares.run(narrowed)
+
+        # From here on the GPU is at work, so looking at the module delays nothing.
+        if self._bound is None and not capturing:
+            self.require_unchanged()
+        for name in self._double_outputs:
+            outputs[name] = outputs[name].double()
+        forbid_backward(inputs, outputs)
+        if layout.written or layout.updated:
+            update_arguments(layout, self.call.by_name(args, kwargs), inputs, outputs)
+        return rebuild(layout.result, map(outputs.__getitem__, layout.returned))
+
+    def close(self) -> None:
+        self.engine.close()
+        self._spares.clear()
+        self.captured.clear()
