@@ -173,6 +173,19 @@ const part engines([](nb::module_& m) {
       .def("set_source", &set_source, "entry"_a, "answer"_a.none())
       .def("record_example", &record_example, "failure"_a)
       .def(
+          "remember",
+          [](const held_engine& self, const char* claim, const char* failure) {
+            with_backend(
+                [&] { detail::call(tensoracle_engine_remember, self.handle.get(), claim, failure); });
+          },
+          "claim"_a, "failure"_a)
+      .def(
+          "recall",
+          [](const held_engine& self, const char* claim) {
+            return std::string(document::from(tensoracle_engine_recall, self.handle.get(), claim).json());
+          },
+          "claim"_a)
+      .def(
           "check_rows",
           [](const held_engine& self, const char* inputs) {
             std::string verdict;

@@ -24,6 +24,13 @@ std::set<held_execution*>& live_executions() {
   return *all;
 }
 
+std::vector<tensoracle_binding> bind_addresses(const std::map<std::string, uintptr_t>& addresses) {
+  std::vector<tensoracle_binding> bindings;
+  for (const auto& [name, address] : addresses)
+    bindings.emplace_back(named_binding(name.c_str())).data = reinterpret_cast<void*>(address);
+  return bindings;
+}
+
 // What a call holds from its start until it is collected.
 struct started_call {
   started_call(nb::handle ndarray_type, int device) : arrays(ndarray_type, device) {}
@@ -148,13 +155,20 @@ class held_execution {
   }
 
   void enqueue(const std::map<std::string, uintptr_t>& addresses, nb::handle stream) {
-    std::vector<tensoracle_binding> bindings;
-    for (const auto& [name, address] : addresses)
-      bindings.emplace_back(named_binding(name.c_str())).data = reinterpret_cast<void*>(address);
+    const std::vector<tensoracle_binding> bindings = bind_addresses(addresses);
     void* const on = reinterpret_cast<void*>(stream_from(stream));
     with_backend(
         [&] { detail::call(tensoracle_execution_enqueue, handle(), bindings.data(), bindings.size(), on); });
     remind_to_save();
+  }
+
+  uintptr_t capture(const std::map<std::string, uintptr_t>& addresses) {
+    const std::vector<tensoracle_binding> bindings = bind_addresses(addresses);
+    void* graph = nullptr;
+    with_backend([&] {
+      detail::call(tensoracle_execution_capture, handle(), bindings.data(), bindings.size(), &graph);
+    });
+    return reinterpret_cast<uintptr_t>(graph);
   }
 
   std::string statistics() {
@@ -395,6 +409,7 @@ const part executions([](nb::module_& m) {
       .def("shape", &held_execution::shape, "name"_a)
       .def("dtype", &held_execution::dtype, "name"_a)
       .def("enqueue", &held_execution::enqueue, "addresses"_a, "stream"_a.none())
+      .def("capture", &held_execution::capture, "addresses"_a)
       .def("statistics", &held_execution::statistics)
       .def("save_kernels", &held_execution::save_kernels)
       .def("check_open", &held_execution::check_open)

@@ -59,6 +59,7 @@ void read_header(const std::string& cache, ListedEntry& entry) {
         entry.digests.insert(entry.digests.end(), digests->begin(), digests->end());
     });
     entry.name = identity.at("name");
+    if (identity.contains("/model/part"_json_pointer)) entry.part = identity.at("model").at("part");
     entry.built = build_time(header);
     entry.backend = std::move(identity.at("backend"));
     entry.target = std::move(identity.at("target"));

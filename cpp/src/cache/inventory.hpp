@@ -31,6 +31,8 @@ struct ListedEntry {
   // From the file's name if the header cannot be read.
   std::string name;
   Json backend, target, platform;
+  // Which of a generator's entries it is; else null.
+  Json part;
   int64_t built = 0;
   // Of the weights, plugin libraries and graph files.
   std::vector<std::string> digests;

@@ -19,10 +19,10 @@ std::set<const ListedEntry*> superseded_entries(const std::vector<ListedEntry>& 
   };
   std::sort(latest_first.begin(), latest_first.end(), [&](auto* a, auto* b) { return order(a) > order(b); });
   // A build replaces none that other machines need.
-  std::map<std::tuple<std::string, Json, Json, Json>, uint64_t> seen;
+  std::map<std::tuple<std::string, Json, Json, Json, Json>, uint64_t> seen;
   std::set<const ListedEntry*> superseded;
   for (const ListedEntry* entry : latest_first) {
-    if (++seen[{entry->name, entry->backend, entry->target, entry->platform}] > keep)
+    if (++seen[{entry->name, entry->part, entry->backend, entry->target, entry->platform}] > keep)
       superseded.insert(entry);
   }
   return superseded;

@@ -156,6 +156,26 @@ tensoracle_status tensoracle_engine_record_example(tensoracle_engine* engine, co
   });
 }
 
+tensoracle_status tensoracle_engine_remember(tensoracle_engine* engine, const char* claim,
+                                             const char* failure, tensoracle_error** error) {
+  return guard(error, [&] {
+    const LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    const std::string tag = claim_of("own", required(claim, "claim")), words = required(failure, "failure");
+    Verdicts::update(*loaded.entry, loaded.device, [&](Verdicts& all) { all.proofs[tag] = words; });
+  });
+}
+
+tensoracle_status tensoracle_engine_recall(const tensoracle_engine* engine, const char* claim,
+                                           tensoracle_document** verdict, tensoracle_error** error) {
+  return guard(error, [&] {
+    required(verdict, "verdict");
+    const LoadedEngine& loaded = *required(engine, "engine")->loaded;
+    const Verdicts all = Verdicts::read(*loaded.entry, loaded.device);
+    const auto found = all.proofs.find(claim_of("own", required(claim, "claim")));
+    *verdict = make_document({{"failure", found == all.proofs.end() ? Json() : Json(found->second)}});
+  });
+}
+
 tensoracle_status tensoracle_engine_set_source(tensoracle_engine* engine, const tensoracle_source* source,
                                                tensoracle_error** error) {
   return guard(error, [&] {
@@ -363,6 +383,16 @@ tensoracle_status tensoracle_execution_enqueue(tensoracle_execution* execution,
   return guard(error, [&] {
     const Execution::Turn turn(execution_of(execution));
     turn->raw.enqueue(read_structs(bindings, count, "bindings"), static_cast<CUstream>(stream));
+  });
+}
+
+tensoracle_status tensoracle_execution_capture(tensoracle_execution* execution,
+                                               const tensoracle_binding* bindings, size_t count, void** graph,
+                                               tensoracle_error** error) {
+  return guard(error, [&] {
+    required(graph, "graph");
+    const Execution::Turn turn(execution_of(execution));
+    *graph = turn->raw.capture(read_structs(bindings, count, "bindings")).release();
   });
 }
 

@@ -51,4 +51,12 @@ void RawLevel::enqueue(const std::vector<tensoracle_binding>& bindings, CUstream
   current_->enqueue(addresses, stream);
 }
 
+cuda::Graph RawLevel::capture(const std::vector<tensoracle_binding>& bindings) {
+  if (!current_)
+    throw Error(TENSORACLE_BAD_STATE, "enqueue must run at these shapes before capture", "no_shapes");
+  const cuda::Stream stream = cuda::make_stream();
+  std::optional<Capture> made = current_->capture(contexts_.signature->addresses_of(bindings), stream.get());
+  return made ? std::move(made->graph) : nullptr;
+}
+
 }  // namespace tensoracle::core

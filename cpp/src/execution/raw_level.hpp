@@ -18,6 +18,8 @@ class RawLevel {
   // Fills in name, dtype, rank and shape.
   void describe(const char* name, tensoracle_binding& tensor) const;
   void enqueue(const std::vector<tensoracle_binding>& bindings, CUstream stream);
+  // Null if the engine cannot be captured.
+  cuda::Graph capture(const std::vector<tensoracle_binding>& bindings);
 
  private:
   ContextPool& contexts_;

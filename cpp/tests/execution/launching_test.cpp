@@ -283,6 +283,23 @@ TEST(the_raw_level_wants_one_address_for_an_aliased_pair) {
   CHECK(x.read(nullptr) == answer_to(rows_of(3, 1)));
 }
 
+TEST(a_capture_at_the_raw_level_runs_nothing) {
+  TestEngine engine;
+  const Execution execution = engine.execute();
+  const OnGpu x(rows_of(3, 1)), y(rows_of(3, 0)), later(rows_of(3, 0));
+  tensoracle_binding both[] = {x.binding("x"), y.binding("y")};
+  void* graph = nullptr;
+  const auto capture = [&] { detail::call(tensoracle_execution_capture, execution.get(), both, 2, &graph); };
+  CHECK_REFUSED(capture(), "enqueue must run");
+  detail::call(tensoracle_execution_set_shapes, execution.get(), both, 1);
+  detail::call(tensoracle_execution_enqueue, execution.get(), both, 2, nullptr);
+  both[1] = later.binding("y");
+  capture();
+  CHECK(graph && later.read(nullptr) == rows_of(3, 0));
+  const device_scope scope(0);
+  cuGraphDestroy(static_cast<CUgraph>(graph));
+}
+
 TEST(an_output_whose_shape_depends_on_the_data_is_refused_by_name) {
   TestEngine engine(WITH(is.data_dependent = true));
   CHECK_REFUSED(engine.execute(), "output 'y' has a shape that depends on the data");

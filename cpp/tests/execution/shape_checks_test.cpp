@@ -151,6 +151,18 @@ TEST(the_answers_of_earlier_weights_do_not_judge_a_changed_engine) {
   CHECK(run(execution, rows_of(7, 0)).size() == 7 * kWidth);
 }
 
+TEST(a_callers_own_verdict_is_kept_beside_the_entry) {
+  const TemporaryFolder cache;
+  TestEngine one(wrong_at_seven(true), cache.path), other(wrong_at_seven(true), cache.path);
+  checked_execution(one);
+  const auto recalled = [&](const char* claim) {
+    return std::string(document::from(tensoracle_engine_recall, other.engine.get(), claim).json());
+  };
+  detail::call(tensoracle_engine_remember, one.engine.get(), "steps", "it drifts");
+  CHECK(recalled("steps").find("it drifts") != std::string::npos);
+  CHECK(recalled("others").find("null") != std::string::npos);
+}
+
 TEST(an_entry_that_failed_on_an_example_is_refused_until_one_passes) {
   const TemporaryFolder cache;
   LiveSource source;

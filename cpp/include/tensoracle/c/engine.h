@@ -39,6 +39,15 @@ TENSORACLE_API tensoracle_status tensoracle_engine_change(tensoracle_engine* eng
                                                           int (*change)(void* user, int32_t* spoiled),
                                                           void* user, tensoracle_error** error);
 
+/* For a check that takes several calls, and that the caller therefore runs itself. `remember` keeps its
+ * verdict beside the entry, for this kind of GPU: `failure` says what was wrong, and is empty for a pass.
+ * `recall` gives {"failure": that, or null if there is none for `claim`}, which the caller owns. */
+TENSORACLE_API tensoracle_status tensoracle_engine_remember(tensoracle_engine* engine, const char* claim,
+                                                            const char* failure, tensoracle_error** error);
+TENSORACLE_API tensoracle_status tensoracle_engine_recall(const tensoracle_engine* engine, const char* claim,
+                                                          tensoracle_document** verdict,
+                                                          tensoracle_error** error);
+
 /* For a caller that joins requests along the first axis. `inputs` is a JSON list of the names of those that
  * have the rows. The caller owns `verdict`: {"independent", "why": how the rows affect each other}. It may
  * run the engine, once for each kind of GPU, and keeps the verdict beside the entry. */
@@ -170,6 +179,13 @@ TENSORACLE_API tensoracle_status tensoracle_execution_get_tensor(tensoracle_exec
 TENSORACLE_API tensoracle_status tensoracle_execution_enqueue(tensoracle_execution* execution,
                                                               const tensoracle_binding* bindings,
                                                               size_t count, void* stream,
+                                                              tensoracle_error** error);
+/* Records that inference as a CUDA graph, in turn with the captures of other threads. Nothing runs, and it
+ * must have run at these shapes before. `graph` gets a CUgraph that the caller owns, or NULL if the engine
+ * cannot be captured. It is valid until the shapes of its profile are set again. */
+TENSORACLE_API tensoracle_status tensoracle_execution_capture(tensoracle_execution* execution,
+                                                              const tensoracle_binding* bindings,
+                                                              size_t count, void** graph,
                                                               tensoracle_error** error);
 
 /* {"enqueues", "replays", "moved_replays", "staged_replays", "captures", "graphs", "contexts"}: counts of
