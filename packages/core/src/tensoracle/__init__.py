@@ -10,8 +10,14 @@ if TYPE_CHECKING:
     from tensoracle.compare import OutputComparison as OutputComparison
     from tensoracle.compare import compare_outputs as compare_outputs
     from tensoracle.runtime import compile_module as compile_module
+    from tensoracle.runtime import compile_pipeline as compile_pipeline
 
-_HOMES = {"OutputComparison": "compare", "compare_outputs": "compare", "compile_module": "runtime"}
+_HOMES = {
+    "OutputComparison": "compare",
+    "compare_outputs": "compare",
+    "compile_module": "runtime",
+    "compile_pipeline": "runtime",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
     from tensoracle.runtime.pytorch.compiled_module import CompiledModule as CompiledModule
     from tensoracle.runtime.pytorch.compiling import compile_module
+    from tensoracle.runtime.pytorch.pipeline.compiled_pipeline import CompiledPipeline as CompiledPipeline
+    from tensoracle.runtime.pytorch.pipeline.entry_point import compile_pipeline
+    from tensoracle.runtime.pytorch.pipeline.report import ModuleReport
     from tensoracle.runtime.serving.batcher import Batcher
     from tensoracle.runtime.serving.errors import QueueFullError, RequestTimeoutError
     from tensoracle.runtime.serving.scheduler import BatcherStatistics
@@ -45,6 +48,9 @@ _LATE = {
     "graphs.torch.graph": ("TorchGraph", "from_torch"),
     "pytorch.compiled_module": ("CompiledModule",),
     "pytorch.compiling": ("compile_module",),
+    "pytorch.pipeline.compiled_pipeline": ("CompiledPipeline",),
+    "pytorch.pipeline.entry_point": ("compile_pipeline",),
+    "pytorch.pipeline.report": ("ModuleReport",),
     "profiling.layers": ("LayerProfile", "LayerTime"),
     "serving.batcher": ("Batcher",),
     "serving.errors": ("QueueFullError", "RequestTimeoutError"),
@@ -68,6 +74,7 @@ __all__ = [
     "Fault",
     "LayerProfile",
     "LayerTime",
+    "ModuleReport",
     "OnnxError",
     "OnnxGraph",
     "PluginCreator",
@@ -85,6 +92,7 @@ __all__ = [
     "build_engine",
     "check_plugin",
     "compile_module",
+    "compile_pipeline",
     "constant",
     "debug",
     "from_onnx",

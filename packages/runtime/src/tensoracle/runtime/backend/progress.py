@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -46,6 +47,14 @@ def show_stage(name: str) -> Iterator[Callable[[str], None]]:
     finally:
         finished.set()
         drawer.join()
+
+
+def show_step(words: str) -> None:
+    """One step of several builds, on a line of its own above their progress. With no terminal it is logged."""
+    if can_draw():
+        print(printable(words), file=sys.stderr, flush=True)
+    else:
+        _log.info("%s", words)
 
 
 class BuildProgress:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.graphs.torch.axes import NamedAxes
 from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
-from tensoracle.runtime.graphs.torch.views import View, floating_tensors, matching, parse_live_weights
+from tensoracle.runtime.graphs.torch.views import View, matching, parse_live_weights, possible_live_weights
 from tensoracle.runtime.running.execution import Pad
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def compile_module(
         module, args, kwargs, axes=axes, dtype=dtype, keep_fp32=keep_fp32, accumulate=accumulate
     )
     if patterns:
-        require_matches(patterns, list(floating_tensors(graph.module)))
+        require_matches(patterns, list(possible_live_weights(graph.module)))
         graph = dataclasses.replace(graph, _view=View(patterns))
     from tensoracle.runtime.pytorch.compiled_module import CompiledModule
     from tensoracle.runtime.pytorch.module_engine import Running

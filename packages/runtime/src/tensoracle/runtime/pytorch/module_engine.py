@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -117,9 +117,16 @@ class ModuleEngine:
         return self.run_inputs(dict(self.call.inputs_of(args, kwargs)), args, kwargs)
 
     def run_inputs(
-        self, inputs: dict[str, torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        inputs: dict[str, torch.Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        finish: Callable[[dict[str, torch.Tensor]], None] | None = None,
     ) -> Any:
-        """`inputs` are the tensors in the arguments. If it raises, the arguments are unchanged."""
+        """`inputs` are the tensors in the arguments, and `finish` may replace outputs.
+
+        If it raises, the arguments are unchanged.
+        """
         layout, narrowed, capturing = self.layout, inputs, is_capturing()
         if self._double_inputs:
             narrowed = inputs | {name: inputs[name].detach().float() for name in self._double_inputs}
@@ -141,6 +148,8 @@ class ModuleEngine:
             self.require_unchanged()
         for name in self._double_outputs:
             outputs[name] = outputs[name].double()
+        if finish is not None:
+            finish(outputs)
         forbid_backward(inputs, outputs)
         if layout.written or layout.updated:
             update_arguments(layout, self.call.by_name(args, kwargs), inputs, outputs)

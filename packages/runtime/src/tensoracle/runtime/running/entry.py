@@ -46,6 +46,9 @@ class Entry:
     tuning: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
     """From `tune=True`: the `form` that was kept, the `gpu`, and each form's `microseconds`, or None if it failed."""
 
+    weight_bytes: int = 0
+    """The GPU memory that its weights take once it is loaded."""
+
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
 
@@ -89,4 +92,5 @@ def describe_entry(native: _native.Entry) -> Entry:
         refitted_from=facts["build"].get("refitted_from"),
         keep_fp32=tuple(facts["build"].get("notes", {}).get("keep_fp32", ())),
         tuning=facts["build"].get("notes", {}).get("tuning"),
+        weight_bytes=facts["build"].get("notes", {}).get("weight_bytes", facts["size"]),
     )

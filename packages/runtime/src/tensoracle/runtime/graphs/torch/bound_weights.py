@@ -19,6 +19,14 @@ def _is_read_in_place(name: str, tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.data_ptr() % _ALIGNMENT and not _is_scale(name)
 
 
+def engine_device(index: int | None) -> torch.device:
+    return torch.device("cuda", index)
+
+
+def can_be_live(device: torch.device) -> bool:
+    return bool(device == engine_device(device.index))
+
+
 def misplaced(live: Mapping[str, torch.Tensor], device: torch.device) -> str | None:
     """Why an engine on `device` cannot read these, if it cannot."""
     for name, tensor in live.items():
@@ -30,8 +38,9 @@ def misplaced(live: Mapping[str, torch.Tensor], device: torch.device) -> str | N
 class BoundWeights:
     """TensorRT reads dense, aligned memory. Any other weight, such as one in channels_last, is copied for each call."""
 
-    def __init__(self, live: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    def __init__(self, live: Mapping[str, torch.Tensor], gpu: int) -> None:
         """Raises ArgumentError."""
+        device = engine_device(gpu)
         if why := misplaced(live, device):
             raise ArgumentError(
                 f"live_weights needs the module on the engine's GPU, but {why}", kind="not_on_gpu"

@@ -151,15 +151,18 @@ class Call:
 
 
 def _mismatch(name: str, expected: Structure | None, found: Structure | None) -> ArgumentError:
+    argument = name
     if expected is None or found is None:
         before, after = ("absent" if one is None else summary(one) for one in (expected, found))
     else:
         name, before, after = first_difference(expected, found, name)
-    return ArgumentError(
+    error = ArgumentError(
         f"the argument {name!r} is {after}, but in the example it was {before}, and the engine is built for that. "
         "Compile the module again with this call as its example, or pass what varies as a tensor.",
         kind="other_call",
     )
+    vars(error)["argument"] = argument
+    return error
 
 
 def flatten_result(result: Any, inputs: Iterable[str]) -> tuple[Structure, Named]:

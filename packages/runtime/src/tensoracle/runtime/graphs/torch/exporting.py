@@ -19,7 +19,7 @@ from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.operators import OperatorMode
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
-from tensoracle.runtime.graphs.torch.views import floating_tensors
+from tensoracle.runtime.graphs.torch.views import possible_live_weights
 from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, with_formulas
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class _BakedIn(Exception):
 @contextlib.contextmanager
 def _holding(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """Meanwhile `module` has these in place of its weights of those names, also where a weight is tied."""
-    own = floating_tensors(module) if tensors else {}
+    own = possible_live_weights(module) if tensors else {}
     others = {id(own[name]): tensor for name, tensor in tensors.items()}
     places = [
         (table, name, tensor)
@@ -78,7 +78,7 @@ class ModuleExporter:
         return varying, with_formulas(axes, {name: tuple(shape) for name, shape in traced.items()})
 
     def _live_inputs(self, module: torch.nn.Module) -> dict[str, torch.Tensor]:
-        tensors = floating_tensors(module) if self.live else {}
+        tensors = possible_live_weights(module) if self.live else {}
         return {LIVE_PREFIX + name: tensors[name].detach().contiguous() for name in self.live}
 
     def _examine(self, program: Any, traced: Shapes) -> None:

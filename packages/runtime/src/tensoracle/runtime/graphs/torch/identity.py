@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -28,6 +28,16 @@ _NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_c
 
 # They tell like blocks, or adapters, apart. With live weights those share an entry, unless their traces differ.
 _LABELS = re.compile(r"(layer|block)_(idx|index|id|num|number)|_?active_adapter|peft_config")
+_ALL = re.compile(".*")
+
+
+class GeneratedCode:
+    """A function that a compiler has written. It is known by its source, since its globals are torch's machinery."""
+
+    __slots__ = ("function", "text")
+
+    def __init__(self, function: Callable[..., Any], text: str) -> None:
+        self.function, self.text = function, text
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:
@@ -91,12 +101,24 @@ def identify_module(viewed: Viewed, arguments: Mapping[str, Structure]) -> dict[
     """`arguments` are the example's. Nothing here depends on a folder, a device or the example's values."""
     facts: dict[str, Any] = describe_tensors(viewed.module, viewed.live.values())
     with export_lock():
-        facts |= describe_code(viewed.module, arguments, _LABELS if viewed.live else None)
+        facts |= _describe_code(viewed.module, arguments, _LABELS if viewed.live else None)
     return facts | ({"live_weights": True} if viewed.live else {})
 
 
-def describe_code(
-    module: torch.nn.Module, arguments: Mapping[str, Structure], left_out: re.Pattern[str] | None = None
+def describe_classes(module: torch.nn.Module) -> dict[str, object]:
+    """Its classes with their code, and its tensors' types and shapes: all but the values of anything."""
+    with export_lock():
+        facts = _describe_code(module, {}, _ALL)
+    tensors = [
+        (name, dtype_of(one), tuple(one.shape))
+        for name, one in module.named_parameters()
+        if not torch.nn.parameter.is_lazy(one)
+    ]
+    return {"tensors": tensors} | {kind: facts[kind] for kind in ("modules", "code", "libraries")}
+
+
+def _describe_code(
+    module: torch.nn.Module, arguments: Mapping[str, Structure], left_out: re.Pattern[str] | None
 ) -> dict[str, dict[str, str]]:
     """`left_out` matches the names of attributes to pass over. Hold the export lock."""
     paths = {id(child): path or _TOP for path, child in module.named_modules()}
@@ -107,6 +129,8 @@ def describe_code(
             return f"the module's {paths.get(id(value)) or names[id(value)]}"
         if isinstance(value, torch.Tensor):
             return describe_tensor(value)
+        if isinstance(value, GeneratedCode):
+            return digest_text(value.text)
         if isinstance(value, StandIn):
             return "a method"
         if isinstance(value, torch.device):
@@ -131,7 +155,7 @@ def describe_code(
         for name in telling_names(vars(child).keys() - _NOT_ATTRIBUTES):
             if left_out is None or not left_out.fullmatch(name):
                 describer.describe(vars(child)[name], prefix + name, facts["attributes"])
-        for kind in _FORWARD_HOOKS:
+        for kind in () if left_out is _ALL else _FORWARD_HOOKS:
             describe_hooks(getattr(child, kind), prefix + kind[1:])
     for kind in _FORWARD_HOOKS:
         describe_hooks(getattr(torch.nn.modules.module, f"_global{kind}"), f"(every module).{kind[1:]}")

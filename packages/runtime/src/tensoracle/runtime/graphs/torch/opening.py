@@ -185,11 +185,13 @@ class OpenedModule(ModelGraph):
     def watch(self, entry: _native.Entry) -> ModuleWatch:
         """Over the module, from now on. `entry` is its own."""
         if self._watch is None or self._watch[0] is not entry:
-            graph = self._graph
-            self._watch = (
-                entry,
-                ModuleWatch(graph.module, graph._view, self._tensor_facts(), self._answerer, entry),
-            )
+            graph, answerer = self._graph, self._answerer
+
+            def repeat(module: torch.nn.Module, may_have_cached: bool) -> str | None:
+                outcome = repeat_stored_call(entry, answerer, module, may_have_cached=may_have_cached)
+                return outcome if isinstance(outcome, str) else None
+
+            self._watch = entry, ModuleWatch(graph.module, graph._view, self._tensor_facts(), repeat)
         return self._watch[1]
 
     def adopt(self, watch: ModuleWatch, entry: _native.Entry) -> None:
@@ -207,7 +209,7 @@ class OpenedModule(ModelGraph):
     def live_inputs(self, device: int) -> LiveInputs | None:
         if not self._viewed.live:
             return None
-        self.bound = BoundWeights(self._viewed.live, torch.device("cuda", device))
+        self.bound = BoundWeights(self._viewed.live, device)
         return self.bound.inputs
 
     def example(self) -> Example:

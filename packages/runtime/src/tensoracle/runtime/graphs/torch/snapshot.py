@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tensoracle.core._native import Inspection, Snapshot
+from tensoracle.runtime.graphs.torch.replica import StandIn
 
 # A longer list or dictionary with no tensor or module, such as a vocabulary, is known by its identity alone.
 _MOST_ITEMS = 64
@@ -15,7 +16,7 @@ _MOST_DEPTH = 3
 # nn.Module's own attributes for training and saving. An engine is always that of evaluation mode.
 _USED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 _UNUSED = vars(torch.nn.Module()).keys() - _USED
-_OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
+_OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, StandIn)
 
 
 def _is_plain(value: Any) -> bool:

@@ -21,14 +21,16 @@ def parse_live_weights(given: object) -> tuple[str, ...]:
     return tuple(map(str, patterns))
 
 
-def floating_tensors(module: Any) -> dict[str, Any]:
+def possible_live_weights(module: Any) -> dict[str, Any]:
     """Its weights and buffers that can be live, under each of their names."""
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     return {
         name: tensor
         for name, tensor in named
-        if tensor.is_floating_point()
-        and tensor.itemsize in (2, 4)
+        # A batch norm counts its training steps in an integer.
+        if (
+            (tensor.is_floating_point() and tensor.itemsize in (2, 4)) or name.endswith("num_batches_tracked")
+        )
         and tensor.numel()
         and not hasattr(tensor, "__tensor_flatten__")
         and not tensor.is_sparse
@@ -68,11 +70,11 @@ class View:
             replica._forward_pre_hooks.clear()
         if not self.live_weights:
             return Viewed(replica, {})
-        tensors = floating_tensors(module)
+        tensors = possible_live_weights(module)
         chosen = {id(tensors[name]) for name in matching(self.live_weights, tensors)}
         chosen.update(map(id, number_adapters(replica, chosen)))
         live = {}
-        for name, tensor in floating_tensors(replica).items():
+        for name, tensor in possible_live_weights(replica).items():
             if id(tensor) in chosen:
                 chosen.remove(id(tensor))
                 live[name] = tensor

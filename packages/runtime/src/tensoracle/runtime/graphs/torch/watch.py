@@ -3,23 +3,22 @@
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tensoracle.core import _native
-from tensoracle.runtime.graphs.torch.answering import Answerer
 from tensoracle.runtime.graphs.torch.identity import describe_tensors
 from tensoracle.runtime.graphs.torch.replica import own_tensors
 from tensoracle.runtime.graphs.torch.snapshot import ModuleSnapshot
-from tensoracle.runtime.graphs.torch.stored_call import repeat_stored_call
 from tensoracle.runtime.graphs.torch.views import View, Viewed
 from tensoracle.runtime.graphs.torch.weight_probe import WeightProbe
 
 TensorFacts = Mapping[str, Mapping[str, str]]
 """As `describe_tensors` gives them."""
+Repeat = Callable[[torch.nn.Module, bool], str | None]
+"""Repeats the stored call on a module, and says how it differs. The flag says that it may have cached tables since."""
 
 _watches: "weakref.WeakSet[ModuleWatch]" = weakref.WeakSet()
 _listing = threading.Lock()
@@ -71,19 +70,12 @@ class ModuleWatch:
     hashed and the entry's stored call is repeated, so that a move or a filled cache counts as no change.
     """
 
-    def __init__(
-        self,
-        module: torch.nn.Module,
-        view: View,
-        built_from: TensorFacts,
-        answerer: Answerer,
-        entry: _native.Entry,
-    ) -> None:
+    def __init__(self, module: torch.nn.Module, view: View, built_from: TensorFacts, repeat: Repeat) -> None:
         self._module, self.view = weakref.ref(module), view
         viewed = view.of(module)
         self.live = viewed.live
         """The module's live weights. It is another mapping after anything in the module has been replaced."""
-        self._built_from, self._answerer, self._entry = built_from, answerer, entry
+        self._built_from, self._repeat = built_from, repeat
         self._examining = threading.RLock()
         self._change: str | None = None
         self._tensors, self._stepped, self._first_tables = built_from, False, _tables(module)
@@ -134,13 +126,10 @@ class ModuleWatch:
                     self._tensors if untouched else describe_tensors(viewed.module, viewed.live.values())
                 )
                 if tensors != self._tensors or now.of_the_rest != before.of_the_rest:
-                    found = _changed_tensor(tensors, self._built_from) or repeat_stored_call(
-                        self._entry,
-                        self._answerer,
-                        viewed.module,
-                        may_have_cached=_tables(module) != self._first_tables,
+                    found = _changed_tensor(tensors, self._built_from) or self._repeat(
+                        viewed.module, _tables(module) != self._first_tables
                     )
-                    self._tensors, self._change = tensors, found if isinstance(found, str) else None
+                    self._tensors, self._change = tensors, found
                 self.live = viewed.live
             self._seen = seen
         except BaseException:
