@@ -76,9 +76,20 @@ def _bucketed(setting: Setting) -> Started:
     return _compile_module(setting, axes={"*": list(dims)}, dims=dims)
 
 
-def _torch_compile(setting: Setting) -> Started:
+def _backend(setting: Setting, **options: Any) -> Started:
+    fast = torch.compile(
+        setting.module, backend="tensoracle", options={"cache_dir": setting.cache, "strict": True, **options}
+    )
+    return Started(lambda: first_output(fast(**setting.inputs)))
+
+
+def keep_inductor_in(cache: Path) -> None:
     for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        os.environ[name] = str(setting.cache / name)
+        os.environ[name] = str(cache / name)
+
+
+def _torch_compile(setting: Setting) -> Started:
+    keep_inductor_in(setting.cache)
     fast, inputs = torch.compile(setting.module, mode="reduce-overhead"), setting.inputs
     return Started(lambda: first_output(fast(**inputs)))
 
@@ -123,6 +134,8 @@ CONTENDERS: dict[str, Callable[[Setting], Started]] = {
     OURS: _compile_module,
     "tuned": lambda setting: _compile_module(setting, tune=True),
     "bucketed": _bucketed,
+    "backend-frozen": lambda setting: _backend(setting, frozen=True),
+    "backend-live": _backend,
     "torch.compile": _torch_compile,
     "Torch-TensorRT": _torch_tensorrt,
 }

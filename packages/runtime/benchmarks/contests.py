@@ -1,0 +1,202 @@
+"""Starts each contender of each case in a process of its own, cold and then warm, and times the cold ones in turns."""
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import itertools
+import multiprocessing
+import os
+import re
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_TURNS = 5
+Figures = dict[str, dict[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Start:
+    case: str
+    contender: str
+    kind: str
+
+
+Work = Callable[[Start, Path, argparse.Namespace, Connection], None]
+"""With the contender's cache folder. It sends its figures by contender, and after a cold start calls `take_turns`."""
+
+
+def _microseconds(call: Callable[[], object], count: int, warm_up: int) -> Iterator[float]:
+    for index in range(-warm_up, count):
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        if index >= 0:
+            yield 1e6 * (time.perf_counter() - start)
+
+
+def take_turns(
+    pipe: Connection, figures: object, calls: Mapping[str, Callable[[], object]], count: int, warm_up: int
+) -> None:
+    """Sends `figures`, and then times one of `calls` each time that it is told to."""
+    # Thirty of these processes wait together.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    torch.cuda.empty_cache()
+    pipe.send(figures)
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(list(_microseconds(calls[pipe.recv()], count, warm_up)))
+
+
+class Workers:
+    def __init__(self, folder: Path, options: argparse.Namespace, work: Work) -> None:
+        self._folder, self._options, self._work = folder, options, work
+        self._processes: dict[Connection, Any] = {}
+        self.figures: Figures = {case: {} for case in options.cases}
+        self._timed: dict[str, dict[str, Connection]] = {case: {} for case in options.cases}
+
+    def _launch(self, start: Start) -> Connection:
+        # This process has imported the models' libraries, and has not started CUDA.
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+
+        def work() -> None:
+            # Otherwise no worker would notice the end of this process.
+            for inherited in self._processes:
+                inherited.close()
+            os.setsid()
+            torch.set_grad_enabled(False)
+            torch.set_num_threads(1)
+            cache = self._folder / re.sub("[: ]", "-", f"{start.case} {start.contender}")
+            cache.mkdir(exist_ok=True)
+            self._work(start, cache, self._options, theirs)
+
+        self._processes[ours] = context.Process(target=work)
+        self._processes[ours].start()
+        theirs.close()
+        return ours
+
+    def _stop(self, pipe: Connection) -> None:
+        process = self._processes.pop(pipe)
+        # The group holds its compilers.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()
+
+    def _collect(self, start: Start, pipe: Connection) -> bool:
+        """Whether a warm start is to follow."""
+        try:
+            figures = pipe.recv()
+        except EOFError:
+            print(f"{start} failed", file=sys.stderr, flush=True)
+            self._stop(pipe)
+            return False
+        print(start.case, figures, file=sys.stderr, flush=True)
+        finished = not figures[start.contender].pop("unfinished", False)
+        for name, own in figures.items():
+            self.figures[start.case].setdefault(name, {}).update(own)
+            self._timed[start.case].setdefault(name, pipe)
+        return finished and start.kind == "cold"
+
+    def prepare(self) -> None:
+        options, deadline = self._options, time.monotonic() + self._options.limit
+        waiting = [Start(case, name, "cold") for case in options.cases for name in options.contenders]
+        running: dict[Any, Start] = {}
+        while (waiting or running) and time.monotonic() < deadline:
+            while waiting and len(running) < options.jobs:
+                start = waiting.pop(0)
+                running[self._launch(start)] = start
+            for pipe in wait(list(running), timeout=1):
+                start = running.pop(pipe)
+                if self._collect(start, pipe):  # type: ignore[arg-type]
+                    waiting.append(Start(start.case, start.contender, "warm"))
+            # Under --limit, the cold starts matter most, since the calls are timed in them.
+            waiting.sort(
+                key=lambda one: 1 + options.contenders.index(one.contender) if one.kind == "warm" else 0
+            )
+        for start in [*running.values(), *waiting]:
+            print(f"{start} was not ready in time", file=sys.stderr, flush=True)
+        for pipe in running:
+            self._stop(pipe)
+
+    def time_calls(self) -> None:
+        for case, pipes in self._timed.items():
+            samples: dict[str, list[list[float]]] = {name: [] for name in pipes}
+            for name in list(pipes) * _TURNS:
+                with contextlib.suppress(EOFError, OSError):
+                    pipes[name].send(name)
+                    samples[name].append(pipes[name].recv())
+            for name, own in samples.items():
+                if len(own) == _TURNS:
+                    self.figures[case][name]["microseconds"] = statistics.median(itertools.chain(*own))
+                else:
+                    print(f"{name} failed while {case} was timed", file=sys.stderr)
+                    del self.figures[case][name]
+            print(case, self.figures[case], file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        for pipe in list(self._processes):
+            self._stop(pipe)
+
+
+def table(figures: Figures, key: str, style: str, names: list[str]) -> str:
+    names = [name for name in names if any(key in own.get(name, ()) for own in figures.values())]
+    rows = [[key, *names], ["---"] * (1 + len(names))]
+    for case, own in figures.items():
+        rows.append([case, *(format(own[n][key], style) if key in own.get(n, ()) else "" for n in names)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def speed_ups(figures: Figures, ours: str) -> dict[str, dict[str, float]]:
+    """For each other contender, its time over that of `ours`, in the cases that both ran."""
+    ratios: dict[str, list[float]] = {}
+    for own in (own for own in figures.values() if ours in own):
+        for name in own.keys() - {ours}:
+            ratios.setdefault(name, []).append(own[name]["microseconds"] / own[ours]["microseconds"])
+    return {
+        name: {
+            "geometric_mean": statistics.geometric_mean(own),
+            "least": min(own),
+            "most": max(own),
+            "cases": len(own),
+        }
+        for name, own in sorted(ratios.items())
+    }
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="starts at a time; more are sooner done, and each slower"
+    )
+    parser.add_argument("--limit", type=float, default=float("inf"), help="seconds for all the starts")
+    parser.add_argument("--wait-for", type=Path, help="time the calls only once this file exists")
+    parser.add_argument("--json", type=Path, help="write the figures here")
+
+
+def hold_contest(options: argparse.Namespace, work: Work, import_libraries: Callable[[], None]) -> Figures:
+    # Asked in the usual way, whether there is a GPU starts CUDA, which a fork cannot use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import_libraries()
+    with tempfile.TemporaryDirectory() as folder:
+        workers = Workers(Path(folder), options, work)
+        try:
+            workers.prepare()
+            print("prepared", file=sys.stderr, flush=True)
+            while options.wait_for and not options.wait_for.exists():
+                time.sleep(0.1)
+            workers.time_calls()
+            return workers.figures
+        finally:
+            workers.close()
