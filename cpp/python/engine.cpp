@@ -1,8 +1,11 @@
 // Lends the core a backend that is written in Python: tensoracle.runtime.backend.loaded_engine.
 #include "engine.hpp"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
+
+#include <list>
 
 #include "entry.hpp"
 #include "reference.hpp"
@@ -25,6 +28,12 @@ struct lent_object {
 struct lent_engine : lent_object {
   nb::object entry;
   size_t tensor_count = 0, input_count = 0;
+  std::list<lent_engine> plans;  // of a program. Their TensorRT objects are in this one's list.
+
+  void count_tensors() {
+    input_count = nb::list(self.attr("inputs")).size();
+    tensor_count = input_count + nb::list(self.attr("outputs")).size();
+  }
 };
 
 template <class Body>
@@ -46,9 +55,30 @@ void deliver_bytes(nb::handle content, tensoracle_deliver deliver, void* sink) {
 int load_plan(void* user, tensoracle_deliver deliver, void* sink) {
   return with_gil(user, [&](lent_engine& engine) {
     deliver_bytes(engine.self.attr("load")(engine.owned).attr("encode")(), deliver, sink);
-    engine.input_count = nb::list(engine.self.attr("inputs")).size();
-    engine.tensor_count = engine.input_count + nb::list(engine.self.attr("outputs")).size();
+    engine.count_tensors();
   });
+}
+
+int load_program_plan(void* user, const void* plan, size_t size, void** plan_user, tensoracle_deliver deliver,
+                      void* sink) {
+  return with_gil(user, [&](lent_engine& program) {
+    const auto bytes = nb::ndarray<nb::numpy, const uint8_t>(plan, {size}, program.entry).cast();
+    const nb::object loaded = program.self.attr("load_plan")(bytes, program.owned);
+    lent_engine& added = program.plans.emplace_back();
+    added.self = loaded[0];
+    added.count_tensors();
+    deliver_bytes(loaded[1].attr("encode")(), deliver, sink);
+    *plan_user = &added;
+  });
+}
+
+// `report(name, kernel, milliseconds)` must stay alive until this thread calls again with None.
+void time_launches(nb::handle report) {
+  const tensoracle_launch_report call = [](void* user, const char* name, const char* kernel, float time) {
+    const held_gil gil;
+    return detail::thread_barrier::run([&] { nb::handle(static_cast<PyObject*>(user))(name, kernel, time); });
+  };
+  tensoracle_time_launches(report.is_none() ? nullptr : call, report.ptr());
 }
 
 int create_context(void* user, tensoracle_strategy strategy, void** context) {
@@ -129,6 +159,7 @@ std::unique_ptr<held_engine> load_engine(held_entry& entry, int device, const ch
   tensoracle_backend table{};
   table.struct_size = sizeof table;
   table.load = load_plan;
+  table.load_plan = load_program_plan;
   table.release = delete_with_gil<lent_engine>;
   table.create_context = create_context;
   table.attach = attach_context;
@@ -207,6 +238,7 @@ const part engines([](nb::module_& m) {
       });
   nb::class_<held_activations>(m, "Activations");
   m.def("load_engine", &load_engine, "entry"_a, "device"_a, "io"_a, "backend"_a, "compiles_kernels"_a);
+  m.def("time_launches", &time_launches, "report"_a.none());
   m.def("make_activations", &make_activations, "device"_a, "size"_a);
 });
 

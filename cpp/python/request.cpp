@@ -1,5 +1,7 @@
 #include <nanobind/stl/optional.h>
 
+#include <list>
+
 #include "entry.hpp"
 #include "exit_gate.hpp"
 #include "host_tensors.hpp"
@@ -69,6 +71,21 @@ void set_plan(held_request& self, nb::handle plan) {
   detail::call(tensoracle_request_set_plan, self.handle.get(), bytes.data(), bytes.size());
 }
 
+void set_program(held_request& self, const char* program, const nb::dict& sections) {
+  std::list<byte_view> views;
+  std::vector<const char*> names;
+  std::vector<const void*> contents;
+  std::vector<size_t> sizes;
+  for (const auto& [name, content] : sections) {
+    names.push_back(nb::cast<const char*>(name));
+    contents.push_back(views.emplace_back(content).data());
+    sizes.push_back(views.back().size());
+  }
+  const released_gil release;
+  detail::call(tensoracle_request_set_program, self.handle.get(), program, names.data(), contents.data(),
+               sizes.data(), sizes.size());
+}
+
 void set_refitted_plan(held_request& self, const held_entry& donor, nb::handle plan) {
   const byte_view bytes(plan);
   const released_gil release;
@@ -130,6 +147,7 @@ const part requests([](nb::module_& m) {
           },
           "notes"_a)
       .def("set_plan", &set_plan, "plan"_a)
+      .def("set_program", &set_program, "program"_a, "sections"_a)
       .def(
           "find_donors",
           [](const held_request& self) {

@@ -77,8 +77,10 @@ class execution {
 
   // Runs the engine, and returns on the host each output that `outputs` has no memory for. It waits for the
   // result unless every tensor is on the GPU. Without `stream` it uses the default stream, or, if every
-  // tensor is on the host, one of its own. State is left out, unless it is given to be set or read. Throws
-  // for a wrong name, type or shape; nothing has run then.
+  // tensor is on the host, one of its own. State is left out, unless it is given to be set or read. An output
+  // whose size depends on the data has its true shape; memory that is given for one must have its upper
+  // bound's, and the lengths are then among the results. Throws for a wrong name, type or shape; nothing has
+  // run then.
   std::map<std::string, tensor> run(const std::map<std::string, tensor_view>& inputs,
                                     const std::map<std::string, tensor_view>& outputs = {},
                                     std::optional<cudaStream_t> stream = {}) {
@@ -108,6 +110,14 @@ class execution {
     }
     void* chosen = stream ? *stream : all_on_host ? tensoracle_execution_stream(handle()) : nullptr;
     std::map<std::string, tensor> results;
+    bool has_lengths = false;
+    for (size_t index = input_count; index < bindings.size(); ++index) {
+      if (!is_length(index)) continue;
+      has_lengths = true;
+      if (given[index])
+        throw error(TENSORACLE_INVALID_ARGUMENT,
+                    "'" + std::string(tensors_[index].name) + "' is a length, which run reads itself");
+    }
     if (input_count + outputs.size() < bindings.size()) {
       std::vector<tensoracle_binding> expected = bindings;
       call(tensoracle_execution_prepare, expected.data(), expected.size(), chosen);
@@ -119,6 +129,7 @@ class execution {
       }
     }
     call(tensoracle_execution_launch, bindings.data(), bindings.size(), chosen);
+    if (has_lengths) trim(bindings, given, results);
     return results;
   }
 
@@ -168,6 +179,26 @@ class execution {
   }
   const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
   bool is_state(size_t index) const { return tensoracle_signature_is_state(signature(), index) != 0; }
+
+  bool is_length(size_t index) const { return tensoracle_signature_is_length(signature(), index) != 0; }
+
+  // Cuts the results to their true shapes. The lengths stay among them only if some output is the caller's.
+  void trim(std::vector<tensoracle_binding>& bindings, const std::vector<bool>& given,
+            std::map<std::string, tensor>& results) const {
+    detail::call(tensoracle_signature_trim, signature(), bindings.data(), bindings.size());
+    const size_t first = tensoracle_signature_input_count(signature());
+    const bool keeps_lengths =
+        std::count(given.begin() + static_cast<ptrdiff_t>(first), given.end(), true) != 0;
+    for (size_t index = first; index < bindings.size(); ++index) {
+      const auto result = results.find(tensors_[index].name);
+      if (result == results.end()) continue;
+      if (is_length(index) && !keeps_lengths) {
+        results.erase(result);
+      } else if (const dims shape = detail::shape_of(bindings[index]); shape != result->second.shape()) {
+        result->second = tensor(result->second.dtype(), shape, result->second.data());
+      }
+    }
+  }
 
   template <class Function, class... Arguments>
   void call(Function function, Arguments... arguments) const {

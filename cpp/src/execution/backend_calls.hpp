@@ -37,6 +37,12 @@ class BackendCalls {
   // What a callback delivers. It takes no turn.
   template <class Callback, class... Arguments>
   std::string bytes_of(Callback callback, Arguments... arguments) {
+    return delivered_by(callback, table.user, arguments...);
+  }
+
+  // The same, with `user` among the arguments.
+  template <class Callback, class... Arguments>
+  static std::string delivered_by(Callback callback, Arguments... arguments) {
     struct Sink {
       std::string bytes;
       bool lost = false;
@@ -46,7 +52,7 @@ class BackendCalls {
       own.lost =
           guard(nullptr, [&] { own.bytes.assign(static_cast<const char*>(data), size); }) != TENSORACLE_OK;
     };
-    check(callback(table.user, arguments..., deliver, &sink));
+    check(callback(arguments..., deliver, &sink));
     if (sink.lost) throw std::bad_alloc();
     return std::move(sink.bytes);
   }

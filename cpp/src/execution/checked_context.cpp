@@ -1,6 +1,7 @@
 #include "execution/checked_context.hpp"
 
 #include "execution/graphs/capture_lock.hpp"
+#include "signature/true_lengths.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -56,6 +57,7 @@ HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
     run.tensors[index].on_host = 1;
     copy(run.tensors[index].data, addresses[index], layout.sizes[index]);
   }
+  trim_to_lengths(signature, run.tensors);
   return run;
 }
 

@@ -3,6 +3,7 @@
 #include "execution/graphs/capture_lock.hpp"
 #include "execution/padding_proof.hpp"
 #include "execution/rows_proof.hpp"
+#include "program/program_backend.hpp"
 #include "signature/patterns.hpp"
 #include "store/sample_check.hpp"
 
@@ -109,7 +110,9 @@ tensoracle_status tensoracle_engine_create(tensoracle_entry* entry, int32_t devi
                                            tensoracle_error** error) {
   return guard(error, [&] {
     const CallScope call;
-    auto calls = std::make_unique<BackendCalls>(read_backend(backend));
+    const tensoracle_backend table = read_backend(backend);
+    auto calls = std::make_unique<BackendCalls>(
+        entry && entry->is_program() ? program_backend(*entry, device, table) : table);
     required(entry, "entry");
     required(engine, "engine");
     const int ordinal = cuda::resolve_device(device);

@@ -118,13 +118,19 @@ void Padding::follow_outputs(const Shaper& shaper) {
   for (size_t index = signature_.input_count; index < signature_.tensors.size(); ++index) {
     const TensorSpec& output = signature_.tensors[index];
     for (size_t own = 0; !output.state && own < output.shape.size(); ++own) {
+      // The true length cuts such an axis back.
+      const auto is_this_axis = [&](const auto& length) { return length.first == own; };
+      if (std::any_of(output.lengths.begin(), output.lengths.end(), is_this_axis)) continue;
       const auto followed = std::find_if(axes_.begin(), axes_.end(), [&](const Axis& axis) {
         return axis.padded && std::all_of(shaped.begin(), shaped.end(), [&](const auto& point) {
                  return point.second[index].shape[own] ==
                         point.first[axis.given[0].tensor][axis.given[0].axis];
                });
       });
-      if (followed != axes_.end()) {
+      // Elements that are packed to an inner axis's true length are not where a cut would look for them.
+      const auto is_inner = [](const auto& length) { return length.first > 0; };
+      if (followed != axes_.end() &&
+          (own == 0 || std::none_of(output.lengths.begin(), output.lengths.end(), is_inner))) {
         require_whole_bytes(output);
         followed->outputs.push_back({index, own});
         continue;

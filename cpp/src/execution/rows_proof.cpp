@@ -94,6 +94,10 @@ std::string how_rows_mix(const std::shared_ptr<LoadedEngine>& engine,
     first_axes[signature->tensors[index].name] = 0;
   }
   if (batched.empty()) fail(TENSORACLE_INVALID_ARGUMENT, "name at least one input that has rows");
+  for (const TensorSpec& tensor : signature->tensors) {
+    if (!tensor.lengths.empty())
+      return text("the size of output ", quote(tensor.name), " depends on the data.");
+  }
   const bool is_every_input = batched.size() == signature->input_count;
   const std::string claim = is_every_input ? "rows" : claim_of("rows", first_axes);
   for (size_t index = signature->input_count; index < signature->tensors.size(); ++index)

@@ -52,6 +52,7 @@ std::string Trials::difference(const HostTensor& found, const HostTensor& expect
                                const char* source, bool exact) const {
   Json bounds = limits_.contains(output.name) ? limits_.at(output.name)
                                               : Json{{"limit", kLimitWithoutReference}, {"scale", 0}};
+  bounds.erase("row_axis");
   if (exact) bounds = {{"limit", kExactLimit}, {"scale", 0}};
   const Json record = {{"rule", {{"source", source}, {"advice", ""}, {"outputs", {{output.name, bounds}}}}},
                        {"tensors", {{output.name, Json::object()}}}};

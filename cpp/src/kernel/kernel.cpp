@@ -215,12 +215,22 @@ const Cubin& Kernel::select(const tensoracle_argument* arguments, size_t count, 
   return first_met(runnable_on(capability ? capability : capability_of(cuda::resolve_device(device))), slots);
 }
 
-void Kernel::launch(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count) {
-  uint64_t slots[kMaxParameters];
+void Kernel::pack(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count,
+                  uint64_t* slots) const {
   pack_arguments(name_, signature(), arguments, count, slots);
-  // What no GPU would accept is refused before the driver is opened.
   if (first_broken_rule(*cubins_.back(), slots) != count) first_met(cubins_, slots);
   check_extents(how, name_);
+}
+
+void Kernel::check(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count) const {
+  uint64_t slots[kMaxParameters];
+  pack(how, arguments, count, slots);
+}
+
+void Kernel::launch(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count) {
+  uint64_t slots[kMaxParameters];
+  // What no GPU would accept is refused before the driver is opened.
+  pack(how, arguments, count, slots);
 
   const cuda::DeviceScope scope(how.device);
   std::unique_lock lock(mutex_);

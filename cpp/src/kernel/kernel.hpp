@@ -29,6 +29,8 @@ class Kernel {
 
   // The cubin that a launch would use on a GPU of that capability; 0 asks `device`.
   const Cubin& select(const tensoracle_argument* arguments, size_t count, int capability, int device) const;
+  // Refuses what no GPU would accept, as a launch does.
+  void check(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count) const;
   void launch(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count);
   // Loads the best cubin of every variant.
   void load(int device);
@@ -39,6 +41,8 @@ class Kernel {
   // The best cubin of each variant, the most specialised first. Never empty.
   std::vector<const Cubin*> runnable_on(int capability) const;
   const Cubin& first_met(const std::vector<const Cubin*>& cubins, const uint64_t* slots) const;
+  void pack(const tensoracle_launch& how, const tensoracle_argument* arguments, size_t count,
+            uint64_t* slots) const;
 
   // These need the mutex.
   const std::vector<const Cubin*>& runnable_on_device(int device);

@@ -1,6 +1,7 @@
 #include "signature/declared_io.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace tensoracle::core {
 namespace {
@@ -69,8 +70,12 @@ void check_declared_io(const Json& io, const std::vector<TensorSpec>& tensors) {
                ", but in the engine it has ", format_shape(tensor->shape));
     }
   }
+  std::set<std::string> lengths;
   for (const TensorSpec& tensor : tensors) {
-    if (!tensor.input && !io.contains(tensor.name))
+    for (const auto& length : tensor.lengths) lengths.insert(length.second);
+  }
+  for (const TensorSpec& tensor : tensors) {
+    if (!tensor.input && !io.contains(tensor.name) && !lengths.count(tensor.name))
       mismatch("the engine has the output ", quote(tensor.name), ", which io does not declare");
   }
 }

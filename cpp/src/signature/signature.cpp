@@ -4,6 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "signature/true_lengths.hpp"
+
 namespace tensoracle::core {
 namespace {
 
@@ -74,13 +76,14 @@ std::vector<TensorSpec> parse_tensors(const Json& description) {
   std::vector<TensorSpec> tensors;
   for (const Json& tensor : description.at("tensors")) {
     const std::string dtype = tensor.at("dtype");
-    const TensorSpec& added = tensors.emplace_back(
+    TensorSpec& added = tensors.emplace_back(
         TensorSpec{tensor.at("name"), tensor.at("input"), tensoracle_dtype_from_name(dtype.c_str()),
                    tensor.at("shape"), tensor.value("shape_tensor", false), tensor.value("aliases", "")});
     if (!added.dtype || added.shape.size() > TENSORACLE_MAX_RANK) {
       fail(TENSORACLE_SIGNATURE_MISMATCH, "tensor ", quote(added.name), " is ", dtype, " ",
            format_shape(added.shape), ", which tensoracle does not know");
     }
+    if (tensor.contains("lengths")) tensor.at("lengths").get_to(added.lengths);
   }
   std::stable_partition(tensors.begin(), tensors.end(),
                         [](const TensorSpec& tensor) { return tensor.input; });
@@ -102,7 +105,9 @@ void check_runnable(const Json& description) {
     refuse_if(!shape_tensor && tensor.value("host", false), "host_tensor",
               "is located on the host. Keep all inputs and outputs on the GPU.");
     refuse_if(tensor.value("data_dependent", false), "data_dependent",
-              "has a shape that depends on the data. Pad it to a size that follows from the inputs' shapes.");
+              "has a shape that depends on the data, from one of TensorRT's own layers. Build the model with "
+              "from_onnx or from_torch, whose outputs may have such shapes, or pad it to a size that follows "
+              "from the inputs' shapes.");
     refuse_if(!tensor.value("linear", true), "format",
               "has a vectorised format. Use the linear format for inputs and outputs.");
   }
@@ -180,6 +185,7 @@ tensoracle_signature::tensoracle_signature(const Json& description)
       input_count(names_of(tensors, true).size()),
       profiles(parse_profiles(description.value("profiles", Json::array()))) {
   check_runnable(description);
+  mark_lengths(tensors);
   for (Profile& profile : profiles) {
     for (size_t index = 0; index < input_count; ++index) {
       const TensorSpec& input = tensors[index];

@@ -32,6 +32,9 @@ struct TensorSpec {
   std::string aliases = {};  // the input whose memory this output must share, if any
   bool state = false;        // an execution keeps it on the GPU from one call to the next
   std::string feeds = {};    // for such an output, the input that it becomes
+  // Each axis whose size depends on the data, and the output that has that size. See true_lengths.hpp.
+  std::vector<std::pair<size_t, std::string>> lengths = {};
+  bool is_length = false;
 
   bool ranged() const;
   // Whether profiles hold a range for it.

@@ -4,6 +4,7 @@
 #include "signature/bucket_choice.hpp"
 #include "signature/patterns.hpp"
 #include "signature/signature.hpp"
+#include "signature/true_lengths.hpp"
 
 using namespace tensoracle::core;
 
@@ -57,6 +58,24 @@ int32_t tensoracle_signature_is_shape_tensor(const tensoracle_signature* signatu
 
 int32_t tensoracle_signature_is_state(const tensoracle_signature* signature, size_t index) {
   return index < tensoracle_signature_count(signature) && signature->tensors[index].state;
+}
+
+int32_t tensoracle_signature_is_length(const tensoracle_signature* signature, size_t index) {
+  return index < tensoracle_signature_count(signature) && signature->tensors[index].is_length;
+}
+
+tensoracle_status tensoracle_signature_trim(const tensoracle_signature* signature,
+                                            tensoracle_binding* bindings, size_t count,
+                                            tensoracle_error** error) {
+  return guard(error, [&] {
+    if (const size_t expected = required(signature, "signature")->tensors.size(); count != expected)
+      fail(TENSORACLE_INVALID_ARGUMENT, count, " bindings were given; this engine has ", expected,
+           " tensors");
+    std::vector<tensoracle_binding> own = read_structs(bindings, count, "bindings");
+    trim_to_lengths(*signature, own);
+    for (size_t index = signature->input_count; index < count; ++index)
+      write_struct(element(bindings, index, "bindings"), "bindings", own[index]);
+  });
 }
 
 tensoracle_status tensoracle_signature_select(const tensoracle_signature* signature,

@@ -39,7 +39,8 @@ template <class... Parts>
   throw Error(TENSORACLE_CORRUPT_ENGINE, text(quote(name), " ", parts...), kind);
 }
 
-void check_header(const Json& header, uint64_t body_size, const std::string& name) {
+void check_header(const Json& header, const Prefix& prefix, const std::string& name) {
+  const uint64_t body_size = prefix.body_size;
   for (const auto& [section, place] : header.at("sections").get_ref<const Json::object_t&>()) {
     const uint64_t offset = place.at(0), size = place.at(1);
     if (offset > body_size || size > body_size - offset || offset % kSectionAlignment != 0) {
@@ -54,7 +55,8 @@ void check_header(const Json& header, uint64_t body_size, const std::string& nam
   if (!identity.at("name").is_string() || !identity.at("backend").at("name").is_string() ||
       !identity.at("backend").at("version").is_string() || !identity.at("target").is_object() ||
       !identity.at("settings").is_object() || !header.at("build").is_object() ||
-      !header.at("io").is_array() || !header.at("sections").contains("plan")) {
+      !header.at("io").is_array() ||
+      !header.at("sections").contains(prefix.version < 2 ? "plan" : "program")) {
     refuse_file("malformed", name, "is damaged: its header is incomplete");
   }
 }
@@ -107,7 +109,7 @@ EngineFileHead parse_head(uint64_t file_size, const std::string& name,
   const std::string what = "the header of " + quote(name);
   head.header =
       parse_json({start.data() + sizeof prefix, prefix.header_size}, TENSORACLE_CORRUPT_ENGINE, what);
-  read_json(TENSORACLE_CORRUPT_ENGINE, what, [&] { check_header(head.header, prefix.body_size, name); });
+  read_json(TENSORACLE_CORRUPT_ENGINE, what, [&] { check_header(head.header, prefix, name); });
   head.chunk_checksums.resize(prefix.chunk_count);
   std::copy_n(start.data() + sizeof prefix + prefix.header_size, 4 * size_t{prefix.chunk_count},
               reinterpret_cast<char*>(head.chunk_checksums.data()));
@@ -167,7 +169,7 @@ void encode_engine_file(Json header, const std::vector<Section>& sections,
   }
   const std::vector<uint32_t> checksums = checksum_chunks(pieces, prefix.body_size);
   std::memcpy(prefix.magic, kMagic, sizeof kMagic);
-  prefix.version = kEngineFileVersion;
+  prefix.version = header.at("sections").contains("program") ? 2 : 1;
   prefix.header_size = static_cast<uint32_t>(printed.size());
   prefix.chunk_count = static_cast<uint32_t>(checksums.size());
 

@@ -8,6 +8,9 @@
 //
 // header_crc is the CRC-32C of all that is before the body, with its own field read as zero. Each chunk_crc
 // covers 1 MiB of the body. The first 16 bytes keep their meaning in every version.
+//
+// Version 2 is an engine that has the section "program" in place of "plan" (program/program.hpp). Every other
+// file is written as version 1.
 #pragma once
 
 #include <functional>
@@ -20,7 +23,7 @@
 
 namespace tensoracle::core {
 
-inline constexpr uint32_t kEngineFileVersion = 1;
+inline constexpr uint32_t kEngineFileVersion = 2;
 inline constexpr uint32_t kMaxEngineHeader = 16 << 20;
 
 struct EngineFileHead {
@@ -59,6 +62,7 @@ class EngineFile {
 
   const EngineFileHead& head() const { return head_; }
   const Json& header() const { return head_.header; }
+  bool has_section(const std::string& name) const { return header().at("sections").contains(name); }
   std::string_view section(const std::string& name) const;
   void release_pages() const { mapping_.release_pages(); }
 

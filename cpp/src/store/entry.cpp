@@ -7,6 +7,7 @@
 #include "identity/source_digest.hpp"
 #include "platform/folder.hpp"
 #include "platform/process.hpp"
+#include "program/program.hpp"
 #include "signature/declared_io.hpp"
 #include "store/bare_plan.hpp"
 #include "store/samples.hpp"
@@ -64,6 +65,18 @@ tensoracle_entry::tensoracle_entry(const std::string& plan_path, CacheLocation l
       path(absolute_path(plan_path)),
       source(path),
       file(open_bare_plan(source, cache, query)) {}
+
+std::shared_ptr<const Program> tensoracle_entry::program() const {
+  return std::make_shared<Program>(read_program([&](const std::string& section) {
+    return file.has_section(section) ? std::optional(file.section(section)) : std::nullopt;
+  }));
+}
+
+std::shared_ptr<const Program> tensoracle_entry::program_for(int device) const {
+  const std::shared_ptr<const Program> read = program();
+  check_program_fits(*read, name(), cuda::gpu_kind(cuda::resolve_device(device)).at("compute_capability"));
+  return read;
+}
 
 bool tensoracle_entry::in_layer() const {
   return std::any_of(cache.layers.begin(), cache.layers.end(),
@@ -199,6 +212,13 @@ tensoracle_status tensoracle_entry_save_plan(const tensoracle_entry* entry, cons
                                              tensoracle_error** error) {
   return with_entry(entry, error, [&] {
     const std::string destination = absolute_path(required(path, "path"));
+    if (entry->is_program()) {
+      throw Error(TENSORACLE_INVALID_ARGUMENT,
+                  text("engine ", quote(entry->name()),
+                       " is a program: it launches kernels between its plans, so no one TensorRT plan holds "
+                       "it. Ship it with `tensoracle cache export`, and run it with load_engine."),
+                  "program");
+    }
     const PathStatus found = path_status(destination);
     if (found.kind != PathKind::missing && found.kind != PathKind::file)
       fail(TENSORACLE_INVALID_ARGUMENT, quote(destination), " is a folder or a device; name a file");

@@ -1,12 +1,17 @@
 // A verified engine file, where it came from, and its side files.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "identity/declaration.hpp"
 #include "store/engine_file.hpp"
 #include "tensoracle/c/store.h"
+
+namespace tensoracle::core {
+struct Program;
+}
 
 struct tensoracle_entry {
   using Json = tensoracle::core::Json;
@@ -19,9 +24,15 @@ struct tensoracle_entry {
   tensoracle_entry(const std::string& plan_path, tensoracle::core::CacheLocation location, const Json& query);
 
   bool is_bare() const { return identity().contains("bare_plan"); }
+  bool is_program() const { return file.has_section("program"); }
   const Json& identity() const { return file.header().at("identity"); }
   std::string name() const { return identity().at("name"); }
   std::string key() const { return file.header().at("key"); }
+
+  // Its program, validated. It points into the file.
+  std::shared_ptr<const tensoracle::core::Program> program() const;
+  // The same. Throws TENSORACLE_INCOMPATIBLE_ENGINE if one of its kernels has no code for `device`.
+  std::shared_ptr<const tensoracle::core::Program> program_for(int device) const;
 
   void record_use() const;
   // Checks the loaded engine's description against `io`, records the time of use, and lets go of the plan's

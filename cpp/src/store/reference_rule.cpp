@@ -7,6 +7,7 @@
 
 #include "abi/structs.hpp"
 #include "signature/signature.hpp"
+#include "store/row_matching.hpp"
 #include "tensor/element.hpp"
 #include "tensoracle/base.hpp"
 #include "tensoracle/c/compare.h"
@@ -84,8 +85,8 @@ Verdict wrong_shape(const Shape& found, const Shape& expected) {
           HUGE_VAL};
 }
 
-Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record,
-              double margin, bool quotable) {
+static Verdict judge_elements(const tensoracle_binding& found, const tensoracle_binding& expected,
+                              const Json& record, double margin, bool quotable) {
   if (shape_of(found) != shape_of(expected)) return wrong_shape(shape_of(found), shape_of(expected));
   if (elements_in(found) == 0) return {};
   const Json &rule = record.at("rule"), &stored = record.at("tensors").at(expected.name);
@@ -129,6 +130,14 @@ Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expecte
   if (by_norm > limit) return failure(words, result.worst, error);
   return share > limit ? failure(differing, result.first_mismatch, error)
                        : Verdict{true, words + bound, error, relative / limit};
+}
+
+Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record,
+              double margin, bool quotable) {
+  const Verdict verdict = judge_elements(found, expected, record, margin, quotable);
+  if (verdict.passed || !record.at("rule").at("outputs").at(expected.name).contains("row_axis"))
+    return verdict;
+  return judge_rows(found, expected, record.at("rule"), margin);
 }
 
 }  // namespace tensoracle::core

@@ -4,7 +4,8 @@
 //
 // "limit" bounds the relative L2 error of a floating output, and the share of its elements that are far off.
 // Of integers and booleans it bounds the share that differ. "scale" is the output's usual magnitude, so that
-// one value which happens to be near zero does not fail.
+// one value which happens to be near zero does not fail. An output may have "row_axis" too: see
+// row_matching.hpp.
 #pragma once
 
 #include <string>

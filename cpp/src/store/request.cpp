@@ -12,6 +12,7 @@
 #include "store/build_notes.hpp"
 #include "store/fingerprint.hpp"
 #include "store/heartbeat.hpp"
+#include "store/row_matching.hpp"
 #include "store/search.hpp"
 
 using namespace tensoracle::core;
@@ -50,17 +51,6 @@ Json records_of(const std::vector<SourceDigest>& sources) {
   for (const SourceDigest& source : sources)
     records.push_back({{"path", source.path()}, {"digest", source.digest()}});
   return records;
-}
-
-// A refitted plan keeps its donor's idea of which constants are one weight.
-void inherit_from(const tensoracle_entry& donor, Json& build) {
-  const Json& earlier = donor.file.header().at("build");
-  if (!build.contains("constants") || earlier.value("structure", Json()) != build.at("structure"))
-    fail(TENSORACLE_INVALID_ARGUMENT, quote(donor.path),
-         " is no refittable entry of this network's structure");
-  build["refitted_from"] = donor.key();
-  for (size_t index = 0; index < build.at("constants").size(); ++index)
-    build["constants"][index]["memory"] = earlier.at("constants").at(index).at("memory");
 }
 
 }  // namespace
@@ -316,8 +306,9 @@ void tensoracle_request::set_network(Json network) {
 void tensoracle_request::add_reference(const tensoracle_binding* tensors, size_t count, const Json& rule) {
   if (phase_ != Phase::building || !network_)
     fail(TENSORACLE_BAD_STATE, "a reference is added from the build callback, after the network");
-  Sample sample = Sample::reference(tensors, count, rule);
-  check_sample_fits(sample, samples_.size(), parse_tensors(network_->description()), profiles());
+  const std::vector<TensorSpec> declared = parse_tensors(network_->description());
+  Sample sample = Sample::reference(tensors, count, with_row_axes(rule, declared));
+  check_sample_fits(sample, samples_.size(), declared, profiles());
   samples_.add(std::move(sample));
 }
 
@@ -379,48 +370,6 @@ Json tensoracle_request::find_donors() const {
   if (build.contains("constants") && !declaration_.force_rebuild)
     found["donors"] = entries_of_structure(declaration_.cache, build.at("structure"));
   return found;
-}
-
-void tensoracle_request::set_plan(std::string_view plan, const tensoracle_entry* donor) {
-  if (phase_ != Phase::building || !network_)
-    fail(TENSORACLE_BAD_STATE, "the plan is set from the build callback, after the network");
-  if (plan.empty()) fail(TENSORACLE_BUILD_FAILED, "the plan is empty");
-  for (const auto* sources : {&weight_digests_, &plugin_digests_, &graph_digests_}) {
-    for (const SourceDigest& source : *sources) source.check_unchanged(declaration_.cache);
-  }
-  // A refitted plan takes the memory that its donor's does.
-  for (const char* size : {"activation_bytes", "weight_bytes"}) {
-    const Json known =
-        donor ? donor->file.header().at("build").value("notes", Json::object()) : Json::object();
-    if (known.contains(size)) notes_[size] = known.at(size);
-  }
-  Json header = make_header();
-  if (donor) inherit_from(*donor, header.at("build"));
-  const std::string network =
-      dump_json(record_.is_null() ? network_->record(Network::Values::digest) : record_);
-  std::vector<Section> sections = {{"plan", plan}, {"network", network}};
-  samples_.add_to(header, sections);
-  try {
-    make_cache_folder(declaration_.cache.folder, "engines");
-    AtomicFile file(path());
-    encode_engine_file(header, sections, [&](std::string_view bytes) { file.write(bytes); });
-    // Read back before the rename, so that an older entry gives way only to a file that is known to be good.
-    auto entry = std::make_unique<tensoracle_entry>(file.file().path(), declaration_.cache);
-    file.commit();
-    entry->path = path();
-    built_ = std::move(entry);
-  } catch (const Error& failure) {
-    const std::string message =
-        text(label(), " was built, but could not be saved as ", quote(path()), ": ", failure.what());
-    if (!declaration_.will_load) throw Error(TENSORACLE_IO_ERROR, message, failure.kind);
-    log_warning(message);
-    std::vector<char> content;
-    content.reserve(plan.size() + network.size() + (1 << 20));
-    encode_engine_file(header, sections, [&](std::string_view bytes) {
-      content.insert(content.end(), bytes.begin(), bytes.end());
-    });
-    built_ = std::make_unique<tensoracle_entry>(std::move(content), declaration_.cache);
-  }
 }
 
 std::string tensoracle_request::timings_path(bool for_writing) const {

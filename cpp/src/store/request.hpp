@@ -34,6 +34,8 @@ struct tensoracle_request {
   Json find_donors() const;
   // `donor` is the entry that the plan was refitted from, if it was.
   void set_plan(std::string_view plan, const tensoracle_entry* donor = nullptr);
+  // `sections` has "program", and those that it names.
+  void set_program(std::vector<tensoracle::core::Section> sections);
   void add_notes(Json notes);
   std::string timings_path(bool for_writing) const;
 
@@ -53,6 +55,8 @@ struct tensoracle_request {
   void check_buildable() const;
   void check_graph(const tensoracle_entry& entry, const tensoracle_request_callbacks& callbacks);
   Json make_header() const;
+  void check_saveable() const;
+  void save(Json header, std::vector<tensoracle::core::Section> sections);
   std::string path() const;
   std::string label() const;
 

@@ -80,6 +80,22 @@ tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const
   });
 }
 
+tensoracle_status tensoracle_request_set_program(tensoracle_request* request, const char* program,
+                                                 const char* const* names, const void* const* contents,
+                                                 const size_t* sizes, size_t count,
+                                                 tensoracle_error** error) {
+  return guard(error, [&] {
+    std::vector<Section> sections = {{"program", required(program, "program")}};
+    for (size_t index = 0; index < count; ++index) {
+      const size_t size = required(sizes, "sizes")[index];
+      sections.push_back({required(required(names, "names")[index], "a name"),
+                          size ? bytes_of(required(contents, "contents")[index], size) : ""});
+    }
+    read_json(TENSORACLE_INVALID_ARGUMENT, "the network",
+              [&] { required(request, "request")->set_program(std::move(sections)); });
+  });
+}
+
 tensoracle_status tensoracle_request_find_donors(const tensoracle_request* request,
                                                  tensoracle_document** found, tensoracle_error** error) {
   return guard(error, [&] {

@@ -45,7 +45,8 @@ Sample copy_sample(Json record, const Json& storage, const tensoracle_binding* t
     }
     Json& fields = described[name] = {{"dtype", tensoracle_dtype_name(tensor.dtype)}, {"shape", shape}};
     if (drawn.contains(name)) fields["seed"] = drawn.at(name).at("seed").get<uint64_t>();
-    const bool may_thin = answers.contains(name) && !drawn.contains(name);
+    const bool may_thin =
+        answers.contains(name) && !drawn.contains(name) && !answers.at(name).contains("row_axis");
     const int64_t step = may_thin ? thinning_step(tensor, storage.value("kept", kMostKept)) : 1;
     if (step > 1) {
       fields.update({{"step", step}, {"nonfinite", count_nonfinite(tensor)}});

@@ -51,7 +51,20 @@ typedef struct tensoracle_backend {
   /* Delivers the union of two exports, or nothing if either is refused. It leaves the cache alone. */
   int (*merge_kernels)(void* user, const void* one, size_t one_size, const void* other, size_t other_size,
                        tensoracle_deliver deliver, void* sink);
+
+  /* For an entry that is a program, in place of `load`: once for each of its plans. It delivers what `load`
+   * would, and sets `*plan_user`, which the callbacks for that plan's contexts get in place of `user`. The
+   * plans share one cache of compiled kernels, and `release` frees them all. */
+  int (*load_plan)(void* user, const void* plan, size_t size, void** plan_user, tensoracle_deliver deliver,
+                   void* sink);
 } tensoracle_backend;
+
+/* Takes the time of one launch of a program. It returns as a backend's callback does. */
+typedef int (*tensoracle_launch_report)(void* user, const char* name, const char* kernel, float milliseconds);
+
+/* For a profile: from now on, each kernel that a program launches on this thread is waited for and reported.
+ * Such calls cannot be captured. A `report` of NULL ends that. */
+TENSORACLE_API void tensoracle_time_launches(tensoracle_launch_report report, void* user);
 
 /* For the message of a failed `load`. {"advice": what to do if `backend` is known to refuse a GPU of this
  * compute capability (such as 90), and otherwise ""}. `backend` is JSON: {"name", "version"}. The caller

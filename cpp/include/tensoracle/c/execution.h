@@ -24,7 +24,8 @@ typedef struct tensoracle_signature tensoracle_signature;
 /* `description` is JSON:
  *   {"tensors": [{"name", "input": bool, "dtype": "float16", "shape": [-1, 8],
  *                 "host"?: bool, "shape_tensor"?: bool, "linear"?: bool, "data_dependent"?: bool,
- *                 "aliases"?: the input whose memory this output shares}...],
+ *                 "aliases"?: the input whose memory this output shares,
+ *                 "lengths"?: [[axis, the output that has its true size]...]}...],
  *    "profiles"?: [{input: {"min": [...], "opt": [...], "max": [...]}}...]}
  * The range of a shape tensor is that of its values.
  * Fails with TENSORACLE_SIGNATURE_MISMATCH, naming the tensor, for an engine that cannot be run. */
@@ -54,6 +55,14 @@ TENSORACLE_API int32_t tensoracle_signature_is_shape_tensor(const tensoracle_sig
                                                             size_t index);
 /* Nonzero, in an execution's signature, for a tensor that it keeps on the GPU between calls. */
 TENSORACLE_API int32_t tensoracle_signature_is_state(const tensoracle_signature* signature, size_t index);
+
+/* Nonzero for an output that is a length: one int64, the true size of an axis that depends on the data. An
+ * output with such an axis is given memory for its upper bound, and its elements are packed at the start. */
+TENSORACLE_API int32_t tensoracle_signature_is_length(const tensoracle_signature* signature, size_t index);
+/* After a call whose lengths were in host memory, gives each output in `bindings` its true shape. */
+TENSORACLE_API tensoracle_status tensoracle_signature_trim(const tensoracle_signature* signature,
+                                                           tensoracle_binding* bindings, size_t count,
+                                                           tensoracle_error** error);
 
 /* Checks the names and shapes of `inputs`, in any order, and picks the profile that holds them all with the
  * most fixed axes, and then the nearest optimum. Every ranged input must be among them; a fixed one may be.

@@ -37,7 +37,8 @@ TENSORACLE_API tensoracle_status tensoracle_entry_describe(const tensoracle_entr
                                                            tensoracle_document** description,
                                                            tensoracle_error** error);
 
-/* The plan. It lives as long as the entry. */
+/* The plan. It lives as long as the entry. NULL for a program, whose description has "build": {"program":
+ * {"plans": their number, "launches": [name...]}}. */
 TENSORACLE_API const void* tensoracle_entry_plan(const tensoracle_entry* entry, size_t* size);
 
 /* The bytes of the tensor `name` in one of the description's "samples". They live as long as the entry. Of a
@@ -166,13 +167,23 @@ TENSORACLE_API tensoracle_status tensoracle_request_add_reference(tensoracle_req
 
 /* Adds the fields of a JSON object to the entry's "notes", which are not in its key. Call it from the build
  * callback, before the plan. The field "log" is for the totals that the builder logged: the sizes that they
- * name are kept in its place, as "activation_bytes" and "weight_bytes". */
+ * name are kept in its place, as "activation_bytes" and "weight_bytes". For a program it is a list, with the
+ * log of each plan. */
 TENSORACLE_API tensoracle_status tensoracle_request_add_notes(tensoracle_request* request, const char* notes,
                                                               tensoracle_error** error);
 
 /* Saves the entry. The plan is not used after this returns. */
 TENSORACLE_API tensoracle_status tensoracle_request_set_plan(tensoracle_request* request, const void* plan,
                                                              size_t size, tensoracle_error** error);
+
+/* Saves the entry as a program, in place of a plan. `program` is JSON, as docs/formats.md describes it. The
+ * three arrays have the `count` sections that it names: its plans, constants and bundles' files. Nothing is
+ * used after this returns. Fails with TENSORACLE_CORRUPT_ENGINE for a program that a load would refuse. */
+TENSORACLE_API tensoracle_status tensoracle_request_set_program(tensoracle_request* request,
+                                                                const char* program, const char* const* names,
+                                                                const void* const* contents,
+                                                                const size_t* sizes, size_t count,
+                                                                tensoracle_error** error);
 
 /* For a declaration with "refittable": true, from the build callback, once the network is set.
  * {"donors": [path...], "constants": [{"layer", "field", "digest", "memory"}...]}: the entries that differ

@@ -46,10 +46,14 @@ class loaded_engine {
     table.release = [](void* user) { delete &self(user); };
     table.load = [](void* user, tensoracle_deliver deliver, void* sink) {
       return thread_barrier::run([&] {
-        self(user).deserialize();
-        const std::string description = self(user).describe().c_str();
-        deliver(sink, description.data(), description.size());
+        size_t size = 0;
+        const void* plan = tensoracle_entry_plan(self(user).stored.get(), &size);
+        self(user).load(self(user), plan, size, deliver, sink);
       });
+    };
+    table.load_plan = [](void* user, const void* plan, size_t size, void** plan_user,
+                         tensoracle_deliver deliver, void* sink) {
+      return thread_barrier::run([&] { *plan_user = &self(user).add_plan(plan, size, deliver, sink); });
     };
     table.create_context = [](void* user, tensoracle_strategy strategy, void** made) {
       return thread_barrier::run([&] { *made = self(user).create_context(strategy).release(); });
@@ -73,9 +77,25 @@ class loaded_engine {
 
  private:
   explicit loaded_engine(entry_handle opened) : stored(std::move(opened)), facts(stored.get()) {}
+  explicit loaded_engine(tensoracle_entry* borrowed) : facts(borrowed) {}
   static loaded_engine& self(void* user) { return *static_cast<loaded_engine*>(user); }
 
-  void deserialize() {
+  // A program's first plan is this object's own. The others use its runtime and its cache of kernels.
+  loaded_engine& add_plan(const void* plan, size_t size, tensoracle_deliver deliver, void* sink) {
+    loaded_engine& added = engine ? *more_plans.emplace_back(new loaded_engine(stored.get())) : *this;
+    added.load(*this, plan, size, deliver, sink);
+    return added;
+  }
+
+  void load(loaded_engine& owner, const void* plan, size_t size, tensoracle_deliver deliver, void* sink) {
+    first = &owner;
+    if (!first->runtime) first->start_runtime();
+    deserialize(plan, size);
+    const std::string description = describe().c_str();
+    deliver(sink, description.data(), description.size());
+  }
+
+  void start_runtime() {
     complaints errors;
     runtime.reset(nvinfer1::createInferRuntime(listener::instance()));
     if (!runtime || !errors.text.empty()) {
@@ -89,12 +109,14 @@ class loaded_engine {
     runtime->setErrorRecorder(&listener::instance());
     // Such a plan may carry plugins, and the lean runtime of the version that built it.
     if (facts.facts.integer("/identity/settings/version_compatible")) runtime->setEngineHostCodeAllowed(true);
-    size_t size = 0;
-    const void* plan = tensoracle_entry_plan(stored.get(), &size);
-    engine.reset(runtime->deserializeCudaEngine(plan, size));
+  }
+
+  void deserialize(const void* plan, size_t size) {
+    complaints errors;
+    engine.reset(first->runtime->deserializeCudaEngine(plan, size));
     if (engine) return;
     diagnose_plugins(errors.text);
-    errors.text += diagnose_plan(*runtime, plan, size) + advice_for_this_gpu();
+    errors.text += diagnose_plan(*first->runtime, plan, size) + advice_for_this_gpu();
     throw errors.explain(TENSORACLE_LOAD_FAILED, std::string(backend_name) + ' ' + backend_version() +
                                                      " could not load '" + facts.name + "'");
   }
@@ -169,7 +191,7 @@ class loaded_engine {
                                                            : strategy == TENSORACLE_STRATEGY_EAGER
                                                                ? kind::kEAGER
                                                                : kind::kNONE);
-      config->setRuntimeCache(kernels());
+      config->setRuntimeCache(first->kernels());
 #endif
       made.reset(engine->createExecutionContext(config.get()));
     }
@@ -230,6 +252,8 @@ class loaded_engine {
   std::unique_ptr<nvinfer1::IRuntimeConfig> cache_config;
   std::unique_ptr<nvinfer1::IRuntimeCache> cache;
 #endif
+  std::vector<std::unique_ptr<loaded_engine>> more_plans;
+  loaded_engine* first = this;
   std::vector<std::string> names;  // in the signature's order: inputs first
   size_t input_count = 0;
 };
