@@ -72,13 +72,13 @@ int load_program_plan(void* user, const void* plan, size_t size, void** plan_use
   });
 }
 
-// `report(name, kernel, milliseconds)` must stay alive until this thread calls again with None.
-void time_launches(nb::handle report) {
+// `listener(name, kernel, milliseconds)` must stay alive until this thread calls again with None.
+void time_launches(nb::handle listener) {
   const tensoracle_launch_report call = [](void* user, const char* name, const char* kernel, float time) {
     const held_gil gil;
     return detail::thread_barrier::run([&] { nb::handle(static_cast<PyObject*>(user))(name, kernel, time); });
   };
-  tensoracle_time_launches(report.is_none() ? nullptr : call, report.ptr());
+  tensoracle_time_launches(listener.is_none() ? nullptr : call, listener.ptr());
 }
 
 int create_context(void* user, tensoracle_strategy strategy, void** context) {
@@ -238,7 +238,7 @@ const part engines([](nb::module_& m) {
       });
   nb::class_<held_activations>(m, "Activations");
   m.def("load_engine", &load_engine, "entry"_a, "device"_a, "io"_a, "backend"_a, "compiles_kernels"_a);
-  m.def("time_launches", &time_launches, "report"_a.none());
+  m.def("time_launches", &time_launches, "listener"_a.none());
   m.def("make_activations", &make_activations, "device"_a, "size"_a);
 });
 

@@ -1,5 +1,6 @@
 """Compile CUDA C++ to a cubin bundle, with no GPU and no CUDA Toolkit."""
 
+from tensoracle.core.operators import OperatorSpec
 from tensoracle.producer.build import BuildResult, RegisterSpillWarning, compile_bundle
 from tensoracle.producer.compiler import CompileError
 from tensoracle.producer.spec import KernelSpec
@@ -10,6 +11,7 @@ __all__ = [
     "BuildResult",
     "CompileError",
     "KernelSpec",
+    "OperatorSpec",
     "RegisterSpillWarning",
     "compile_bundle",
 ]

@@ -13,12 +13,13 @@ from typing import Any
 
 from tensoracle.bundle.bundle import MANIFEST_NAME, StrPath
 from tensoracle.core import ArgumentError, _native
+from tensoracle.core.operators import OperatorSpec
 from tensoracle.core.paths import user_path
 from tensoracle.producer import folder, standard_headers
 from tensoracle.producer.compiler import FIXED_OPTIONS, check_target, compile_kernel, describe_compiler
 from tensoracle.producer.embedding import embedding_source
 from tensoracle.producer.sources import SourceSet, read_file
-from tensoracle.producer.spec import KernelSpec
+from tensoracle.producer.spec import KernelSpec, check_operators
 from tensoracle.producer.targets import DEFAULT_TARGETS, Target, parse_targets, with_ptx
 
 _SCHEMA_VERSION = 1
@@ -136,12 +137,14 @@ def compile_bundle(
     root: StrPath,
     targets: str | Iterable[str | int] = DEFAULT_TARGETS,
     *,
+    operators: OperatorSpec | Iterable[OperatorSpec] = (),
     ptx: bool | str = False,
     jobs: int | None = None,
     force: bool = False,
 ) -> BuildResult:
     """Compiles each spec for each target, and writes the cubins, bundle.json and bundle.cpp into `root`.
 
+    `operators` are for graphs to call, in an engine that is opened with `kernels=[root]`.
     `ptx` adds PTX for GPUs with no cubin: True for the oldest target, or a name such as "sm80". Cubins already in
     `root` are kept if their inputs are the same, unless `force` is set. Nothing is written until all of the
     bundle has compiled and verified. Raises CompileError, and ArgumentError where a signature does not match the
@@ -152,6 +155,8 @@ def compile_bundle(
         raise ArgumentError(f"specs is {specs!r}; pass one or more KernelSpec")
     if jobs is not None and jobs < 1:
         raise ArgumentError(f"jobs is {jobs}; it must be at least 1")
+    operators = [operators] if isinstance(operators, OperatorSpec) else list(operators)
+    check_operators(operators, specs)
     folder.check_replaceable(root)
     earlier = {} if force else folder.earlier_cubins(root)
     products = _produce_all(specs, parse_targets(targets), ptx, earlier, jobs or len(os.sched_getaffinity(0)))
@@ -161,6 +166,8 @@ def compile_bundle(
         "compiler": None if all(spec.ready_made for spec in specs) else describe_compiler(),
         "cubins": [product.entry for product in products],
     }
+    if operators:
+        manifest["operators"] = [operator.to_manifest() for operator in operators]
     manifest["digest"] = folder.manifest_digest(manifest)
     files = {product.entry["file"]: product.code for product in products}
     files[MANIFEST_NAME] = (json.dumps(manifest, indent=1, sort_keys=True) + "\n").encode()

@@ -20,6 +20,7 @@ def _build(options: argparse.Namespace) -> frame.Outcome:
             project.specs,
             options.output or project.output,
             options.targets or project.targets,
+            operators=project.operators,
             ptx=project.ptx if options.ptx is None else options.ptx,
             jobs=options.jobs,
             force=options.force,

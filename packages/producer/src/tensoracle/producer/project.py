@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from tensoracle.core import ArgumentError
+from tensoracle.core.operators import OperatorSpec
 from tensoracle.core.paths import user_path
 from tensoracle.producer.sources import read_file, without_byte_order_mark
-from tensoracle.producer.spec import KernelSpec
+from tensoracle.producer.spec import KernelSpec, check_operators
 from tensoracle.producer.targets import DEFAULT_TARGETS, parse_targets, with_ptx
 
 _KERNEL_KEYS = [field.name for field in dataclasses.fields(KernelSpec)]
+_OPERATOR_KEYS = [field.name for field in dataclasses.fields(OperatorSpec)]
 _SHARED_KEYS = {"defines": dict, "include_dirs": list, "options": list}
-_TOP_KEYS = ["kernel", "output", "targets", "ptx", *_SHARED_KEYS]
+_TOP_KEYS = ["kernel", "operator", "output", "targets", "ptx", *_SHARED_KEYS]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Project:
     output: Path
     targets: list[str]
     ptx: bool | str
+    operators: list[OperatorSpec]
 
 
 def _check_keys(table: Mapping[str, Any], known: Collection[str], where: str) -> None:
@@ -54,6 +57,15 @@ def _spec(table: dict[str, Any], shared: Mapping[str, Any], folder: Path, number
     )
 
 
+def _operator(table: dict[str, Any], number: int) -> OperatorSpec:
+    where = f"operator {table['name']!r}" if "name" in table else f"operator number {number}"
+    _check_keys(table, _OPERATOR_KEYS, where)
+    for key in ("name", "kernel", "inputs", "outputs", "grid", "block"):
+        if key not in table:
+            raise ArgumentError(f"{where} has no {key!r}")
+    return OperatorSpec(**table)
+
+
 def _project(top: dict[str, Any], folder: Path) -> Project:
     _check_keys(top, _TOP_KEYS, "the file")
     for key, kind in {**_SHARED_KEYS, "output": str}.items():
@@ -66,9 +78,13 @@ def _project(top: dict[str, Any], folder: Path) -> Project:
     targets, ptx = parse_targets(top.get("targets", DEFAULT_TARGETS)), top.get("ptx", False)
     with_ptx(targets, ptx)
     specs = [_spec(table, top, folder, number) for number, table in enumerate(tables, 1)]
-    return Project(
-        specs, folder / user_path(top["output"] or "bundle"), [target.spelled() for target in targets], ptx
-    )
+    declared = top.get("operator", [])
+    if not isinstance(declared, list) or not all(isinstance(table, dict) for table in declared):
+        raise ArgumentError("start each operator with a line [[operator]], with two brackets")
+    operators = [_operator(table, number) for number, table in enumerate(declared, 1)]
+    check_operators(operators, specs)
+    output = folder / user_path(top["output"] or "bundle")
+    return Project(specs, output, [target.spelled() for target in targets], ptx, operators)
 
 
 def read_project(path: Path) -> Project:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tensoracle.bundle.bundle import StrPath
 from tensoracle.core import ArgumentError, _native
+from tensoracle.core.operators import OperatorSpec
 from tensoracle.producer.targets import parse_targets
 
 _READY_MADE = (".cubin", ".fatbin", ".ptx")
@@ -117,6 +118,28 @@ class KernelSpec:
                 else f"-D{name}={int(value) if isinstance(value, bool) else value}"
             )
         return [*defines, *self.options]
+
+
+def check_operators(operators: Sequence[OperatorSpec], specs: Sequence[KernelSpec]) -> None:
+    """Raises ArgumentError unless each fits its kernel, and overloads differ in their inputs' types alone."""
+    signatures = {spec.name: spec.declaration()["signature"] for spec in specs}
+    earlier: dict[str, list[OperatorSpec]] = {}
+    for operator in operators:
+        _expect("an operator", operator, OperatorSpec, "an OperatorSpec")
+        if operator.kernel not in signatures:
+            raise ArgumentError(
+                f"operator {operator.name!r} names the kernel {operator.kernel!r}; the kernels are "
+                f"{', '.join(map(repr, signatures))}"
+            )
+        operator.check_against(signatures[operator.kernel])
+        for other in earlier.setdefault(operator.name, []):
+            same_names = [*other.inputs, "", *other.outputs] == [*operator.inputs, "", *operator.outputs]
+            if not same_names or all(other.tensors[one].dtype == operator.tensors[one].dtype for one in other.inputs):
+                raise ArgumentError(
+                    f"operator {operator.name!r} is declared twice; overloads must have the same inputs and "
+                    "outputs, and differ in the type of an input"
+                )
+        earlier[operator.name].append(operator)
 
 
 def _expect(what: str, value: object, kind: Any, description: str) -> None:

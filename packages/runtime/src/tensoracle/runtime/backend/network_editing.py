@@ -40,7 +40,7 @@ class LayerOutline:
     """Whether it takes or gives a 16-bit float, and could compute in fp32."""
 
 
-def _connect(layer: Any, kind: str, index: int, tensor: Any) -> None:
+def connect(layer: Any, kind: str, index: int, tensor: Any) -> None:
     if kind != "ATTENTION_INPUT":
         layer.set_input(index, tensor)
     elif layer.attention.mask is layer.get_input(index):
@@ -125,7 +125,7 @@ class NetworkEditor:
                     if outline.kind == "ATTENTION_INPUT" and position in chosen:
                         tensor = self._plus_zero(tensor)
                 if tensor is not layer.get_input(index):
-                    _connect(layer, outline.kind, index, tensor)
+                    connect(layer, outline.kind, index, tensor)
             # A cast's type cannot be changed, so another takes its place.
             if position in chosen and outline.kind == "CAST" and self.types[outline.outputs[0]] in _HALVES:
                 self._tensors[outline.outputs[0]] = self._cast(layer.get_input(0), trt.float32)
