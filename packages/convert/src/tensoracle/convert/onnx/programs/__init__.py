@@ -1,0 +1,69 @@
+"""Passes that make a graph a program: TensorRT's plans, with the kernels of declared operators between them.
+
+A node of another domain calls the operator of that name. To put one of the producer's kernels into a graph, a pass in
+`repairs` or `forms` writes such a node with `nodes.call_own_operator`. `lower_operators` runs after them all.
+
+A change to what these passes do needs a new version in tensoracle.runtime.graphs.onnx.rewrites, or old engines stay
+hits.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import coarsest_type
+from tensoracle.convert.onnx.graph.origins import describe_node
+from tensoracle.convert.onnx.programs.bounded import has_bounded_results, run_at_upper_bounds
+from tensoracle.convert.onnx.programs.declared_calls import declared_call, half_named, type_operators
+from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
+from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
+from tensoracle.core import BuildError
+
+__all__ = ["CutCall", "Lowered", "declared_nodes", "lower_operators", "needs_program", "type_operators"]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    calls: Sequence[CutCall]
+    """In the order of the graph."""
+    lengths: Mapping[str, list[tuple[int, str]]]
+    """For each output whose size depends on the data, those axes, each with the new output that has its size."""
+    passes: Sequence[str]
+
+
+def declared_nodes(model: ir.Model, find: FindOperator) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.domain and find(operator_name(node))]
+
+
+def needs_program(model: ir.Model, find: FindOperator) -> bool:
+    return has_bounded_results(model) or bool(declared_nodes(model, find))
+
+
+def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, str], dtype: str | None) -> Lowered:
+    """Leaves a model that TensorRT's parser takes, and that only the runtime can make an engine of.
+
+    `dtype` is what the caller has asked it to be computed in. Raises BuildError, with the node's place from `origins`.
+    """
+    half = half_named(dtype or coarsest_type(model))
+    passes, lengths = [], {}
+    if has_bounded_results(model):
+        lengths = run_at_upper_bounds(model, origins)
+        passes.append(run_at_upper_bounds.__name__)
+        common.RemoveUnusedNodesPass()(model)
+    editor, calls = Editor(model), []
+    for node in declared_nodes(model, find):
+        if node.graph is not model.graph:
+            raise BuildError(
+                f"operator {operator_name(node)!r}, in {describe_node(node, origins)}, is inside an If or a Loop. A "
+                "kernel runs between TensorRT's plans, so move it out of there.",
+                kind="operator",
+            )
+        call = declared_call(node, find(operator_name(node)), half, origins, trusts_sizes=False)
+        calls.append(cut_out(editor, node, call))
+    if calls:
+        common.RemoveUnusedNodesPass()(model)
+        passes.append(lower_operators.__name__)
+    return Lowered(calls, lengths, passes)
