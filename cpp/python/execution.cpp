@@ -39,6 +39,7 @@ struct started_call {
   call_arrays arrays;
   std::vector<tensoracle_binding> bindings;
   nb::dict results;
+  std::vector<int64_t> lengths;
 };
 
 // Threads may share it: a call keeps its state on the stack, and the core makes calls take turns.
@@ -48,6 +49,7 @@ class held_execution {
   //   make_allocator(example, dtype name)      a function from a shape to a new array of the example's kind
   //   as_array(value, dtype name, label, lists)   an array for a value that is none
   //   cast(array, dtype name, label)           the array in that type
+  //   trim(array, shape)                       the first elements of an array, in that shape
   //   save_later(execution, seconds)           has save_kernels called
   held_execution(const held_engine& engine, const held_activations* activations, int specialization,
                  bool cuda_graphs, int move_graphs, const std::string& pad, const std::string& state,
@@ -70,6 +72,7 @@ class held_execution {
     for (size_t index = 0; index < tensoracle_signature_count(signature()); ++index) {
       tensoracle_binding& binding = declared_.emplace_back(named_binding(nullptr));
       detail::call(tensoracle_signature_get, signature(), index, &binding);
+      if (tensoracle_signature_is_length(signature(), index)) lengths_.push_back(index);
       slots_.push_back({nb::cast<nb::str>(nb::module_::import_("sys").attr("intern")(binding.name)),
                         (index < input_count_ ? "input '" : "output '") + std::string(binding.name) + "'",
                         numpy_dtype(tensoracle_dtype_name(binding.dtype)), binding.dtype,
@@ -105,6 +108,7 @@ class held_execution {
     });
     if (!began) return nullptr;
     started->results = bind_outputs(started->arrays, like, arrays, bindings, {});
+    started->lengths = bind_lengths(bindings);
     return started;
   }
 
@@ -119,7 +123,7 @@ class held_execution {
       detail::call(tensoracle_execution_collect, handle(), started.bindings.data(), started.bindings.size());
     });
     remind_to_save();
-    return started.results;
+    return trimmed(started.results, started.bindings);
   }
 
   size_t warm_up() {
@@ -226,7 +230,7 @@ class held_execution {
     // The outputs' shapes are needed only to allocate them: the launch checks everything.
     bool allocates = false;
     for (size_t index = input_count_; index < slots_.size(); ++index)
-      allocates = allocates || (!arrays[index].is_valid() && !slots_[index].state);
+      allocates = allocates || (!arrays[index].is_valid() && !slots_[index].state && !is_length(index));
     if (allocates)
       with_backend([&] {
         detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
@@ -234,12 +238,39 @@ class held_execution {
     const bool spares_suit = like.on_gpu && reinterpret_cast<uintptr_t>(on) == spares.stream;
     nb::dict results =
         bind_outputs(call, like, arrays, bindings, spares_suit ? spares.tensors : nb::handle());
+    const std::vector<int64_t> lengths = bind_lengths(bindings);
     with_backend([&] {
       detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
       call.finish();
     });
     remind_to_save();
-    return results;
+    return trimmed(results, bindings);
+  }
+
+  bool is_length(size_t index) const { return std::count(lengths_.begin(), lengths_.end(), index) != 0; }
+
+  // The true sizes of axes that depend on the data come to the memory that this returns.
+  std::vector<int64_t> bind_lengths(std::vector<tensoracle_binding>& bindings) const {
+    std::vector<int64_t> memory(lengths_.size());
+    for (size_t number = 0; number < memory.size(); ++number) {
+      bindings[lengths_[number]].data = &memory[number];
+      bindings[lengths_[number]].on_host = 1;
+    }
+    return memory;
+  }
+
+  nb::dict trimmed(const nb::dict& results, const std::vector<tensoracle_binding>& bindings) const {
+    if (lengths_.empty()) return results;
+    std::vector<tensoracle_binding> cut = bindings;
+    detail::call(tensoracle_signature_trim, signature(), cut.data(), cut.size());
+    nb::dict arrays;
+    for (size_t index = input_count_; index < slots_.size(); ++index) {
+      const nb::str& name = slots_[index].name;
+      if (!results.contains(name)) continue;
+      const bool whole = std::equal(cut[index].shape, cut[index].shape + cut[index].rank, bindings[index].shape);
+      arrays[name] = whole ? nb::object(results[name]) : hooks_.attr("trim")(results[name], shape_tuple(cut[index]));
+    }
+    return arrays;
   }
 
   void remind_to_save() {
@@ -270,6 +301,8 @@ class held_execution {
       const size_t index = index_of(name, inputs);
       if ((index < input_count_) != inputs)
         throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " does not belong in " + what);
+      if (is_length(index))
+        throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " is a length, which run reads itself");
       if (arrays[index].is_valid())
         throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " is given twice");
       arrays[index] = nb::borrow(array);
@@ -319,7 +352,7 @@ class held_execution {
     nb::dict results;
     for (size_t index = input_count_; index < slots_.size(); ++index) {
       const bool given = arrays[index].is_valid();
-      if (!given && slots_[index].state) continue;
+      if (!given && (slots_[index].state || is_length(index))) continue;
       if (!given && spares) arrays[index] = take_spare(call, spares, slots_[index], bindings[index]);
       if (given) {
         call.borrow(arrays[index], slots_[index], access::write, bindings[index]);
@@ -367,6 +400,7 @@ class held_execution {
   owner owner_;
   size_t input_count_ = 0;
   std::vector<tensor_slot> slots_;
+  std::vector<size_t> lengths_;  // the outputs that are lengths
   std::vector<tensoracle_binding> declared_;
   nb::object allocator_type_;
   bool allocators_on_gpu_ = false;

@@ -1,5 +1,6 @@
 // Runs an entry's samples as production will: enqueued, then replayed, then replayed at other addresses.
 #include "execution/execution.hpp"
+#include "signature/true_lengths.hpp"
 #include "store/sample_check.hpp"
 
 namespace tensoracle::core {
@@ -42,7 +43,9 @@ void run_each_way(Runner& runner, const tensoracle_signature& signature, CUstrea
       on_host[index].on_host = 1;
     }
     TENSORACLE_CUDA(cuStreamSynchronize, stream);
-    if (!judge(on_host, replayed)) return;
+    std::vector<tensoracle_binding> trimmed = on_host;
+    trim_to_lengths(signature, trimmed);
+    if (!judge(trimmed, replayed)) return;
   }
 }
 

@@ -68,6 +68,7 @@ void LoadedProgram::load_plan(const PlanStep& step) {
     check_runnable(description);
     plan.tensors = parse_tensors(description);
     plan.profiles = static_cast<int32_t>(description.value("profiles", Json::array()).size());
+    live_weights_bound = live_weights_bound && description.value("live_weights_bound", false);
     plan_bytes = std::max(plan_bytes, description.at("activation_bytes").get<uint64_t>());
   });
   size_t outputs = 0;

@@ -34,6 +34,7 @@ struct LoadedProgram {
   std::vector<std::shared_ptr<Kernel>> kernels;  // one for each that is a launch
   cuda::Buffer constants{cuda::Buffer::Place::device};
   uint64_t plan_bytes = 0;
+  bool live_weights_bound = true;  // as each plan's description says
 
  private:
   void load_plan(const PlanStep& step);

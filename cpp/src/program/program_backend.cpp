@@ -20,6 +20,7 @@ struct ProgramBackend {
     loaded.emplace(*program, plans, ordinal);
     Json description = program->description;
     description["activation_bytes"] = loaded->activation_bytes();
+    description["live_weights_bound"] = loaded->live_weights_bound;
     return dump_json(description);
   }
 

@@ -18,9 +18,10 @@ namespace {
 std::string disagreement(const tensoracle_binding& found, const tensoracle_binding& expected,
                          const Json& record, Verdict& closest) {
   const Shape shape = shape_of(found);
-  if (shape != shape_of(expected))
+  // A rule has its own view of shapes.
+  if (!record.contains("rule") && shape != shape_of(expected))
     return text("has shape ", format_shape(shape), " instead of ", format_shape(shape_of(expected)));
-  if (bit_count(shape, found.dtype) == 0u) return "";
+  if (shape == shape_of(expected) && bit_count(shape, found.dtype) == 0u) return "";
   const auto operand = [](const tensoracle_binding& binding) {
     return tensoracle_compare_operand{
         sizeof(tensoracle_compare_operand), binding.data, nullptr, binding.dtype, 0, 0, 0};

@@ -17,6 +17,7 @@ from tensoracle.convert.onnx.graph.cutting import cut_at
 from tensoracle.convert.onnx.graph.element_types import coarsest_type, half_type
 from tensoracle.convert.onnx.graph.files import copy_model, load_model, save_model
 from tensoracle.convert.onnx.graph.origins import take_origins
+from tensoracle.convert.onnx.programs import Lowered, lower_operators, needs_program, type_operators
 from tensoracle.convert.onnx.rewriting import RewriteOptions, rewrite
 
 # onnxruntime reports on the models that it loads to its makers, unless this is set before it is first imported.
@@ -25,6 +26,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "DebuggedModel",
     "Excerpt",
+    "Lowered",
     "Model",
     "RewriteOptions",
     "coarsest_type",
@@ -33,11 +35,14 @@ __all__ = [
     "half_type",
     "import_onnxruntime",
     "load_model",
+    "lower_operators",
+    "needs_program",
     "reference_session",
     "reform",
     "rewrite",
     "save_model",
     "take_origins",
+    "type_operators",
 ]
 
 # These need torch and onnxscript, which an ONNX file's build does without. So each is imported on its first use.

@@ -12,6 +12,7 @@ from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
+from tensoracle.runtime.backend.programs.calls import allow_operators, required_calls
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
 from tensoracle.runtime.backend.refit_plan import Layers
@@ -19,6 +20,7 @@ from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.split_products import ProductSplitter
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 from tensoracle.runtime.backend.timed_build import TimedBuild
+from tensoracle.runtime.declaring.kernels import Kernels
 
 Profiles = Sequence[Mapping[str, Any]]
 
@@ -76,9 +78,7 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], p
         config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level.upper())
     if isinstance(capabilities := identity["target"].get("compute_capabilities"), list):
         _set_capabilities(trt, config, capabilities)
-    _add_profiles(
-        builder, config, network, profiles or [identity["inputs"], *identity.get("more_profiles", [])]
-    )
+    _add_profiles(builder, config, network, profiles)
     return config
 
 
@@ -99,9 +99,10 @@ class Build:
     """A request's build callback. It runs the graph function once, and keeps the network until `release`."""
 
     def __init__(
-        self, backend: Backend, graph: Buildable, request: _native.Request, *, keeps: bool = False
+        self, backend: Backend, graph: Buildable, request: _native.Request, kernels: Kernels, *, keeps: bool = False
     ) -> None:
         self._backend, self._graph, self._request, self._keeps = backend, graph, request, keeps
+        self._kernels = kernels
         self._builder: Any = None
         self._network: RetainingNetwork | None = None
         self._record: dict[str, Any] = {}
@@ -111,12 +112,15 @@ class Build:
         network = self._define(weights) if self._network is None else self._network
         if not define_only:
             remove_abandoned_scratch()
+            self._refuse_refittable_program(network)
             types = {tensor["name"]: tensor["dtype"] for tensor in self._record["tensors"]}
             self._graph.add_checks(self._request, types)
             self._request.add_notes(json.dumps(self._graph.notes()))
             identity = json.loads(self._request.describe())["identity"]
             refittable = identity["settings"].get("refittable")
-            if not (refittable and refit_from_donor(self._backend, self._request, self._record["layers"])):
+            if required_calls(network).made:
+                self._request.set_program(*_native.call_backend(lambda: self._build_program(network)))
+            elif not (refittable and refit_from_donor(self._backend, self._request, self._record["layers"])):
                 self._request.set_plan(_native.call_backend(lambda: self._build(network)))
             if not self._keeps:
                 self.release()
@@ -141,21 +145,61 @@ class Build:
             register_standard_plugins(self._backend)
             flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
             self._network = RetainingNetwork(self._builder.create_network(flags))
+            allow_operators(self._network, self._kernels)
             errors.messages.clear()
             known = _run(self._graph, self._network, weights, errors)
         self._record = {**record_network(self._network), **known}
+        if (calls := required_calls(self._network)).made:
+            self._record["network"]["operators"] = calls.describe()
+            self._record["tensors"] = calls.as_given(self._record["tensors"])
         self._request.set_network(json.dumps(self._record, check_circular=False))
         return self._network
 
-    def _build(self, retaining: RetainingNetwork) -> Any:
-        request, network = json.loads(self._request.describe()), retaining._network
-        identity = request["identity"]
-        with Errors() as errors:
-            if request["split_products"]:
-                ProductSplitter(retaining).split(allow_attention=self._graph.may_round_attention)
-            config = _configure(
-                self._backend.module, self._builder, retaining, identity, self._record.get("profiles", ())
+    def _refuse_refittable_program(self, network: RetainingNetwork) -> None:
+        calls = required_calls(network).made
+        if calls and json.loads(self._request.describe())["identity"]["settings"].get("refittable"):
+            raise BuildError(
+                f"this engine cannot be refittable: it launches {calls[0].overload.spec.name!r} between its plans, "
+                "and a refit gives new weights to one plan. Leave refittable out; each checkpoint then has an entry "
+                "of its own.",
+                kind="program",
             )
+
+    def _prepare(self, network: RetainingNetwork) -> Profiles:
+        """Makes the last changes to the network, which are not in its record."""
+        request = json.loads(self._request.describe())
+        if request["split_products"]:
+            with Errors():
+                ProductSplitter(network).split(allow_attention=self._graph.may_round_attention)
+        identity = request["identity"]
+        profiles: Profiles = self._record.get("profiles") or [identity["inputs"], *identity.get("more_profiles", [])]
+        return profiles
+
+    def _build(self, network: RetainingNetwork) -> Any:
+        plan, log = self._build_plan(network, self._prepare(network))
+        self._request.add_notes(json.dumps({"log": log}))
+        return plan
+
+    def _build_program(self, network: RetainingNetwork) -> tuple[str, dict[str, Any]]:
+        from tensoracle.runtime.backend.programs.assembly import ProgramAssembler
+
+        logs = []
+
+        def build(profiles: Profiles) -> Any:
+            plan, log = self._build_plan(network, profiles)
+            logs.append(log)
+            return plan
+
+        assembler = ProgramAssembler(network, required_calls(network), self._record["tensors"], self._prepare(network))
+        program = assembler.assemble(build)
+        self._request.add_notes(json.dumps({"log": logs}))
+        return program, assembler.sections
+
+    def _build_plan(self, retaining: RetainingNetwork, profiles: Profiles) -> tuple[Any, str]:
+        """With the totals that the builder logged."""
+        identity, network = json.loads(self._request.describe())["identity"], retaining._network
+        with Errors() as errors:
+            config = _configure(self._backend.module, self._builder, retaining, identity, profiles)
             keep_layer_details(network, config)
             with BuildProgress(identity["name"]) as progress:
                 config.progress_monitor = progress.monitor
@@ -172,5 +216,4 @@ class Build:
             )
         if plan is None:
             raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
-        self._request.add_notes(json.dumps({"log": errors.totals}))
-        return plan
+        return plan, errors.totals

@@ -1,6 +1,7 @@
 """A plan loaded onto a GPU: the callbacks of c/backend.h. The core calls them in turn, with the device current."""
 
 import contextlib
+import copy
 import ctypes
 import json
 import weakref
@@ -116,28 +117,40 @@ class LoadedEngine:
     def __init__(self, backend: Backend, entry: _native.Entry, live: LiveInputs | None = None) -> None:
         self._backend, self._entry, self._live = backend, entry, live
         self._live_addresses: dict[str, int] = {}
+        self._runtime: Any = None
         self.inputs: list[str] = []
         self.outputs: list[str] = []
 
     def load(self, owned: list[Any]) -> str:
+        return self._load(self._entry.plan(), owned)
+
+    def load_plan(self, plan: Any, owned: list[Any]) -> tuple["LoadedEngine", str]:
+        """One of a program's plans. They all share this object's runtime, and its cache of kernels."""
+        part = self if self._runtime is None else copy.copy(self)
+        return part, part._load(plan, owned)
+
+    def _load(self, plan: Any, owned: list[Any]) -> str:
         backend, identity = self._backend, json.loads(self._entry.describe())["identity"]
-        runtime = _create_runtime(backend, owned)
-        register_standard_plugins(backend)
+        is_first = self._runtime is None
+        if is_first:
+            self._runtime = _create_runtime(backend, owned)
+            register_standard_plugins(backend)
+        runtime, self.inputs, self.outputs = self._runtime, [], []
         with Errors() as errors:
             if identity["settings"].get("version_compatible"):
                 # Such a plan may carry plugins, and the lean runtime of the version that built it.
                 runtime.engine_host_code_allowed = True
-            owned.append(runtime.deserialize_cuda_engine(self._entry.plan()))
+            owned.append(runtime.deserialize_cuda_engine(plan))
             self._engine = _last(owned)
             if self._engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
-                errors.messages += _diagnosis(backend, runtime, self._entry.plan())
+                errors.messages += _diagnosis(backend, runtime, plan)
                 reason = errors.explain(
                     f"{backend.name} {backend.version} could not load {identity['name']!r}"
                 )
                 raise LoadError(reason + (_BARE_ADVICE if "bare_plan" in identity else ""))
         self._whole: Any = weakref.ref(owned[-1])
-        if backend.is_rtx:
+        if backend.is_rtx and is_first:
             owned.append(self._engine.create_runtime_config())
             self._config = _last(owned)
             owned.append(self._config.create_runtime_cache())

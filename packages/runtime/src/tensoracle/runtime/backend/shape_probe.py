@@ -8,6 +8,9 @@ from tensoracle.core import BackendError
 from tensoracle.core.input_names import name_in_network
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
+from tensoracle.runtime.backend.programs.calls import allow_operators
+from tensoracle.runtime.backend.retaining_network import RetainingNetwork
+from tensoracle.runtime.declaring.kernels import Kernels
 
 
 def empty_network() -> tuple[Any, Any]:
@@ -26,7 +29,9 @@ def empty_network() -> tuple[Any, Any]:
 class ShapeProbe:
     def __init__(self, define: Callable[[Any], object]) -> None:
         """`define(network)` returns what must stay alive. Raises what it raises."""
-        self._builder, self._network = empty_network()
+        self._builder, network = empty_network()
+        self._network: Any = RetainingNetwork(network)
+        allow_operators(self._network, Kernels())
         self._parser = define(self._network)
         inputs = map(self._network.get_input, range(self._network.num_inputs))
         self._inputs = {tensor.name: tensor for tensor in inputs}

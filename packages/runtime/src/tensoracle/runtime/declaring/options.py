@@ -95,6 +95,7 @@ class EngineOptions(TypedDict, total=False):
     weights: PathLike | Iterable[PathLike] | None
     graph_files: PathLike | Iterable[PathLike] | None
     plugins: PathLike | Iterable[PathLike] | None
+    kernels: PathLike | Iterable[PathLike] | None
     inputs: Inputs | Sequence[Inputs] | None
     dims: Dims | Sequence[Dims] | None
     io: DeclaredIo | None

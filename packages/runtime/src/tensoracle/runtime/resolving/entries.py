@@ -13,6 +13,7 @@ from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.builder import Build
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.declaring.kernels import Kernels
 from tensoracle.runtime.declaring.options import (
     EngineOptions,
 )
@@ -39,7 +40,8 @@ def resolve(
 
     `before_build` is called on a miss, under the entry's lock. `kept` gains each Build, which the caller then releases.
     """
-    options, facts = graph.declared(options), graph.identify()
+    options, kernels = graph.declared(options), Kernels(options.get("kernels"))
+    facts = {**graph.identify(), **kernels.identify()}
     model, why = facts, None
     for count in range(1, _MAX_ANSWERS + 1):
         native = _resolve_key(
@@ -47,6 +49,7 @@ def resolve(
             options,
             model,
             remote,
+            kernels,
             will_load=will_load,
             before_build=before_build,
             kept=kept,
@@ -68,6 +71,7 @@ def _resolve_key(
     options: EngineOptions,
     model: Mapping[str, object],
     remote: RemoteTier | None,
+    kernels: Kernels,
     *,
     will_load: bool,
     before_build: Callable[[EngineOptions], None] | None,
@@ -78,7 +82,7 @@ def _resolve_key(
     request = make_request(
         graph, options, backend.describe(), will_load=will_load, model=model, miss_reason=miss_reason
     )
-    build = Build(backend, graph, request, keeps=kept is not None)
+    build = Build(backend, graph, request, kernels, keeps=kept is not None)
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
         register_plugins(options.get("plugins") or ())

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import functools
+import math
 import sys
 import time
 import weakref
@@ -86,6 +87,13 @@ def cast(array: Any, dtype: str, label: str) -> Any:
         return array
     on_gpu = cupy is not None and isinstance(array, cupy.ndarray)
     return lossless.convert(array if on_gpu else np.asarray(array), wanted, label)
+
+
+def trim(array: Any, shape: tuple[int, ...]) -> Any:
+    """An output of true length, whose elements are packed at the start of `array`. It is a view where it can be."""
+    if shape[1:] == tuple(array.shape[1:]):
+        return array[: shape[0]]
+    return array.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def _save(execution: "weakref.ref[_native.Execution]", seconds: float) -> None:

@@ -24,7 +24,8 @@ class Engine:
         self._description = json.loads(loaded.describe())
         tensors = self._description["tensors"]
         self._inputs = {tensor["shown_as"]: tensor for tensor in tensors if tensor["input"]}
-        self._outputs = {tensor["name"]: tensor for tensor in tensors if not tensor["input"]}
+        lengths = {name for tensor in tensors for _, name in tensor.get("lengths", ())}
+        self._outputs = {one["name"]: one for one in tensors if not one["input"] and one["name"] not in lengths}
         self._run_keywords = frozenset(_RUN_KEYWORDS) - self._inputs.keys()
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
@@ -61,6 +62,14 @@ class Engine:
     def aliases(self) -> dict[str, str]:
         """For each output that the engine writes over one of its inputs, that input."""
         return {name: tensor["aliases"] for name, tensor in self._outputs.items() if tensor["aliases"]}
+
+    @property
+    def lengths(self) -> dict[str, dict[int, str]]:
+        """For each output whose size depends on the data, those axes, each with the name of its length.
+
+        `run` gives such an output its true shape. `enqueue` needs an address for each length too, which is one int64.
+        """
+        return {name: dict(tensor["lengths"]) for name, tensor in self._outputs.items() if "lengths" in tensor}
 
     @property
     def profiles(self) -> list[dict[str, Range]]:

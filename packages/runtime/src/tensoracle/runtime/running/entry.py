@@ -45,6 +45,8 @@ class Entry:
     """What `keep_fp32="auto"` found."""
     tuning: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
     """From `tune=True`: the `form` that was kept, the `gpu`, and each form's `microseconds`, or None if it failed."""
+    launches: tuple[str, ...] = ()
+    """If it is a program, the operators that it launches between its plans, in their order."""
 
     weight_bytes: int = 0
     """The GPU memory that its weights take once it is loaded."""
@@ -52,7 +54,7 @@ class Entry:
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
 
-        Raises FileError, CorruptEngineError, and StateError if the entry's file no longer holds it.
+        Raises ArgumentError for a program, FileError, CorruptEngineError, and StateError if the entry's file no longer holds it.
         """
         destination = user_path(path, "the plan's path")
         self._reopen().save_plan(destination.resolve())
@@ -93,4 +95,5 @@ def describe_entry(native: _native.Entry) -> Entry:
         keep_fp32=tuple(facts["build"].get("notes", {}).get("keep_fp32", ())),
         tuning=facts["build"].get("notes", {}).get("tuning"),
         weight_bytes=facts["build"].get("notes", {}).get("weight_bytes", facts["size"]),
+        launches=tuple(facts["build"].get("program", {}).get("launches", ())),
     )

@@ -122,6 +122,9 @@ class Execution:
         results are ready for work issued to that current stream afterwards. With other arrays it waits. `cast`
         converts inputs to the engine's types: it may round, and refuses any other change of a value.
 
+        An output whose size depends on the data has its true shape, so the call waits for the GPU. An array for it in
+        `out` has the shape of its upper bound, and the result is a view of that.
+
         State is neither given nor returned. To set it, give it among the inputs; to read it, name it in `out`.
 
         Raises ArgumentError for a wrong name, dtype, shape or device, or a strided GPU array; nothing has run then.

@@ -17,7 +17,7 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import coarsest_type
 from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.convert.onnx.programs.bounded import has_bounded_results, run_at_upper_bounds
-from tensoracle.convert.onnx.programs.declared_calls import declared_call, half_named, type_operators
+from tensoracle.convert.onnx.programs.declared_calls import ASKED_TYPE, declared_call, half_named, type_operators
 from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
 from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
 from tensoracle.core import BuildError
@@ -42,12 +42,14 @@ def needs_program(model: ir.Model, find: FindOperator) -> bool:
     return has_bounded_results(model) or bool(declared_nodes(model, find))
 
 
-def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, str], dtype: str | None) -> Lowered:
+def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, str]) -> Lowered:
     """Leaves a model that TensorRT's parser takes, and that only the runtime can make an engine of.
 
-    `dtype` is what the caller has asked it to be computed in. Raises BuildError, with the node's place from `origins`.
+    Raises BuildError, with the node's place from `origins`.
     """
-    half = half_named(dtype or coarsest_type(model))
+    if not needs_program(model, find):
+        return Lowered((), {}, ())
+    half = half_named(model.graph.metadata_props.get(ASKED_TYPE) or coarsest_type(model))
     passes, lengths = [], {}
     if has_bounded_results(model):
         lengths = run_at_upper_bounds(model, origins)

@@ -17,6 +17,8 @@ from tensoracle.core.operators.formulas import fixed
 
 INPUT_NAMES = "tensoracle.input_names"
 """In a node's metadata, what its source calls its inputs. If those are the declared names, they decide the order."""
+ASKED_TYPE = "tensoracle.dtype"
+"""In a graph's metadata, the type that the caller has asked it to be computed in."""
 
 
 def element_type(name: str) -> ir.DataType:
@@ -112,6 +114,8 @@ def type_operators(model: ir.Model, find: FindOperator, dtype: str | None = None
     `dtype` is the type that the model is about to be computed in. Raises BuildError for a node that does not fit.
     """
     half = half_named(dtype)
+    if half:
+        model.graph.metadata_props[ASKED_TYPE] = str(dtype)
     for node in model.graph:
         if not node.domain or not (overloads := find(operator_name(node))):
             continue

@@ -81,16 +81,12 @@ def add_operator(network: Any, name: str, /, *inputs: Any, **named: Any) -> Any:
     tensors = [_as_tensor(network, given[key], f"the input {key!r} of {label}") for key in declared]
     attributes = {key: value.item() if isinstance(value, np.generic) else value for key, value in named.items()}
     overload, bound = bind_call(calls.kernels, name, tensors, attributes, label)
+    stand_ins = _StandIns(network, tensors)
+    zeros = [network.add_identity(stand_ins.make(bound.results[key])) for key in bound.spec.outputs]
     earlier = sum(call.overload.spec.name == name for call in calls.made)
     title = f"{name} {earlier + 1}" if earlier else name
-
-    def through_identity(tensor: Any, port: str) -> Any:
-        layer = network.add_identity(tensor)
-        layer.name = layer.get_output(0).name = f"{title}: {port}"
-        return layer.get_output(0)
-
-    operands = list(map(through_identity, tensors, declared))
-    stand_ins = _StandIns(network, operands)
-    results = [through_identity(stand_ins.make(bound.results[key]), key) for key in bound.spec.outputs]
-    calls.made.append(OperatorCall(title, overload, bound, operands, results))
+    for layer, key in zip(zeros, bound.spec.outputs, strict=True):
+        layer.name = layer.get_output(0).name = f"{title}: {key}"
+    results = [layer.get_output(0) for layer in zeros]
+    calls.add(network, OperatorCall(title, overload, bound, tensors, results))
     return results[0] if len(results) == 1 else tuple(results)

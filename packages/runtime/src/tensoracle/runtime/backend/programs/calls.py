@@ -5,7 +5,7 @@ every later layer has its true shape, and the build replaces each stand-in with 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError, BuildError
@@ -23,7 +23,6 @@ class OperatorCall:
     overload: Overload
     bound: "BoundOperator"
     operands: Sequence[Any]
-    """Each is the result of an identity layer that nothing else reads."""
     results: Sequence[Any]
     """The stand-ins."""
 
@@ -35,11 +34,18 @@ class Calls:
     lengths: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
     """For each output whose size depends on the data, those axes, each with the output that has its true size."""
 
+    def add(self, network: Any, call: OperatorCall) -> None:
+        """Each operand gets an identity layer. So the call is in the network's record, and follows its later edits."""
+        layers = list(map(network.add_identity, call.operands))
+        for layer, name in zip(layers, call.bound.spec.inputs, strict=True):
+            layer.name = layer.get_output(0).name = f"{call.name}: {name}"
+        self.made.append(replace(call, operands=[layer.get_output(0) for layer in layers]))
+
     def describe(self) -> str:
         """For the network's record."""
         return "; ".join(
             f"{call.name} {call.overload.digest} {call.bound.arguments} {call.bound.extents} "
-            f"{[tensor.name for tensor in (*call.operands, *call.results)]}"
+            f"{[tensor.name for tensor in call.operands]}"
             for call in self.made
         )
 

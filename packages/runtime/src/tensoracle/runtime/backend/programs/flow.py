@@ -6,6 +6,7 @@ from typing import Any
 
 from tensoracle.runtime.backend.layer_record import LayerRecorder
 from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.backend.live_inputs import LIVE_PREFIX
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 
 
@@ -30,7 +31,9 @@ class NetworkFlow:
         with Errors(quiet=COMPLAINTS) as errors:
             recorder = LayerRecorder(errors)
             self._numbering = recorder.tensors
-            self.inputs = [self.number(network.get_input(index)) for index in range(network.num_inputs)]
+            given = map(network.get_input, range(network.num_inputs))
+            self.inputs = [self.number(tensor) for tensor in given if not tensor.name.startswith(LIVE_PREFIX)]
+            """Live weights are not among them: each plan is given those, and they count as constants."""
             self.outputs = [self.number(network.get_output(index)) for index in range(network.num_outputs)]
             self.layers = [_flow_layer(layer, recorder.record(layer)) for layer in self.objects]
         self.tensors: Sequence[Any] = recorder.tensors.seen

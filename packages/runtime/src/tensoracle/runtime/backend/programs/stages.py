@@ -66,10 +66,9 @@ class Partition:
         return tensor
 
     def source(self, operand: int) -> int:
-        """A kernel cannot read a shape tensor where it is, on the host, so a plan copies that."""
+        """Only a plan can read a shape tensor, which is on the host, or a live weight. So one copies those."""
         found = self._behind_identities(operand)
-        is_on_host = found in self._flow.inputs and self._flow.tensors[found].is_shape_tensor
-        return operand if is_on_host else found
+        return found if found in self._flow.producer or found in self._data else operand
 
     def _find_written_output(self, output: int) -> None:
         """A kernel writes straight into the first output that is its result."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.scratch import scratch_folder
+from tensoracle.runtime.graphs.onnx.operators import add_calls, kernels_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 
 if TYPE_CHECKING:
@@ -66,10 +67,16 @@ class Rewritten:
         return list(distinct.values())
 
     def add_to(self, network: Any, form: str) -> Parsed:
-        from tensoracle.convert.onnx import save_model
+        from tensoracle.convert.onnx import lower_operators, save_model
 
         model, passes = self._in_form(form)
+        lowered = lower_operators(model, kernels_of(network).specs, self.source.origins)
         with scratch_folder() as folder:
-            return Parsed(
-                parse_model(network, save_model(model, folder), self.source), [*self.passes, *passes]
-            )
+            parser = parse_model(network, save_model(model, folder), self.source)
+        add_calls(network, lowered)
+        return Parsed(parser, [*self.passes, *passes, *lowered.passes])
+
+    def needs_program(self, network: Any) -> bool:
+        from tensoracle.convert.onnx import needs_program
+
+        return needs_program(self.model, kernels_of(network).specs)

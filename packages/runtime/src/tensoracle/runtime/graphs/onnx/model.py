@@ -17,12 +17,14 @@ from tensoracle.core.paths import PathLike, path_list
 from tensoracle.core.scratch import ScratchFolder
 from tensoracle.runtime.declaring.dims import resolve_profiles
 from tensoracle.runtime.declaring.extras import needs_extra
+from tensoracle.runtime.declaring.kernels import Kernels
 from tensoracle.runtime.declaring.options import EngineOptions, Profile
 from tensoracle.runtime.declaring.ports import is_placeholder
 from tensoracle.runtime.graphs.onnx.files import OnnxError, model_files, read_model
 from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Parsed, Rewritten, identify_form
 from tensoracle.runtime.graphs.onnx.gaps import warn_of_shapeless
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.onnx.operators import kernels_of
 from tensoracle.runtime.graphs.onnx.outline import Outline, outline_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
@@ -80,12 +82,12 @@ class OnnxGraph(Model):
 
         The network of `open_engine` keeps the parser alive. With one of your own, keep it until the build ends.
         """
-        return self._add_to(network, self._rewrite()).parser
+        return self._add_to(network, self._rewrite(kernels_of(network))).parser
 
     def _add_to(self, network: Any, rewritten: Rewritten) -> Parsed:
         if self.rewrites.asks_for_any:
             return rewritten.add_to(network, DEFAULT_FORM)
-        if rewritten.passes:
+        if rewritten.passes or rewritten.needs_program(network):
             return rewritten.add_to(network, AS_WRITTEN)
         return Parsed(parse_model(network, self.path, rewritten.source), ())
 
@@ -99,11 +101,12 @@ class OnnxGraph(Model):
         label = repr(str(self.path)) if self._folder is None else "the ONNX model"
         return Source(label, self.path, self._origins)
 
-    def _rewrite(self) -> Rewritten:
+    def _rewrite(self, kernels: Kernels | None = None) -> Rewritten:
         source = self._source()
         with needs_extra("onnx", "building an engine from an ONNX model"):
             import tensoracle.convert.onnx as convert
         model = convert.load_model(self.path)
+        convert.type_operators(model, (kernels or Kernels()).specs, self.rewrites.dtype)
         passes = convert.rewrite(model, origins=self._origins, **self.rewrites.options())
         return Rewritten(model, self.rewrites.accumulate, source, passes)
 
@@ -112,6 +115,7 @@ class OpenedOnnx(ModelGraph):
     def __init__(self, graph: OnnxGraph, options: EngineOptions) -> None:
         super().__init__(graph.rewrites, options)
         self._graph, self.graph_version, self.graph_files = graph, graph.graph_version, graph.graph_files
+        self._kernels = Kernels(options.get("kernels"))
         self._stamps = file_stamps(graph.graph_files)
         self._outline = outline = read_model(graph.path, outline_of)
         self._outputs = graph.rewrites.outputs or tuple(port.name for port in outline.outputs)
@@ -188,7 +192,7 @@ class OpenedOnnx(ModelGraph):
         return replace(self._graph, rewrites=self.rewrites)
 
     def _rewrite(self) -> Rewritten:
-        rewritten = self.graph()._rewrite()
+        rewritten = self.graph()._rewrite(self._kernels)
         self._precision = rewritten.precision()
         return rewritten
 
