@@ -134,9 +134,8 @@ static Verdict judge_elements(const tensoracle_binding& found, const tensoracle_
 
 Verdict judge(const tensoracle_binding& found, const tensoracle_binding& expected, const Json& record,
               double margin, bool quotable) {
-  const Verdict verdict = judge_elements(found, expected, record, margin, quotable);
-  if (verdict.passed || !record.at("rule").at("outputs").at(expected.name).contains("row_axis"))
-    return verdict;
+  const Json& bounds = record.at("rule").at("outputs").at(expected.name);
+  if (!bounds.contains("row_axis")) return judge_elements(found, expected, record, margin, quotable);
   return judge_rows(found, expected, record.at("rule"), margin);
 }
 

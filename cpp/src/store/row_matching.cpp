@@ -90,14 +90,15 @@ Verdict judge_rows(const tensoracle_binding& found, const tensoracle_binding& ex
     return wrong_shape(shape_of(found), shape_of(expected));
 
   const Rows ours(found, axis), theirs(expected, axis);
-  const double limit = margin * bounds.at("limit").get<double>(), scale = bounds.at("scale");
+  const double limit = margin * bounds.value("row_limit", bounds.at("limit")).get<double>();
+  const double scale = bounds.at("scale");
   const double near = kind == compare::Kind::floating ? limit : 0;
   const double rows = static_cast<double>(std::max(ours.count, theirs.count));
   const double lone =
       std::max({theirs.missing_from(ours, near, scale), ours.missing_from(theirs, near, scale),
                 rows - static_cast<double>(std::min(ours.count, theirs.count))});
   const double allowed = limit > 0 ? 1 + kLoneRowsPerLimit * limit * rows : 0;
-  const bool passed = limit > 0 && lone <= allowed;
+  const bool passed = lone <= allowed;
   const std::string advice = rule.at("advice");
   return {passed,
           text("has ", ours.count, " rows where ", rule.at("source").get<std::string>(), " has ",

@@ -55,6 +55,18 @@ def _updates_a_cache(engine: Path, header: dict[str, Any]) -> bool:
 
 
 def _require_servable(parcel: Parcel, header: dict[str, Any], unchecked: bool) -> None:
+    if program := header["build"].get("program"):
+        raise SignatureError(
+            f"{parcel.name!r} is a program: it launches {program['launches'][0]!r} between its plans, and Triton's "
+            "TensorRT backend runs one plan. Serve it with tensoracle, as in Triton's Python backend.",
+            kind="program",
+        )
+    if header["identity"].get("model", {}).get("live_weights"):
+        raise SignatureError(
+            f"{parcel.name!r} reads its weights from its PyTorch module, which Triton does not have. Build it "
+            "without live_weights.",
+            kind="live_weights",
+        )
     if _updates_a_cache(parcel.files[-1].source, header):
         raise SignatureError(
             f"{parcel.name!r} writes an output over one of its inputs, as a KV cache update does, and Triton gives "

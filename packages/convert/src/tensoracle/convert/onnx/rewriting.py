@@ -15,6 +15,7 @@ from tensoracle.convert.onnx.graph.cutting import cut_at
 from tensoracle.convert.onnx.graph.element_types import infer_types
 from tensoracle.convert.onnx.graph.passes import run_passes
 from tensoracle.convert.onnx.precision import compute_in
+from tensoracle.convert.onnx.programs.boxes import keep_boxes_in_fp32
 from tensoracle.convert.onnx.repairs import repair, repair_at_precision
 
 
@@ -46,6 +47,8 @@ def prepare(
 
 def set_precision(model: ir.Model, *, dtype: str | None = None, keep_fp32: Sequence[str] = ()) -> list[str]:
     """The second half of `rewrite`. Returns the passes that changed the model."""
+    if dtype:
+        keep_boxes_in_fp32(model)
     changes = compute_in(model, dtype, keep_fp32) if dtype or keep_fp32 else []
     changes += repair_at_precision(model)
     common.RemoveUnusedNodesPass()(model)

@@ -155,6 +155,11 @@ def host_tensors(arrays: Arrays) -> list[HostTensor]:
     ]
 
 
+def _row_limit(bounds: Mapping[str, float], has_slack: bool) -> dict[str, float]:
+    """An output whose size depends on the data is matched row by row, which allows for near ties by itself."""
+    return {"row_limit": bounds.get("row_limit", bounds["limit"])} if has_slack else {}
+
+
 def encode_reference(
     sample: Reference, rule: Mapping[str, Any], types: Mapping[str, str]
 ) -> tuple[list[HostTensor], str]:
@@ -166,7 +171,7 @@ def encode_reference(
         )
         tensors.append((name, dtype_code(values.dtype), list(array.shape), np.ravel(values).view(np.uint8)))
     outputs = {
-        name: own | {"limit": min(own["limit"] + sample.slack.get(name, 0), _NO_LIMIT)}
+        name: own | {"limit": min(own["limit"] + sample.slack.get(name, 0), _NO_LIMIT)} | _row_limit(own, name in sample.slack)
         for name, own in rule["outputs"].items()
     }
     drawn = {name: {"seed": draw.seed, "pool": draw.pool.size} for name, draw in sample.draws.items()}

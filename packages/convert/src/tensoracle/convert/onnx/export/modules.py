@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch.export import _patches
 
+from tensoracle.convert.onnx.export.custom_operators import count_elements, translations_for
 from tensoracle.convert.onnx.export.decompositions import calls, decompose_mistranslated
 from tensoracle.convert.onnx.export.errors import explain_export, explain_translation
 from tensoracle.convert.onnx.export.guards import Shapes
@@ -85,6 +86,7 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return function(*args, **(kwargs or {}))
         own: dict[Any, Any] = {
             _ATTENTION: _attend,
+            torch.Tensor.numel: count_elements,
             torch.nn.functional.grid_sample: sample_grid_without_cudnn,
             torch.nn.functional.one_hot: _one_hot,
             torch.nn.functional.multi_margin_loss: multi_margin_loss,
@@ -160,7 +162,7 @@ def _translate(
             input_names=names[0],
             output_names=names[1],
             opset_version=opset,
-            custom_translation_table=TRANSLATIONS,
+            custom_translation_table=TRANSLATIONS | translations_for(calls(program)),
             dynamo=True,
             optimize=False,
             verbose=False,
