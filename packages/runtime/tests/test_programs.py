@@ -1,5 +1,6 @@
 """Building programs: what goes into the entry, and what is refused. Running them is in test_gpu_programs.py."""
 
+import contextlib
 import json
 import shutil
 import struct
@@ -157,7 +158,7 @@ def test_what_takes_one_plan_says_why_it_cannot_take_a_program(entry, tmp_path):
     with pytest.raises(ArgumentError, match="is a program: it launches kernels between its plans"):
         entry.save_plan(tmp_path / "model.plan")
     with pytest.raises(SignatureError, match="is a program: it launches 'mylib::scale'"):
-        Cache(entry.path.parents[1]).export_triton("m", tmp_path / "repository")
+        Cache(entry.path.parents[1]).export_triton(tmp_path / "repository")
     assert not list(tmp_path.iterdir())
 
 
@@ -188,3 +189,18 @@ def test_a_kernels_constants_are_in_the_program_and_in_no_plan():
     built = build(from_onnx(model, dtype="float16"), kernels=bundle(LAYER_NORM), verify=False)
     constants = [content for name, content in sections_of(built)[1].items() if name.startswith("constant/")]
     assert constants == [np.array(values, np.float16).tobytes() for values in ([1, 2], [3, 4])]
+
+
+def test_a_local_function_of_an_operators_name_is_its_reference(caplog):
+    body = """<domain: "mylib", opset_import: ["" : 18]>
+        scale <factor> (x) => (y) { f = Constant<value_float: float = @factor>() y = Mul(x, f) }"""
+    built = build(from_onnx(model_of(SCALED.format("<factor = 2.0>") + body)))
+    assert built.launches == ("mylib::scale",)
+    assert any(name.startswith("sample/") for name in sections_of(built)[1])
+    assert "not checked" not in caplog.text
+
+
+def test_a_program_cannot_be_refittable(monkeypatch):
+    monkeypatch.setattr("tensoracle.runtime.resolving.entries.DeviceScope", lambda _: contextlib.nullcontext())
+    with pytest.raises(BuildError, match="cannot be refittable: it launches 'mylib::scale'"):
+        build(between, refittable=True)

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+import weakref
 from typing import Any
 
 from tensoracle.core import _native
@@ -45,42 +46,67 @@ class LayerTimer:
 
     def __init__(self) -> None:
         self.runs: list[list[tuple[str, float]]] = []
-        """For each enqueue, the layers' names and milliseconds, in their order."""
+        """For each call of the engine, the layers' names and milliseconds, in their order."""
         self.layers: list[Any] = []
         """The inspector's records: only names, for a plan that was built without details."""
-        self._seconds: list[float] = []
-        runs = self.runs
+        self._seconds: dict[int, list[float]] = {}
+        self._suffix = ""
+        """A program's plans may have layers of one name."""
+        self._plans = 0
+        runs, timer = self.runs, weakref.proxy(self)
 
         class Profiler(trt.IProfiler):  # type: ignore[misc]
-            report_layer_time = shielded(lambda name, milliseconds: runs[-1].append((name, milliseconds)))
+            report_layer_time = shielded(lambda name, milliseconds: runs[-1].append((name + timer._suffix, milliseconds)))
 
         self._profiler = Profiler()
 
     def __enter__(self) -> "LayerTimer":
-        timing.timer = self
+        timing.timer, self._listener = self, self._note_launch
+        _native.time_launches(self._listener)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        _native.time_launches(None)
         timing.timer = None
+        del self._listener
+
+    def begin_call(self) -> None:
+        self.runs.append([])
+        self._plans = 0
+
+    def _note_launch(self, name: str, kernel: str, milliseconds: float) -> None:
+        title = f"{kernel} ({name})"
+        self.runs[-1].append((title, milliseconds))
+        if len(self.runs) == 1:
+            self.layers.append({"Name": title, "LayerType": "kernel", "Metadata": f"[Layer: {name}]"})
 
     def enqueue(self, context: Any, stream: int) -> bool:
         """With a profiler, TensorRT waits for the stream, and reports before it returns."""
         context.profiler = self._profiler
-        self.runs.append([])
+        self._plans += 1
+        self._suffix = f" (plan {self._plans})" if self._plans > 1 else ""
+        earlier = self._seconds.setdefault(self._plans, [])
         # The GPU waits until all is issued. Otherwise a short layer's time is that of the host's next launch.
-        if len(self._seconds) >= UNSTALLED_RUNS:
-            seconds = min(1.5 * min(self._seconds[:UNSTALLED_RUNS]), _LONGEST_STALL)
-            _native.gpu_pause(stream, round(1e6 * seconds))
+        if len(earlier) >= UNSTALLED_RUNS:
+            _native.gpu_pause(stream, round(1e6 * min(1.5 * min(earlier[:UNSTALLED_RUNS]), _LONGEST_STALL)))
         start = time.perf_counter()
         enqueued = bool(context.execute_async_v3(stream))
-        self._seconds.append(time.perf_counter() - start)
-        if enqueued and not self.layers:
-            with Errors(quiet=COMPLAINTS):
-                inspector = context.engine.create_engine_inspector()
-                # It resolves varying sizes. A bound method holds the context itself, where this has a proxy.
-                inspector.execution_context = context.infer_shapes.__self__
-                described = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
-                del inspector
-            # TensorRT does not escape the separators in its metadata.
-            self.layers = json.loads(described or "{}", strict=False).get("Layers", [])
+        earlier.append(time.perf_counter() - start)
+        # The first call may also have run the check of its shapes.
+        if enqueued and len(self.runs) == UNSTALLED_RUNS:
+            self.layers += [
+                one | {"Name": one.get("Name", "") + self._suffix} if isinstance(one, dict) else one
+                for one in _inspect(context)
+            ]
         return enqueued
+
+
+def _inspect(context: Any) -> list[Any]:
+    with Errors(quiet=COMPLAINTS):
+        inspector = context.engine.create_engine_inspector()
+        # It resolves varying sizes. A bound method holds the context itself, where this has a proxy.
+        inspector.execution_context = context.infer_shapes.__self__
+        described = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+        del inspector
+    # TensorRT does not escape the separators in its metadata.
+    return list(json.loads(described or "{}", strict=False).get("Layers", []))

@@ -72,6 +72,7 @@ def profile_layers(create: Callable[..., Execution], inputs: Mapping[str, Any], 
     timer = LayerTimer()
     with create(cuda_graphs=False) as execution, timer:
         for _ in range(UNSTALLED_RUNS + runs):
+            timer.begin_call()
             execution.run(inputs)
     if not any(timer.runs):
         raise ExecutionError(

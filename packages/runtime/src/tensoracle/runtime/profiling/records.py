@@ -37,6 +37,8 @@ def module_of(node: str) -> str:
 
 
 def kind_of(name: str, layer_type: str) -> str:
+    if layer_type == "kernel":
+        return layer_type
     # Any other name is the user's, and says nothing.
     generated = re.match(r"__myl_([A-Za-z0-9]*)|_(gemm_mha)", name)
     words = f"{layer_type or 'kgen'} {generated[1] or generated[2]}" if generated else layer_type

@@ -40,11 +40,15 @@ def _forget_negative_sizes(model: ir.Model) -> None:
 
 
 @refusing_invalid()
-def load_model(path: Path) -> ir.Model:
-    """The model at `path`, which `from_onnx` has accepted, with its local functions inlined. Raises BuildError."""
+def load_model(path: Path, keeps: Callable[[str], object] = lambda _: False) -> ir.Model:
+    """The model at `path`, which `from_onnx` has accepted. Raises BuildError.
+
+    Its local functions are inlined, but for those whose "domain::name" it `keeps`.
+    """
     model = ir.load(path, format="protobuf")
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
-    common.InlinePass()(model)
+    common.InlinePass(lambda function: not keeps(f"{function.domain}::{function.name}"))(model)
+    model.functions.clear()
     common.RemoveInitializersFromInputsPass()(model)
     map_file = functools.cache(lambda location: np.memmap(path.parent / location, mode="r").data)
     for graph in model.graphs():

@@ -22,7 +22,7 @@ from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
 from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
 from tensoracle.core import BuildError
 
-__all__ = ["CutCall", "Lowered", "declared_nodes", "lower_operators", "needs_program", "type_operators"]
+__all__ = ["CutCall", "Lowered", "lower_operators", "needs_program", "operators_in", "type_operators"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Lowered:
 
 def declared_nodes(model: ir.Model, find: FindOperator) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if node.domain and find(operator_name(node))]
+
+
+def operators_in(model: ir.Model, find: FindOperator) -> list[str]:
+    """The names of the declared operators that it calls."""
+    return list(map(operator_name, declared_nodes(model, find)))
 
 
 def needs_program(model: ir.Model, find: FindOperator) -> bool:

@@ -73,10 +73,12 @@ def explain_operators(
             "and do the rest outside",
             "export the model with other operators",
         ]
+    if lacking.keys() <= _NOT_IN_RTX:
+        ways.append("move it out of its If or Loop, so that tensoracle's own kernel can run it")
+    else:
+        ways.append("declare your own kernel for it as an operator, and give its bundle as kernels=")
     if not backend.is_rtx:
         ways.append("give plugins that provide it")
-    elif lacking.keys() <= _NOT_IN_RTX:
-        ways.append("use the tensorrt backend, which has it")
     plugins = " TensorRT-RTX takes no plugins." if backend.is_rtx else ""
     return [*lines, f"You can {'; or '.join(ways)}.{plugins}"]
 

@@ -105,8 +105,9 @@ class OnnxGraph(Model):
         source = self._source()
         with needs_extra("onnx", "building an engine from an ONNX model"):
             import tensoracle.convert.onnx as convert
-        model = convert.load_model(self.path)
-        convert.type_operators(model, (kernels or Kernels()).specs, self.rewrites.dtype)
+        find = (kernels or Kernels()).specs
+        model = convert.load_model(self.path, keeps=find)
+        convert.type_operators(model, find, self.rewrites.dtype)
         passes = convert.rewrite(model, origins=self._origins, **self.rewrites.options())
         return Rewritten(model, self.rewrites.accumulate, source, passes)
 
@@ -233,10 +234,24 @@ class OpenedOnnx(ModelGraph):
             with self.source(DEFAULT_LIMITS[self.precision()] * JITTER_SHARE) as run:
                 return self.verification.references(run, self.precision())
         except BuildError as error:
-            if error.kind != "reference" or self._asks_for_check or not self._has_samples:
+            if error.kind != "reference" or self._asks_for_check:
                 raise
-            _log.info("the engine is checked on its samples alone, since %s", error)
+            if self._has_samples:
+                _log.info("the engine is checked on its samples alone, since %s", error)
+            elif operator := self._operator_with_no_body():
+                _log.warning(
+                    "the engine is not checked, since nothing but its kernel can compute %r. Give the model a local "
+                    "function of that name, or give samples; verify=False silences this.",
+                    operator,
+                )
+            else:
+                raise
             return None
+
+    def _operator_with_no_body(self) -> str | None:
+        import tensoracle.convert.onnx as convert
+
+        return next(iter(convert.operators_in(convert.load_model(self._graph.path), self._kernels.specs)), None)
 
 
 def _allow_open_files(count: int) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.graph.element_types import FLOATS
 from tensoracle.convert.onnx.graph.inserting import INT32, INT64, Inserter
-from tensoracle.convert.onnx.graph.matching import made_by, rank, size
+from tensoracle.convert.onnx.graph.matching import is_op, made_by, rank, size
 from tensoracle.convert.onnx.repairs.indices.guards import any_of
 
 _INT8 = ir.DataType.INT8
@@ -39,7 +39,8 @@ def mark(new: Inserter, output: ir.Value, by_row: Sequence[ir.Value], whole: Seq
     count, dtype, graph = rank(output), output.dtype, output.graph
     assert dtype is not None
     assert graph is not None
-    if not count:
+    # Rows whose number depends on the data cannot be grouped.
+    if not count or any(is_op(node, "NonZero", "NonMaxSuppression", "Compress") for node in graph):
         by_row, whole = [], [*by_row, *whole]
     found = [new.along("Unsqueeze", _by_row(new, bad, output), range(1, count or 0)) for bad in by_row]
     found += [any_of(new, bad) for bad in whole]
