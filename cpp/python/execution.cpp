@@ -267,8 +267,10 @@ class held_execution {
     for (size_t index = input_count_; index < slots_.size(); ++index) {
       const nb::str& name = slots_[index].name;
       if (!results.contains(name)) continue;
-      const bool whole = std::equal(cut[index].shape, cut[index].shape + cut[index].rank, bindings[index].shape);
-      arrays[name] = whole ? nb::object(results[name]) : hooks_.attr("trim")(results[name], shape_tuple(cut[index]));
+      const bool whole =
+          std::equal(cut[index].shape, cut[index].shape + cut[index].rank, bindings[index].shape);
+      arrays[name] =
+          whole ? nb::object(results[name]) : hooks_.attr("trim")(results[name], shape_tuple(cut[index]));
     }
     return arrays;
   }
@@ -302,7 +304,8 @@ class held_execution {
       if ((index < input_count_) != inputs)
         throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " does not belong in " + what);
       if (is_length(index))
-        throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " is a length, which run reads itself");
+        throw error(TENSORACLE_INVALID_ARGUMENT,
+                    slots_[index].label + " is a length, which run reads itself");
       if (arrays[index].is_valid())
         throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " is given twice");
       arrays[index] = nb::borrow(array);

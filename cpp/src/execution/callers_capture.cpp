@@ -40,7 +40,8 @@ void Runner::launch_into_capture(const Call& call, const tensoracle_binding* bin
   KnownShapes& shapes = call.shapes;
   for (size_t index = signature_.input_count; index < signature_.tensors.size(); ++index) {
     if (bindings[index].on_host && signature_.tensors[index].is_length)
-      refuse_in_capture("the size of an output depends on the data, so the call must wait for it. Use enqueue.");
+      refuse_in_capture(
+          "the size of an output depends on the data, so the call must wait for it. Use enqueue.");
   }
   for (size_t index = signature_.input_count; index < signature_.tensors.size(); ++index) {
     if (bindings[index].on_host) refuse_in_capture("an output is on the host, which makes the call wait.");

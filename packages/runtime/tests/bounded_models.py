@@ -8,7 +8,9 @@ _CONSTANTS = """float zero = {0}, float half = {0.5}, int64 i0 = {0}, int64 i1 =
     int64[1] back = {-2}, int64[1] far = {9223372036854775807}, int64[1] near = {-9223372036854775807},
     int64[2] both = {0, 1}, float[1] overlap = {0.3}, float[4, 2] w = {1, 2, 3, 4, 5, 6, 7, 8},
     float[1, 4] row = {9, 8, 7, 6}"""
-_SELECTION = "mask = Greater(s, zero) at2 = NonZero(mask) at = Squeeze(at2, a0) k = Gather(x, at) t = Gather(s, at)"
+_SELECTION = (
+    "mask = Greater(s, zero) at2 = NonZero(mask) at = Squeeze(at2, a0) k = Gather(x, at) t = Gather(s, at)"
+)
 _OTHERS = "less = Less(s, zero) others = Compress<axis = 0>(x, less)"
 _COUNT = "shape = Shape(k) n = Gather(shape, i0) n1 = Unsqueeze(n, a0)"
 _NMS = """boxes = Unsqueeze(k, a0) scores = Unsqueeze(t, both) chosen = NonMaxSuppression(boxes, scores, far, overlap)
@@ -22,20 +24,32 @@ CASES = {
     "transposed": ("float[4, n]", "y = Transpose(k)"),
     "elementwise": ("float[n, 4]", "c = Unsqueeze(t, a1) p = Mul(k, c) y = Add(p, row)"),
     "sum": ("float[4]", "y = ReduceSum<keepdims = 0>(k, a0)"),
-    "sum_and_product": ("float", "e = Sigmoid(t) a = ReduceProd<keepdims = 0>(e) b = ReduceL1<keepdims = 0>(k) y = Add(a, b)"),
+    "sum_and_product": (
+        "float",
+        "e = Sigmoid(t) a = ReduceProd<keepdims = 0>(e) b = ReduceL1<keepdims = 0>(k) y = Add(a, b)",
+    ),
     "mean_of_more": ("float[1, 4]", "c = Concat<axis = 0>(k, row) y = ReduceMean(c, a0)"),
-    "largest_of_more": ("int64[4]", "g = Neg(k) c = Concat<axis = 0>(row, g) y = ArgMin<axis = 0, keepdims = 0>(c)"),
+    "largest_of_more": (
+        "int64[4]",
+        "g = Neg(k) c = Concat<axis = 0>(row, g) y = ArgMin<axis = 0, keepdims = 0>(c)",
+    ),
     "softmax": ("float[n, 4]", "y = Softmax<axis = 0>(k)"),
     "running_sum_backwards": ("float[n]", "y = CumSum<reverse = 1>(t, i0)"),
     "count": ("float", f"{_COUNT} f = Cast<to = 1>(n) y = Sqrt(f)"),
     "count_as_output": ("int64[2]", "y = Shape(k)"),
     "range": ("int64[n]", f"{_COUNT} r = Range(i0, n, i1) y = Add(r, at)"),
-    "ones": ("float[n, 5]", f"{_COUNT} to = Concat<axis = 0>(n1, a1) o = Expand(half, to) y = Concat<axis = 1>(k, o)"),
+    "ones": (
+        "float[n, 5]",
+        f"{_COUNT} to = Concat<axis = 0>(n1, a1) o = Expand(half, to) y = Concat<axis = 1>(k, o)",
+    ),
     "zeros_like": ("float[n, 4]", "shape = Shape(k) y = ConstantOfShape(shape)"),
     "flat": ("float[m]", "y = Reshape(k, last)"),
     "flat_columns": ("float[m]", "c = Transpose(k) y = Reshape(c, last)"),
     "pairs": ("float[n, 2, 2]", f"{_COUNT} to = Concat<axis = 0>(n1, a2, a2) y = Reshape(k, to)"),
-    "refolded": ("float[2, m]", "to = Concat<axis = 0>(a2, last) r = Reshape(k, to) y = Softmax<axis = 1>(r)"),
+    "refolded": (
+        "float[2, m]",
+        "to = Concat<axis = 0>(a2, last) r = Reshape(k, to) y = Softmax<axis = 1>(r)",
+    ),
     "first_three": ("float[m, 4]", "y = Slice(k, a0, a3, a0)"),
     "every_other": ("float[m, 4]", "y = Slice(k, a1, last, a0, a2)"),
     "last_two": ("float[m, 4]", "y = Slice(k, back, far, a0)"),
@@ -56,7 +70,9 @@ CASES = {
 
 def bounded_model(name):
     output, nodes = CASES[name]
-    return model_of(f"g (float[N, 4] x, float[N] s) => ({output} y) <{_CONSTANTS}> {{ {_SELECTION} {nodes} }}")
+    return model_of(
+        f"g (float[N, 4] x, float[N] s) => ({output} y) <{_CONSTANTS}> {{ {_SELECTION} {nodes} }}"
+    )
 
 
 def bounded_inputs():

@@ -21,13 +21,17 @@ ROWS = {"rows": (1, 4, 16)}
 def build_bundle(source, root, targets=None):
     project = read_project(source / "kernels.toml")
     ptx = targets is None and project.ptx
-    return compile_bundle(project.specs, root, targets or project.targets, operators=project.operators, ptx=ptx).root
+    return compile_bundle(
+        project.specs, root, targets or project.targets, operators=project.operators, ptx=ptx
+    ).root
 
 
 @functools.cache
 def _shared(source):
     folder = ScratchFolder()
-    return folder, build_bundle(source, folder.path / "bundle", ["sm80", "sm90", "sm120"] if has_gpu() else ["sm80"])
+    return folder, build_bundle(
+        source, folder.path / "bundle", ["sm80", "sm90", "sm120"] if has_gpu() else ["sm80"]
+    )
 
 
 def has_gpu():
@@ -100,4 +104,6 @@ def rows_of(count, seed=0):
 
 def model_of(text, opset=18):
     """From ONNX's own syntax."""
-    return parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "mylib" : 1, "example" : 1]>\n{text}')
+    return parser.parse_model(
+        f'<ir_version: 9, opset_import: ["" : {opset}, "mylib" : 1, "example" : 1]>\n{text}'
+    )

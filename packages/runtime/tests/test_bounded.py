@@ -30,25 +30,27 @@ class StandIn(OpRun):
     op_domain = "tensoracle"
 
 
-class count_flags(StandIn):  # noqa: N801
+class count_flags(StandIn):
     def _run(self, flags):
         return (np.zeros(1, np.int32),)
 
 
-class list_flags(StandIn):  # noqa: N801
+class list_flags(StandIn):
     def _run(self, flags, counts):
         found = np.flatnonzero(flags)
-        return np.pad(found, (0, flags.size - found.size), constant_values=flags.size - 1), np.array([found.size])
+        return np.pad(found, (0, flags.size - found.size), constant_values=flags.size - 1), np.array(
+            [found.size]
+        )
 
 
-class select_boxes(StandIn):  # noqa: N801
+class select_boxes(StandIn):
     def _run(self, boxes, scores, valid, most, overlap, least, **attributes):
         given = {"b": boxes[:, : valid[0]], "s": scores[..., : valid[0]], "most": most, "overlap": overlap}
         chosen = answers(model_of(SUPPRESSION), given)[0][:, 2]
         return np.pad(chosen, (0, scores.size - chosen.size)), np.array([chosen.size])
 
 
-class join_boxes(StandIn):  # noqa: N801
+class join_boxes(StandIn):
     def _run(self, chosen, counts):
         return np.stack([0 * chosen, 0 * chosen, chosen], 1), counts
 
@@ -58,7 +60,9 @@ def at_upper_bounds(proto):
     model = ir.from_proto(proto)
     rewrite(model)
     lengths = run_at_upper_bounds(model, {})
-    evaluator = ReferenceEvaluator(ir.to_proto(model), new_ops=[count_flags, list_flags, select_boxes, join_boxes])
+    evaluator = ReferenceEvaluator(
+        ir.to_proto(model), new_ops=[count_flags, list_flags, select_boxes, join_boxes]
+    )
 
     def run(inputs):
         with np.errstate(all="ignore"):
@@ -84,12 +88,14 @@ def test_the_true_rows_are_the_models_and_no_shape_depends_on_the_data(name):
     [
         ("y = Squeeze(k)", "name the axes to drop"),
         ("y, z = Split<num_outputs = 2>(k)", "take slices instead"),
-        ("y = Einsum<equation = \"ij->ji\">(k)", "keep the rows past the true size out"),
+        ('y = Einsum<equation = "ij->ji">(k)', "keep the rows past the true size out"),
         ("n = Shape(k) m = Sub(nine, n) y = ConstantOfShape(m)", "has no upper bound"),
     ],
 )
 def test_a_node_that_cannot_run_at_a_bound_is_named_with_the_cause(nodes, why):
-    model = model_of(f"g (float[4, 4] x, bool[4] m0) => (float[a, b] y) <int64 nine = {{9}}> {{ k = Compress<axis = 0>(x, m0) {nodes} }}")
+    model = model_of(
+        f"g (float[4, 4] x, bool[4] m0) => (float[a, b] y) <int64 nine = {{9}}> {{ k = Compress<axis = 0>(x, m0) {nodes} }}"
+    )
     with pytest.raises(BuildError, match=f"that computes 'y' follows a size that depends on the data.*{why}"):
         run_at_upper_bounds(ir.from_proto(model), {})
 

@@ -73,7 +73,9 @@ def test_buckets_padding_and_the_batcher():
     with engine.create_execution(pad=0) as execution:
         execution.warm_up()
         for rows in (1, 2, 5, 8):
-            np.testing.assert_array_equal(execution.run({"x": rows_of(rows)})["y"], between_answer(rows_of(rows)))
+            np.testing.assert_array_equal(
+                execution.run({"x": rows_of(rows)})["y"], between_answer(rows_of(rows))
+            )
         assert execution.statistics.enqueues <= 3
     with Batcher(engine) as batcher:
         futures = [batcher.submit({"x": rows_of(1, seed)}) for seed in range(20)]
@@ -99,7 +101,9 @@ def test_a_kv_cache_is_updated_once_in_place():
         x = product(network, network.add_input("x", trt.float32, (1, WIDTH)), WEIGHTS[0])
         row = network.add_shuffle(add_operator(network, "mylib::scale", x, factor=2))
         row.reshape_dims = (1, 1, 1, WIDTH)
-        updated = network.add_kv_cache_update(cache, row.get_output(0), position, trt.KVCacheMode.LINEAR).get_output(0)
+        updated = network.add_kv_cache_update(
+            cache, row.get_output(0), position, trt.KVCacheMode.LINEAR
+        ).get_output(0)
         total = network.add_reduce(updated, trt.ReduceOperation.SUM, 0b110, False).get_output(0)
         halved = add_operator(network, "mylib::scale", total, factor=0.5)
         mark(network, updated=updated, y=plus(network, halved, halved))
@@ -107,7 +111,9 @@ def test_a_kv_cache_is_updated_once_in_place():
     with open_program(graph, dims=None).create_execution(state={"cache": "updated"}) as execution:
         rows = rows_of(4)
         for position in range(4):
-            y = execution.run({"x": rows[position : position + 1], "position": np.array([position], np.int32)})["y"]
+            y = execution.run(
+                {"x": rows[position : position + 1], "position": np.array([position], np.int32)}
+            )["y"]
             np.testing.assert_array_equal(y[0], 2 * rows[: position + 1].sum(0) @ WEIGHTS[0])
 
 
@@ -138,7 +144,9 @@ def test_outputs_start_as_zeros_or_as_a_copy_on_every_call():
 
     def graph(network, _):
         places = network.add_input("places", trt.int64, (-1,))
-        total, counts = add_operator(network, "mylib::add_rows", constant(network, table), rows_input(network), places)
+        total, counts = add_operator(
+            network, "mylib::add_rows", constant(network, table), rows_input(network), places
+        )
         mark(network, total=total, counts=counts)
 
     engine = open_program(graph, inputs={"places": Range((1,), (4,), (16,))})
@@ -146,7 +154,9 @@ def test_outputs_start_as_zeros_or_as_a_copy_on_every_call():
     np.add.at(expected, places, rows_of(4))
     with engine.create_execution() as execution:
         for _ in range(8):
-            np.testing.assert_equal(execution.run({"x": rows_of(4), "places": places}), {"total": expected, "counts": [3, 1]})
+            np.testing.assert_equal(
+                execution.run({"x": rows_of(4), "places": places}), {"total": expected, "counts": [3, 1]}
+            )
         assert execution.statistics.replays
     with pytest.raises(ArgumentError, match="axis 0 of its input 'places' is 4 instead of 5"):
         engine(x=rows_of(5), places=places)
@@ -174,7 +184,9 @@ def test_saved_kernels_serve_every_plan():
     engine.warm_up()
     engine.close()
     assert list(engine.entry.path.parent.glob("*.kernels"))
-    np.testing.assert_array_equal(load_engine(engine.entry.path)(x=rows_of(4))["y"], between_answer(rows_of(4)))
+    np.testing.assert_array_equal(
+        load_engine(engine.entry.path)(x=rows_of(4))["y"], between_answer(rows_of(4))
+    )
 
 
 def test_a_gpu_that_no_cubin_fits_is_incompatible(tmp_path):
@@ -185,7 +197,12 @@ def test_a_gpu_that_no_cubin_fits_is_incompatible(tmp_path):
 
 def layer_norm_inputs(rows, columns):
     random = np.random.default_rng(rows)
-    shapes = {"x": (2, rows, columns), "residual": (2, rows, columns), "gamma": (columns,), "beta": (columns,)}
+    shapes = {
+        "x": (2, rows, columns),
+        "residual": (2, rows, columns),
+        "gamma": (columns,),
+        "beta": (columns,),
+    }
     return {name: random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
 
 
@@ -201,7 +218,9 @@ def layer_norm_function(columns):
         for tensor in (x, residual):
             tensor.set_dimension_name(1, "rows")
         x = network.add_activation(x, trt.ActivationType.RELU).get_output(0)
-        out = add_operator(network, "example::residual_layer_norm", x=x, residual=residual, gamma=gamma, beta=beta)
+        out = add_operator(
+            network, "example::residual_layer_norm", x=x, residual=residual, gamma=gamma, beta=beta
+        )
         mark(network, y=network.add_unary(out, trt.UnaryOperation.NEG).get_output(0))
 
     return graph
@@ -210,7 +229,9 @@ def layer_norm_function(columns):
 def layer_norm_model(columns):
     rows, row = f"float16[2, rows, {columns}]", f"float16[{columns}]"
     nodes = "r = Relu(x) n = example.residual_layer_norm(r, residual, gamma, beta) y = Neg(n)"
-    return from_onnx(model_of(f"g ({rows} x, {rows} residual, {row} gamma, {row} beta) => ({rows} y) {{ {nodes} }}"))
+    return from_onnx(
+        model_of(f"g ({rows} x, {rows} residual, {row} gamma, {row} beta) => ({rows} y) {{ {nodes} }}")
+    )
 
 
 @pytest.mark.parametrize("columns", [768, 1027])
@@ -228,7 +249,12 @@ def test_an_exported_program_runs_with_the_runtime_alone(torch, tmp_path, run_py
     Cache(tmp_path / "shipped").import_archive(tmp_path / "m.toa")
     inputs = layer_norm_inputs(5, 768)
     np.savez(tmp_path / "inputs.npz", **inputs)
-    lacking = ["onnx", "torch", "cuda.bindings", *(f"tensoracle.{name}" for name in ("producer", "bundle", "convert"))]
+    lacking = [
+        "onnx",
+        "torch",
+        "cuda.bindings",
+        *(f"tensoracle.{name}" for name in ("producer", "bundle", "convert")),
+    ]
     run_python(
         """
         import numpy

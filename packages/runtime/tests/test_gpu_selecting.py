@@ -81,7 +81,11 @@ POSITIVE = "g (float[n] x) => (float[k] y) <float zero = {0}> { m = Greater(x, z
 
 def test_a_new_count_compiles_and_captures_nothing(torch):
     engine = open_engine(from_onnx(model_of(POSITIVE)), name="m", dims={"n": 100})
-    assert (list(engine.outputs), engine.outputs["y"].shape, engine.lengths) == (["y"], (-1,), {"y": {0: "y.length"}})
+    assert (list(engine.outputs), engine.outputs["y"].shape, engine.lengths) == (
+        ["y"],
+        (-1,),
+        {"y": {0: "y.length"}},
+    )
     with engine.create_execution() as execution:
         execution.warm_up()
         x, out = torch.empty(100, device="cuda"), torch.empty(100, device="cuda")
@@ -91,12 +95,20 @@ def test_a_new_count_compiles_and_captures_nothing(torch):
                 before = execution.statistics
             assert execution.run({"x": x}, out={"y": out})["y"].tolist() == list(range(count, 0, -1))
         after = execution.statistics
-    assert (after.captures, after.enqueues, after.contexts) == (before.captures, before.enqueues, before.contexts)
+    assert (after.captures, after.enqueues, after.contexts) == (
+        before.captures,
+        before.enqueues,
+        before.contexts,
+    )
 
 
 def test_the_raw_level_gives_the_bound_and_the_length(torch):
     engine = open_engine(from_onnx(model_of(POSITIVE)), name="m", dims={"n": 4})
-    tensors = {"x": torch.tensor([1.0, -2, 3, -4]), "y": torch.empty(4), "y.length": torch.empty(1, dtype=torch.int64)}
+    tensors = {
+        "x": torch.tensor([1.0, -2, 3, -4]),
+        "y": torch.empty(4),
+        "y.length": torch.empty(1, dtype=torch.int64),
+    }
     tensors, stream = {name: tensor.cuda() for name, tensor in tensors.items()}, torch.cuda.Stream()
     with engine.create_execution() as execution:
         execution.enqueue({name: tensor.data_ptr() for name, tensor in tensors.items()}, stream)
@@ -105,7 +117,10 @@ def test_the_raw_level_gives_the_bound_and_the_length(torch):
 
 
 def test_run_refuses_a_capture_since_it_must_wait_for_the_length(torch):
-    engine, x = open_engine(from_onnx(model_of(POSITIVE)), name="m", dims={"n": 4}), torch.ones(4, device="cuda")
+    engine, x = (
+        open_engine(from_onnx(model_of(POSITIVE)), name="m", dims={"n": 4}),
+        torch.ones(4, device="cuda"),
+    )
     engine(x=x)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(StateError, match="depends on the data"):
         engine(x=x + 1)
@@ -113,7 +128,9 @@ def test_run_refuses_a_capture_since_it_must_wait_for_the_length(torch):
 
 def test_padding_and_the_batcher_give_true_lengths():
     engine = open_engine(from_onnx(model_of(POSITIVE)), name="m", dims={"n": Buckets(4, 16)})
-    requests = [np.random.default_rng(size).standard_normal(size, np.float32) for size in (1, 3, 4, 9, 16) * 3]
+    requests = [
+        np.random.default_rng(size).standard_normal(size, np.float32) for size in (1, 3, 4, 9, 16) * 3
+    ]
     with engine.create_execution(pad=0) as execution, Batcher(engine) as batcher:
         futures = [batcher.submit({"x": x}) for x in requests]
         for x, future in zip(requests, futures, strict=True):

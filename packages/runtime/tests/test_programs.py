@@ -36,7 +36,9 @@ def sections_of(entry):
     version, _, header_size, chunks = struct.unpack_from("<4I", content, 8)
     body = -(-(32 + header_size + 4 * chunks) // 4096) * 4096
     places = json.loads(content[32 : 32 + header_size])["sections"]
-    return version, {name: content[body + start : body + start + size] for name, (start, size) in places.items()}
+    return version, {
+        name: content[body + start : body + start + size] for name, (start, size) in places.items()
+    }
 
 
 def steps_of(entry):
@@ -50,13 +52,19 @@ def entry(tmp_path_factory):
 
 def test_a_kernel_runs_between_two_plans_in_a_file_of_version_2(entry):
     version, sections = sections_of(entry)
-    assert (version, steps_of(entry), entry.launches) == (2, ["plan", "mylib::scale", "plan"], ("mylib::scale",))
+    assert (version, steps_of(entry), entry.launches) == (
+        2,
+        ["plan", "mylib::scale", "plan"],
+        ("mylib::scale",),
+    )
     for cubin in bundle().glob("*.cubin"):
         assert sections[f"bundle/0/{cubin.name}"] == cubin.read_bytes()
 
 
 def test_an_engine_that_calls_no_operator_stays_a_plan_of_version_1():
-    plain = build(lambda network, _: mark(network, y=product(network, rows_input(network), np.eye(WIDTH, dtype="f4"))))
+    plain = build(
+        lambda network, _: mark(network, y=product(network, rows_input(network), np.eye(WIDTH, dtype="f4")))
+    )
     version, sections = sections_of(plain)
     assert (version, "plan" in sections, plain.launches) == (1, True, ())
 
@@ -102,7 +110,9 @@ def test_a_changed_kernel_is_a_miss_that_names_it_even_with_a_graph_version(tmp_
 
 def test_another_attribute_is_another_entry():
     def graph(factor):
-        return lambda network, _: mark(network, y=add_operator(network, "mylib::scale", rows_input(network), factor=factor))
+        return lambda network, _: mark(
+            network, y=add_operator(network, "mylib::scale", rows_input(network), factor=factor)
+        )
 
     assert [build(graph(factor)).built for factor in (2.0, 2.0, 2.5)] == [True, False, True]
 
@@ -139,12 +149,18 @@ ADDED = {"rows": np.zeros((3, 5), np.float32), "places": np.zeros(3, np.int64)}
         (calling("mylib::scale"), r"needs the attribute 'factor' \(fp32\)"),
         (calling("mylib::scale", factor="2"), "attribute 'factor' is '2', which is no fp32"),
         (calling("mylib::scale", factor=2, shift=1), "the attribute 'shift'; its attributes are factor"),
-        (calling("mylib::scale", dtype="float16", factor=2), r"'x' is float16, and is declared fp32\[rows, columns\]"),
+        (
+            calling("mylib::scale", dtype="float16", factor=2),
+            r"'x' is float16, and is declared fp32\[rows, columns\]",
+        ),
         (calling("mylib::scale", (-1, 2, 4), factor=2), r"'x' has the shape \(-1, 2, 4\), and is declared"),
         (calling("mylib::add_rows"), "needs the input 'rows'"),
         (calling("mylib::add_rows", **ADDED), r"'rows' has the shape \(3, 5\).*axis 1 must be 8"),
         (calling("mylib::add_rows", **ADDED, bins=1 << 40), "'bins' is 1099511627776, which is no i32"),
-        (calling("mylib::variant", (-1, 128)), r"\(16, 128\): its grid is \(1, 1, 1\) and its block \(2048, 1, 1\)"),
+        (
+            calling("mylib::variant", (-1, 128)),
+            r"\(16, 128\): its grid is \(1, 1, 1\) and its block \(2048, 1, 1\)",
+        ),
     ],
 )
 def test_a_wrong_call_is_named_at_the_build(graph, message):
@@ -201,6 +217,8 @@ def test_a_local_function_of_an_operators_name_is_its_reference(caplog):
 
 
 def test_a_program_cannot_be_refittable(monkeypatch):
-    monkeypatch.setattr("tensoracle.runtime.resolving.entries.DeviceScope", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(
+        "tensoracle.runtime.resolving.entries.DeviceScope", lambda _: contextlib.nullcontext()
+    )
     with pytest.raises(BuildError, match="cannot be refittable: it launches 'mylib::scale'"):
         build(between, refittable=True)

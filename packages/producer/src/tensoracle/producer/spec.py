@@ -134,7 +134,9 @@ def check_operators(operators: Sequence[OperatorSpec], specs: Sequence[KernelSpe
         operator.check_against(signatures[operator.kernel])
         for other in earlier.setdefault(operator.name, []):
             same_names = [*other.inputs, "", *other.outputs] == [*operator.inputs, "", *operator.outputs]
-            if not same_names or all(other.tensors[one].dtype == operator.tensors[one].dtype for one in other.inputs):
+            if not same_names or all(
+                other.tensors[one].dtype == operator.tensors[one].dtype for one in other.inputs
+            ):
                 raise ArgumentError(
                     f"operator {operator.name!r} is declared twice; overloads must have the same inputs and "
                     "outputs, and differ in the type of an input"

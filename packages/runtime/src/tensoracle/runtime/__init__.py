@@ -15,7 +15,6 @@ from tensoracle.runtime.running.execution import Execution, ExecutionStatistics
 
 # What only some programs need is imported when it is asked for.
 if TYPE_CHECKING:
-    from tensoracle.runtime.backend.programs.add_operator import add_operator
     from tensoracle.runtime.debugging.diagnosis import Diagnosis
     from tensoracle.runtime.debugging.entry_point import debug
     from tensoracle.runtime.debugging.findings import Cure, Fault, Reading
@@ -41,7 +40,6 @@ else:
 
 
 _LATE = {
-    "backend.programs.add_operator": ("add_operator",),
     "debugging.diagnosis": ("Diagnosis",),
     "debugging.findings": ("Cure", "Fault", "Reading"),
     "debugging.entry_point": ("debug",),
@@ -90,7 +88,6 @@ __all__ = [
     "Timings",
     "TorchGraph",
     "active_backend",
-    "add_operator",
     "as_weights",
     "build_engine",
     "check_plugin",

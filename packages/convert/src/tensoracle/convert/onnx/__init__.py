@@ -17,7 +17,13 @@ from tensoracle.convert.onnx.graph.cutting import cut_at
 from tensoracle.convert.onnx.graph.element_types import coarsest_type, half_type
 from tensoracle.convert.onnx.graph.files import copy_model, load_model, save_model
 from tensoracle.convert.onnx.graph.origins import take_origins
-from tensoracle.convert.onnx.programs import Lowered, lower_operators, needs_program, operators_in, type_operators
+from tensoracle.convert.onnx.programs import (
+    Lowered,
+    lower_operators,
+    needs_program,
+    operators_in,
+    type_operators,
+)
 from tensoracle.convert.onnx.rewriting import RewriteOptions, rewrite
 
 # onnxruntime reports on the models that it loads to its makers, unless this is set before it is first imported.

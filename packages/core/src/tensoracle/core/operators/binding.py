@@ -49,7 +49,8 @@ def choose_overload(overloads: Sequence[OperatorSpec], dtypes: Sequence[str], la
         why = f"it is given {len(dtypes)} inputs, and takes {len(first.inputs)}: {', '.join(first.inputs)}"
     else:
         nearest = max(
-            overloads, key=lambda spec: sum(map(str.__eq__, (own.dtype for own in spec.tensors.values()), dtypes))
+            overloads,
+            key=lambda spec: sum(map(str.__eq__, (own.dtype for own in spec.tensors.values()), dtypes)),
         )
         name, dtype = next(
             (name, dtype)
@@ -88,7 +89,9 @@ class _Binder:
             else:
                 raise self.refusal(f"its attribute {name!r} is {value!r}, which is no {kind}")
 
-    def _axes_of(self, name: str, number: int, operand: Operand) -> list[tuple[Formula | str, list[Formula], int]]:
+    def _axes_of(
+        self, name: str, number: int, operand: Operand
+    ) -> list[tuple[Formula | str, list[Formula], int]]:
         """Each declared axis, the sizes that it stands for, and the position of the first."""
         declared = self._spec.tensors[name]
         sizes: list[Formula] = [
@@ -106,14 +109,19 @@ class _Binder:
 
     def _wrong_shape(self, name: str, operand: Operand, more: str) -> BuildError:
         declared = self._spec.tensors[name].text
-        return self.refusal(f"its input {name!r} has the shape {tuple(operand.shape)}, and is declared {declared}{more}")
+        return self.refusal(
+            f"its input {name!r} has the shape {tuple(operand.shape)}, and is declared {declared}{more}"
+        )
 
     def _name_axis(self, axis: Formula | str, sizes: list[Formula]) -> None:
         """A fixed size goes before one that varies, so that more of the graph has fixed shapes."""
         if isinstance(axis, str):
             known = self._stars.setdefault(axis, sizes)
             if len(known) == len(sizes):
-                known[:] = [new if fixed(old) is None and fixed(new) is not None else old for old, new in zip(known, sizes, strict=True)]
+                known[:] = [
+                    new if fixed(old) is None and fixed(new) is not None else old
+                    for old, new in zip(known, sizes, strict=True)
+                ]
             self.numbers[axis] = substitute((1, *(term for size in known for term in (*size, "*"))), {})
         elif len(axis) == 1 and (names := names_in(axis)):
             old = self.numbers.setdefault(names[0], sizes[0])
@@ -134,7 +142,9 @@ class _Binder:
                     if found == wanted:
                         continue
                     if fixed(found) is not None and fixed(wanted) is not None:
-                        raise self._wrong_shape(name, operand, f", where axis {position} must be {fixed(wanted)}")
+                        raise self._wrong_shape(
+                            name, operand, f", where axis {position} must be {fixed(wanted)}"
+                        )
                     self.requirements.append((found, wanted, f"axis {position} of its input {name!r}"))
 
     def number(self, formula: Formula) -> Formula:
@@ -158,7 +168,9 @@ def _fits(value: int, kind: str) -> bool:
     if kind in ("bool", "i1"):
         return value in (0, 1)
     bits = int(kind[1:])
-    return 0 <= value < 1 << min(bits, 63) if kind.startswith("u") else -(1 << bits - 1) <= value < 1 << bits - 1
+    return (
+        0 <= value < 1 << min(bits, 63) if kind.startswith("u") else -(1 << bits - 1) <= value < 1 << bits - 1
+    )
 
 
 def bind(

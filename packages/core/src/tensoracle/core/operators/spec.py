@@ -119,7 +119,9 @@ class OperatorSpec:
         return {name: parse_formula(text, f"the argument {name!r}") for name, text in self.arguments.items()}
 
     def formulas(self) -> Iterator[Formula]:
-        yield from (axis for tensor in self.tensors.values() for axis in tensor.axes if not isinstance(axis, str))
+        yield from (
+            axis for tensor in self.tensors.values() for axis in tensor.axes if not isinstance(axis, str)
+        )
         yield from (*self.extents, *self.computed.values())
 
     def attributes(self, signature: Signature) -> dict[str, str]:
@@ -131,7 +133,7 @@ class OperatorSpec:
     def check_against(self, signature: Signature) -> None:
         """Raises ArgumentError unless it gives each of the kernel's parameters a value of its type."""
         try:
-            self._check_parameters({name: kind for name, kind in signature})
+            self._check_parameters({pair[0]: pair[1] for pair in signature})
         except ArgumentError as error:
             raise ArgumentError(f"operator {self.name!r}: {error}") from None
 
@@ -140,10 +142,14 @@ class OperatorSpec:
             tensor = self.tensors.get(name)
             if tensor is None and kind.startswith("*"):
                 raise ArgumentError(f"the kernel's pointer {name!r} is no input, output or workspace")
-            pointed = "bool" if kind == "*i1" else ELEMENT_TYPES.get(kind.removeprefix("*") if "*" in kind else "")
+            pointed = (
+                "bool" if kind == "*i1" else ELEMENT_TYPES.get(kind.removeprefix("*") if "*" in kind else "")
+            )
             if tensor is not None and kind != "*void" and pointed != tensor.dtype:
                 raise ArgumentError(f"{name!r} is {tensor.text}, but kernel {self.kernel!r} takes {kind}")
-        if lacking := [name for name in (*self.outputs, *self.workspace, *self.arguments) if name not in parameters]:
+        if lacking := [
+            name for name in (*self.outputs, *self.workspace, *self.arguments) if name not in parameters
+        ]:
             raise ArgumentError(f"kernel {self.kernel!r} has no parameter {lacking[0]!r}")
         attributes = self.attributes(list(parameters.items()))
         for name in (name for formula in self.formulas() for name in names_in(formula)):

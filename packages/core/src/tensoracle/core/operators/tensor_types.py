@@ -38,7 +38,9 @@ def _split(axes: str) -> list[str]:
         for at, letter in enumerate(axes)
         if letter == "," and axes.count("(", 0, at) == axes.count(")", 0, at)
     ]
-    parts = [axes[start + 1 : end].strip() for start, end in zip([-1, *commas], [*commas, len(axes)], strict=True)]
+    parts = [
+        axes[start + 1 : end].strip() for start, end in zip([-1, *commas], [*commas, len(axes)], strict=True)
+    ]
     return parts if parts[-1] else parts[:-1]
 
 
@@ -46,7 +48,9 @@ def parse_tensor_type(text: object, what: str) -> TensorType:
     """Raises ArgumentError, which calls it `what`."""
     match = _TYPE.fullmatch(text) if isinstance(text, str) else None
     if match is None:
-        raise ArgumentError(f'{what} is {text!r}; expected a type and its axes, such as "fp32[rows, columns]"')
+        raise ArgumentError(
+            f'{what} is {text!r}; expected a type and its axes, such as "fp32[rows, columns]"'
+        )
     dtype = ELEMENT_TYPES.get(match[1], match[1])
     if dtype not in ELEMENT_TYPES.values():
         raise ArgumentError(f"{what} has the type {match[1]!r}; use one of {', '.join(ELEMENT_TYPES)}")
@@ -55,5 +59,7 @@ def parse_tensor_type(text: object, what: str) -> TensorType:
         for axis in _split(match[2])
     )
     if len(axes) > MOST_AXES or sum(isinstance(axis, str) for axis in axes) > 1:
-        raise ArgumentError(f"{what} is {text!r}; it may have {MOST_AXES} axes, of which one may start with *")
+        raise ArgumentError(
+            f"{what} is {text!r}; it may have {MOST_AXES} axes, of which one may start with *"
+        )
     return TensorType(dtype, axes, match[0].strip())

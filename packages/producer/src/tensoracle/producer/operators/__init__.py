@@ -48,5 +48,9 @@ def source_digest(name: str) -> str:
 def compile_own_kernel(name: str) -> dict[str, bytes]:
     """The files of a bundle that holds that kernel alone. Raises CompileError."""
     with scratch_folder() as folder:
-        root = compile_bundle(own_kernel(name), folder / "bundle", _project().targets, ptx=_project().ptx).root
-        return {path.name: path.read_bytes() for path in sorted(root.iterdir()) if path.name != EMBEDDING_NAME}
+        root = compile_bundle(
+            own_kernel(name), folder / "bundle", _project().targets, ptx=_project().ptx
+        ).root
+        return {
+            path.name: path.read_bytes() for path in sorted(root.iterdir()) if path.name != EMBEDDING_NAME
+        }

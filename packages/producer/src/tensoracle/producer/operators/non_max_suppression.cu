@@ -1,5 +1,5 @@
-// ONNX's NonMaxSuppression. One block selects the boxes of each group, which is one class of one image. A second
-// kernel joins the groups' lists. Equal scores keep the order of their boxes.
+// ONNX's NonMaxSuppression. One block selects the boxes of each group, which is one class of one image. A
+// second kernel joins the groups' lists. Equal scores keep the order of their boxes.
 #include "block_sums.cuh"
 
 using Key = unsigned long long;
@@ -54,7 +54,8 @@ __device__ bool overlaps(float4 one, float4 other, float threshold) {
 }
 
 // Gathers the keys of the boxes that may be selected, in any order. Returns their number.
-__device__ int find_candidates(Key* keys, const float* scores, int valid, bool has_threshold, float threshold) {
+__device__ int find_candidates(Key* keys, const float* scores, int valid, bool has_threshold,
+                               float threshold) {
   __shared__ int found;
   if (threadIdx.x == 0) found = 0;
   __syncthreads();
@@ -74,12 +75,14 @@ __device__ int find_candidates(Key* keys, const float* scores, int valid, bool h
 
 // Only the first `valid` boxes of each image count. `keys` is room for a sort that shared memory cannot hold.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    select_boxes(int* chosen, int* counts, Key* keys, const float* boxes, const float* scores, const long long* valid,
-                 const long long* most, const float* iou_threshold, const float* score_threshold, int classes,
-                 int size, int room, int centred, int has_score_threshold) {
+    select_boxes(int* chosen, int* counts, Key* keys, const float* boxes, const float* scores,
+                 const long long* valid, const long long* most, const float* iou_threshold,
+                 const float* score_threshold, int classes, int size, int room, int centred,
+                 int has_score_threshold) {
   __shared__ Key near_keys[kKeysInSharedMemory];
   __shared__ float4 near_kept[kKeptInSharedMemory], tile[kTile];
-  __shared__ unsigned earlier[kTile][kWords];  // for each of the tile's boxes, those before it that overlap it
+  __shared__ unsigned earlier[kTile]
+                             [kWords];  // for each of the tile's boxes, those before it that overlap it
   __shared__ bool suppressed[kTile];
   __shared__ int kept_so_far;
 
@@ -136,7 +139,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         const int candidate = word * 32 + lane;
         bool may_stay = !suppressed[candidate];
 #pragma unroll
-        for (int before = 0; before < word; ++before) may_stay = may_stay && !(earlier[candidate][before] & staying[before]);
+        for (int before = 0; before < word; ++before)
+          may_stay = may_stay && !(earlier[candidate][before] & staying[before]);
         const unsigned rivals = may_stay ? earlier[candidate][word] : 0;
         // A box stays if none of its rivals does. Each round settles at least one more box.
         unsigned stay = __ballot_sync(~0u, may_stay), last;
@@ -162,8 +166,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
 // Writes a row of image, class and box for each chosen box. The rows past `length` are zeros.
 extern "C" __global__ void __launch_bounds__(256)
-    join_boxes(long long* selected, long long* length, const int* chosen, const int* counts, int groups, int classes,
-               int room) {
+    join_boxes(long long* selected, long long* length, const int* chosen, const int* counts, int groups,
+               int classes, int room) {
   long long total = 0;
   const long long group = blockIdx.x, start = start_of_block(counts, groups, total);
   if (group == 0 && blockIdx.y == 0 && threadIdx.x == 0) *length = total;
@@ -175,6 +179,7 @@ extern "C" __global__ void __launch_bounds__(256)
     row[1] = group % classes;
     row[2] = chosen[group * room + index];
   }
-  for (long long spare = 3 * max(group * room, total) + first; spare < 3 * (group + 1) * room; spare += stride)
+  for (long long spare = 3 * max(group * room, total) + first; spare < 3 * (group + 1) * room;
+       spare += stride)
     selected[spare] = 0;
 }

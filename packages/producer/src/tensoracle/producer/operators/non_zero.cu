@@ -1,4 +1,5 @@
-// The positions of the true elements of a flat mask, in order. One kernel counts each tile's, and one lists them.
+// The positions of the true elements of a flat mask, in order. One kernel counts each tile's, and one lists
+// them.
 #include "block_sums.cuh"
 
 constexpr int kThreads = 256, kFlagsPerThread = 8, kTile = kThreads * kFlagsPerThread;
@@ -9,12 +10,14 @@ __device__ unsigned own_flags(const bool* flags, long long size) {
   unsigned bits = 0;
 #pragma unroll
   for (int offset = 0; offset < kFlagsPerThread; ++offset) {
-    if (first + offset < size && reinterpret_cast<const unsigned char*>(flags)[first + offset]) bits |= 1u << offset;
+    if (first + offset < size && reinterpret_cast<const unsigned char*>(flags)[first + offset])
+      bits |= 1u << offset;
   }
   return bits;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) count_flags(int* counts, const bool* flags, long long size) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    count_flags(int* counts, const bool* flags, long long size) {
   int total = 0;
   sum_before(__popc(own_flags(flags, size)), total);
   if (threadIdx.x == 0) counts[blockIdx.x] = total;
@@ -22,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) count_flags(int* counts, 
 
 // The positions past `length` are 0, so that a lookup with them stays inside its table.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    list_flags(long long* positions, long long* length, const bool* flags, const int* counts, long long size) {
+    list_flags(long long* positions, long long* length, const bool* flags, const int* counts,
+               long long size) {
   long long total = 0;
   const long long start = start_of_block(counts, gridDim.x, total);
   const long long tile = static_cast<long long>(blockIdx.x) * kTile;

@@ -41,9 +41,10 @@ struct Samples {
 // Boxes from `valid` on give zeros, and one whose image does not exist gives NaN.
 template <class Element>
 __global__ void __launch_bounds__(256)
-    roi_align(Element* y, const Element* x, const float* rois, const long long* images, const long long* valid,
-              int batch, int channels, int height, int width, long long boxes, int output_height, int output_width,
-              int sampling_ratio, float spatial_scale, int half_pixel, int takes_max) {
+    roi_align(Element* y, const Element* x, const float* rois, const long long* images,
+              const long long* valid, int batch, int channels, int height, int width, long long boxes,
+              int output_height, int output_width, int sampling_ratio, float spatial_scale, int half_pixel,
+              int takes_max) {
   const long long index = static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
   const long long plane = index / output_width / output_height, box = plane / channels;
   if (box >= boxes) return;

@@ -99,7 +99,13 @@ class Build:
     """A request's build callback. It runs the graph function once, and keeps the network until `release`."""
 
     def __init__(
-        self, backend: Backend, graph: Buildable, request: _native.Request, kernels: Kernels, *, keeps: bool = False
+        self,
+        backend: Backend,
+        graph: Buildable,
+        request: _native.Request,
+        kernels: Kernels,
+        *,
+        keeps: bool = False,
     ) -> None:
         self._backend, self._graph, self._request, self._keeps = backend, graph, request, keeps
         self._kernels = kernels
@@ -119,7 +125,8 @@ class Build:
             identity = json.loads(self._request.describe())["identity"]
             refittable = identity["settings"].get("refittable")
             if required_calls(network).made:
-                self._request.set_program(*_native.call_backend(lambda: self._build_program(network)))
+                program: Any = _native.call_backend(lambda: self._build_program(network))
+                self._request.set_program(*program)
             elif not (refittable and refit_from_donor(self._backend, self._request, self._record["layers"])):
                 self._request.set_plan(_native.call_backend(lambda: self._build(network)))
             if not self._keeps:
@@ -172,7 +179,10 @@ class Build:
             with Errors():
                 ProductSplitter(network).split(allow_attention=self._graph.may_round_attention)
         identity = request["identity"]
-        profiles: Profiles = self._record.get("profiles") or [identity["inputs"], *identity.get("more_profiles", [])]
+        profiles: Profiles = self._record.get("profiles") or [
+            identity["inputs"],
+            *identity.get("more_profiles", []),
+        ]
         return profiles
 
     def _build(self, network: RetainingNetwork) -> Any:
@@ -190,7 +200,9 @@ class Build:
             logs.append(log)
             return plan
 
-        assembler = ProgramAssembler(network, required_calls(network), self._record["tensors"], self._prepare(network))
+        assembler = ProgramAssembler(
+            network, required_calls(network), self._record["tensors"], self._prepare(network)
+        )
         program = assembler.assemble(build)
         self._request.add_notes(json.dumps({"log": logs}))
         return program, assembler.sections

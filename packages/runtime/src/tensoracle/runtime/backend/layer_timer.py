@@ -56,7 +56,9 @@ class LayerTimer:
         runs, timer = self.runs, weakref.proxy(self)
 
         class Profiler(trt.IProfiler):  # type: ignore[misc]
-            report_layer_time = shielded(lambda name, milliseconds: runs[-1].append((name + timer._suffix, milliseconds)))
+            report_layer_time = shielded(
+                lambda name, milliseconds: runs[-1].append((name + timer._suffix, milliseconds))
+            )
 
         self._profiler = Profiler()
 

@@ -171,7 +171,9 @@ def encode_reference(
         )
         tensors.append((name, dtype_code(values.dtype), list(array.shape), np.ravel(values).view(np.uint8)))
     outputs = {
-        name: own | {"limit": min(own["limit"] + sample.slack.get(name, 0), _NO_LIMIT)} | _row_limit(own, name in sample.slack)
+        name: own
+        | {"limit": min(own["limit"] + sample.slack.get(name, 0), _NO_LIMIT)}
+        | _row_limit(own, name in sample.slack)
         for name, own in rule["outputs"].items()
     }
     drawn = {name: {"seed": draw.seed, "pool": draw.pool.size} for name, draw in sample.draws.items()}

@@ -25,7 +25,9 @@ class Engine:
         tensors = self._description["tensors"]
         self._inputs = {tensor["shown_as"]: tensor for tensor in tensors if tensor["input"]}
         lengths = {name for tensor in tensors for _, name in tensor.get("lengths", ())}
-        self._outputs = {one["name"]: one for one in tensors if not one["input"] and one["name"] not in lengths}
+        self._outputs = {
+            one["name"]: one for one in tensors if not one["input"] and one["name"] not in lengths
+        }
         self._run_keywords = frozenset(_RUN_KEYWORDS) - self._inputs.keys()
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
@@ -69,7 +71,9 @@ class Engine:
 
         `run` gives such an output its true shape. `enqueue` needs an address for each length too, which is one int64.
         """
-        return {name: dict(tensor["lengths"]) for name, tensor in self._outputs.items() if "lengths" in tensor}
+        return {
+            name: dict(tensor["lengths"]) for name, tensor in self._outputs.items() if "lengths" in tensor
+        }
 
     @property
     def profiles(self) -> list[dict[str, Range]]:

@@ -54,7 +54,8 @@ class Entry:
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
 
-        Raises ArgumentError for a program, FileError, CorruptEngineError, and StateError if the entry's file no longer holds it.
+        Raises FileError, CorruptEngineError, StateError if the entry's file no longer holds it, and ArgumentError for
+        a program, which is no one plan.
         """
         destination = user_path(path, "the plan's path")
         self._reopen().save_plan(destination.resolve())

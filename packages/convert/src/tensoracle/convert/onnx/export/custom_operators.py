@@ -54,7 +54,9 @@ def _custom(operator: Any, *args: Any, **kwargs: Any) -> Any:
         if name not in inputs
     }
     domain, name = schema.name.split("::")
-    node = ir.node(name, list(inputs.values()), attributes, domain=domain, version=1, num_outputs=len(schema.returns))
+    node = ir.node(
+        name, list(inputs.values()), attributes, domain=domain, version=1, num_outputs=len(schema.returns)
+    )
     node.metadata_props[INPUT_NAMES] = " ".join(inputs)
     recorder: Any = evaluator.default()
     recorder.nodes.append(node)
@@ -84,7 +86,10 @@ def count_elements(tensor: Any) -> Any:
     """Tensor.numel. torchvision's batched_nms branches on it, for speed, and one way suits any number of boxes."""
     frame: Any = sys._getframe(1)
     for _ in range(_FRAMES_TO_THE_CALLER):
-        if frame.f_code.co_name in _COUNTING_BOXES and frame.f_globals.get("__name__") == "torchvision.ops.boxes":
+        if (
+            frame.f_code.co_name in _COUNTING_BOXES
+            and frame.f_globals.get("__name__") == "torchvision.ops.boxes"
+        ):
             return 1
         frame = frame.f_back or frame
     return tensor.numel()

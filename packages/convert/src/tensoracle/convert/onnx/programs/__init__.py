@@ -17,7 +17,12 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import coarsest_type
 from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.convert.onnx.programs.bounded import has_bounded_results, run_at_upper_bounds
-from tensoracle.convert.onnx.programs.declared_calls import ASKED_TYPE, declared_call, half_named, type_operators
+from tensoracle.convert.onnx.programs.declared_calls import (
+    ASKED_TYPE,
+    declared_call,
+    half_named,
+    type_operators,
+)
 from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
 from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
 from tensoracle.core import BuildError

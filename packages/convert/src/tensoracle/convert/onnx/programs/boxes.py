@@ -10,7 +10,20 @@ from tensoracle.convert.onnx.graph.matching import all_nodes_of, reach
 from tensoracle.convert.onnx.precision.rules import PART_OF_A_FORMULA
 
 # The arithmetic that decodes and shifts boxes, and what moves them meanwhile.
-_DECODING = ("Add", "Sub", "Mul", "Div", "Max", "Min", "Cast", "Concat", "Gather", "Slice", "Split", "Identity")
+_DECODING = (
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Max",
+    "Min",
+    "Cast",
+    "Concat",
+    "Gather",
+    "Slice",
+    "Split",
+    "Identity",
+)
 _SHAPING = ("Squeeze", "Unsqueeze", "Reshape", "Transpose", "Expand", "Where", "ReduceMax", "GatherND")
 
 

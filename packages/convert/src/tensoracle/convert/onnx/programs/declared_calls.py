@@ -12,7 +12,15 @@ from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.convert.onnx.programs.nodes import FindOperator, Overloads, operator_name
 from tensoracle.core import BuildError
 from tensoracle.core.dtypes import numpy_dtype
-from tensoracle.core.operators import BoundOperator, Formula, Operand, OperatorSpec, Size, bind, choose_overload
+from tensoracle.core.operators import (
+    BoundOperator,
+    Formula,
+    Operand,
+    OperatorSpec,
+    Size,
+    bind,
+    choose_overload,
+)
 from tensoracle.core.operators.formulas import fixed
 
 INPUT_NAMES = "tensoracle.input_names"
@@ -35,7 +43,11 @@ class DeclaredCall:
 
 
 def _attribute(attribute: ir.Attr) -> object:
-    return attribute.value if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT) else str(attribute.value)
+    return (
+        attribute.value
+        if attribute.type in (ir.AttributeType.INT, ir.AttributeType.FLOAT)
+        else str(attribute.value)
+    )
 
 
 def _in_declared_order(node: ir.Node, spec: OperatorSpec, label: str) -> list[ir.Value]:
@@ -48,7 +60,9 @@ def _in_declared_order(node: ir.Node, spec: OperatorSpec, label: str) -> list[ir
     return given
 
 
-def _choose(overloads: Overloads, operands: Sequence[ir.Value], half: ir.DataType | None, label: str) -> OperatorSpec:
+def _choose(
+    overloads: Overloads, operands: Sequence[ir.Value], half: ir.DataType | None, label: str
+) -> OperatorSpec:
     """In a model that computes in `half`, an overload may take that type where the node has fp32."""
     specs, dtypes = [spec for spec, _ in overloads], [value.dtype or FLOAT for value in operands]
 
@@ -64,22 +78,35 @@ def _choose(overloads: Overloads, operands: Sequence[ir.Value], half: ir.DataTyp
         for spec in specs
         if len(spec.inputs) == len(dtypes)
         and half in takes(spec)
-        and all(own == given or (own, given) == (half, FLOAT) for own, given in zip(takes(spec), dtypes, strict=True))
+        and all(
+            own == given or (own, given) == (half, FLOAT)
+            for own, given in zip(takes(spec), dtypes, strict=True)
+        )
     ]
-    if narrow and (dtypes not in map(takes, specs) or was_widened(operands[takes(narrow[0]).index(half or FLOAT)])):
+    if narrow and (
+        dtypes not in map(takes, specs) or was_widened(operands[takes(narrow[0]).index(half or FLOAT)])
+    ):
         return narrow[0]
     return choose_overload(specs, [dtype.numpy().name for dtype in dtypes], label)
 
 
 def declared_call(
-    node: ir.Node, overloads: Overloads, half: ir.DataType | None, origins: Mapping[str, str], *, trusts_sizes: bool
+    node: ir.Node,
+    overloads: Overloads,
+    half: ir.DataType | None,
+    origins: Mapping[str, str],
+    *,
+    trusts_sizes: bool,
 ) -> DeclaredCall:
     """Raises BuildError, naming the node, for a wrong type, rank or attribute, and with `trusts_sizes` a wrong size."""
     label = f"operator {operator_name(node)!r}, in {describe_node(node, origins)}"
     operands = _in_declared_order(node, overloads[0][0], label)
     spec = _choose(overloads, operands, half, label)
     if len(node.outputs) > len(spec.outputs):
-        raise BuildError(f"{label}: it has {len(node.outputs)} outputs, and is declared with {len(spec.outputs)}", kind="operator")
+        raise BuildError(
+            f"{label}: it has {len(node.outputs)} outputs, and is declared with {len(spec.outputs)}",
+            kind="operator",
+        )
 
     def operand(name: str, value: ir.Value) -> Operand:
         declared = spec.tensors[name]
@@ -90,7 +117,9 @@ def declared_call(
                 kind="operator",
             )
         sizes = declared.axes if value.shape is None else value.shape
-        return Operand(declared.dtype, [size if isinstance(size, int) and trusts_sizes else -1 for size in sizes])
+        return Operand(
+            declared.dtype, [size if isinstance(size, int) and trusts_sizes else -1 for size in sizes]
+        )
 
     attributes = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
     signature = next(signature for own, signature in overloads if own is spec)
@@ -100,7 +129,10 @@ def declared_call(
         wrong_type = len(dtypes) > 1 and dtypes != {FLOAT, half}
         if wrong_type or (value.shape is not None and len(value.shape) != len(result.shape)):
             found = f"{value.dtype and value.dtype.numpy().name} of shape {value.shape}"
-            raise BuildError(f"{label}: its output {name!r} is {found} in the model, and is declared {spec.outputs[name]}", kind="operator")
+            raise BuildError(
+                f"{label}: its output {name!r} is {found} in the model, and is declared {spec.outputs[name]}",
+                kind="operator",
+            )
     return DeclaredCall(label, operands, attributes, bound)
 
 
@@ -137,6 +169,10 @@ def type_operators(model: ir.Model, find: FindOperator, dtype: str | None = None
 
 def _size_in(operands: Sequence[ir.Value], size: Formula) -> int | ir.SymbolicDim | None:
     """A size that is an input's keeps that one's name."""
-    if len(size) == 1 and isinstance(size[0], Size) and (shape := operands[size[0].operand].shape) is not None:
+    if (
+        len(size) == 1
+        and isinstance(size[0], Size)
+        and (shape := operands[size[0].operand].shape) is not None
+    ):
         return shape[size[0].axis]
     return fixed(size)

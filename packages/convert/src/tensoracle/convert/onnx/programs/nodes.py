@@ -19,7 +19,11 @@ def operator_name(node: ir.Node) -> str:
 
 
 def call_own_operator(
-    add: Inserter, name: str, operands: Sequence[ir.Value], results: Sequence[ir.DataType | None], **attributes: Any
+    add: Inserter,
+    name: str,
+    operands: Sequence[ir.Value],
+    results: Sequence[ir.DataType | None],
+    **attributes: Any,
 ) -> list[ir.Value]:
     """Adds a node for one of the producer's operators, whose outputs have the types `results`."""
     values = [add.value(name, dtype) for dtype in results]

@@ -79,7 +79,9 @@ def add_operator(network: Any, name: str, /, *inputs: Any, **named: Any) -> Any:
         raise BuildError(f"{label}: it needs the input {missing[0]!r}, which is not given", kind="operator")
 
     tensors = [_as_tensor(network, given[key], f"the input {key!r} of {label}") for key in declared]
-    attributes = {key: value.item() if isinstance(value, np.generic) else value for key, value in named.items()}
+    attributes = {
+        key: value.item() if isinstance(value, np.generic) else value for key, value in named.items()
+    }
     overload, bound = bind_call(calls.kernels, name, tensors, attributes, label)
     stand_ins = _StandIns(network, tensors)
     zeros = [network.add_identity(stand_ins.make(bound.results[key])) for key in bound.spec.outputs]

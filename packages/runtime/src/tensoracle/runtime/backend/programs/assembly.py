@@ -121,7 +121,9 @@ class ProgramAssembler:
         call, ports = self._calls[number], self._ports[number]
         spec, results = call.bound.spec, call.bound.results
         inputs = [self._value_of(self._partition.source(operand)) for operand in ports.operands]
-        values = dict(zip([*spec.inputs, *spec.outputs], [*inputs, *map(self._value_of, ports.results)], strict=True))
+        values = dict(
+            zip([*spec.inputs, *spec.outputs], [*inputs, *map(self._value_of, ports.results)], strict=True)
+        )
         for name in spec.workspace:
             shapes = [
                 tuple(_value_at(size, given) for size in results[name].shape)
@@ -162,7 +164,8 @@ class ProgramAssembler:
         with self._cutter.plan_of(stage, self._extents) as ports:
             self.sections[section] = build(ports.profiles)
         inputs, outputs = (
-            {name: self._value_of(number) for name, number in own.items()} for own in (ports.inputs, ports.outputs)
+            {name: self._value_of(number) for name, number in own.items()}
+            for own in (ports.inputs, ports.outputs)
         )
         return {"plan": section, "inputs": inputs, "outputs": outputs}
 
@@ -175,11 +178,17 @@ class ProgramAssembler:
         steps = []
         for number, (stage, own) in enumerate(zip(stages, launches, strict=True)):
             steps += [self._plan(stage, f"plan/{number}", build), *own] if stage.outputs else own
-        ranged = [one["name"] for one in self._tensors if one["input"] and (-1 in one["shape"] or one["shape_tensor"])]
+        ranged = [
+            one["name"]
+            for one in self._tensors
+            if one["input"] and (-1 in one["shape"] or one["shape_tensor"])
+        ]
         return json.dumps(
             {
                 "tensors": self._tensors,
-                "profiles": [{name: own[name] for name in ranged} for own in self._profiles[: None if ranged else 1]],
+                "profiles": [
+                    {name: own[name] for name in ranged} for own in self._profiles[: None if ranged else 1]
+                ],
                 "values": self._values,
                 "bundles": [f"bundle/{number}" for number in range(len(self._bundles))],
                 "steps": steps,

@@ -90,7 +90,9 @@ def bind_call(
     try:
         given = [Operand(dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in operands]
     except (RuntimeError, ValueError):
-        raise BuildError(f"{label}: TensorRT cannot work out the shapes of its inputs", kind="operator") from None
+        raise BuildError(
+            f"{label}: TensorRT cannot work out the shapes of its inputs", kind="operator"
+        ) from None
     overloads = kernels.find(name)
     spec = choose_overload([overload.spec for overload in overloads], [one.dtype for one in given], label)
     overload = next(overload for overload in overloads if overload.spec is spec)

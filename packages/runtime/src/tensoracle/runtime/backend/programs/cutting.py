@@ -129,7 +129,9 @@ class NetworkCutter:
                 cache = stack.enter_context(self._input(updated.dtype, (1, 1, 2, 8)))
                 row = constant(network, np.zeros((1, 1, 1, 8), np.float32), dtype_name(updated.dtype))
                 position = constant(network, [0], dtype_name(flow.tensors[layer.reads[2]].dtype))
-                stack.enter_context(self._reading(dict(zip(layer.reads, (cache, row, position), strict=True)), [index]))
+                stack.enter_context(
+                    self._reading(dict(zip(layer.reads, (cache, row, position), strict=True)), [index])
+                )
                 network.mark_output(updated)
                 stack.callback(network.unmark_output, updated)
             yield

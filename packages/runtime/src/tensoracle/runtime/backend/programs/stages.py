@@ -79,7 +79,11 @@ class Partition:
 
     def _needs(self, index: int) -> list[int]:
         flow = self._flow
-        return [tensor for one in flow.groups.get(flow.layers[index].group, [index]) for tensor in flow.layers[one].reads]
+        return [
+            tensor
+            for one in flow.groups.get(flow.layers[index].group, [index])
+            for tensor in flow.layers[one].reads
+        ]
 
     def _calls_before(self, tensors: Iterable[int]) -> set[int]:
         """The nearest ones that these depend on."""

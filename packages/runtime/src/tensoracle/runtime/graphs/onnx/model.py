@@ -251,7 +251,9 @@ class OpenedOnnx(ModelGraph):
     def _operator_with_no_body(self) -> str | None:
         import tensoracle.convert.onnx as convert
 
-        return next(iter(convert.operators_in(convert.load_model(self._graph.path), self._kernels.specs)), None)
+        return next(
+            iter(convert.operators_in(convert.load_model(self._graph.path), self._kernels.specs)), None
+        )
 
 
 def _allow_open_files(count: int) -> None:

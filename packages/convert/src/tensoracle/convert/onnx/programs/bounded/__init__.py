@@ -117,7 +117,9 @@ def _finish_outputs(model: ir.Model, editor: Editor, known: Known) -> dict[str, 
     graph = model.graph
     end = ir.node("Identity", [], num_outputs=1, name="outputs")
     graph.append(end)
-    step, names, found = Step(editor, known, end), dict[ir.Value, str](), {}
+    step = Step(editor, known, end)
+    names: dict[ir.Value, str] = {}
+    found: dict[str, list[tuple[int, str]]] = {}
     for position, output in enumerate(list(graph.outputs)):
         name, lengths = str(output.name), step.lengths(output)
         if (given := step.true(output) if not lengths else packed(step, output)) is not output:

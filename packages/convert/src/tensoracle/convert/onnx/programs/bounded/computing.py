@@ -1,4 +1,4 @@
-"""Rules for the operators that compute. Where one combines the rows, those past the true size are first made neutral."""
+"""Rules for the operators that compute. Where one combines the rows, those past the true size are made neutral."""
 
 from typing import Any
 

@@ -11,7 +11,9 @@ def _from_the_start(step: Step, indices: ir.Value, sizes: ir.Value) -> ir.Value:
     """A negative index counts from the true end."""
     add = step.add
     wide = add.cast(indices, INT64)
-    return step.note(add("Where", add("Less", wide, 0), add("Add", wide, sizes), wide), step.lengths(indices), indices)
+    return step.note(
+        add("Where", add("Less", wide, 0), add("Add", wide, sizes), wide), step.lengths(indices), indices
+    )
 
 
 def _safe_indices(step: Step, axis: int) -> ir.Value:
@@ -24,7 +26,9 @@ def _safe_indices(step: Step, axis: int) -> ir.Value:
 def gather(step: Step) -> None:
     table, indices, axis = step.input(), step.input(1), step.axis(0)
     shift = step.rank(indices) - 1
-    lengths = {own + shift * (own > axis): length for own, length in step.lengths(table).items() if own != axis}
+    lengths = {
+        own + shift * (own > axis): length for own, length in step.lengths(table).items() if own != axis
+    }
     step.use(1, _safe_indices(step, axis))
     step.give(lengths | {axis + own: length for own, length in step.lengths(indices).items()})
 
@@ -82,7 +86,11 @@ def scatter_nd(step: Step) -> None:
         step.align_inputs([(1, axis), (2, axis)])
     for axis in range(width, step.rank(step.input())):
         step.align_inputs([(0, axis), (2, axis - width + rows)])
-    spare = step.add("Concat", step.upper(step.input(), 0), [0] * (width - 1), axis=0) if width > 1 else step.upper(step.input(), 0)
+    spare = (
+        step.add("Concat", step.upper(step.input(), 0), [0] * (width - 1), axis=0)
+        if width > 1
+        else step.upper(step.input(), 0)
+    )
     _scatter_with_spare(step, 0, _from_the_start(step, step.input(1), _true_sizes(step, range(width))), spare)
 
 

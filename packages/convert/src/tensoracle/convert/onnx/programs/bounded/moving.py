@@ -35,7 +35,9 @@ def squeeze(step: Step) -> None:
     value, given = step.input(), step.integers("axes", 1)
     removed = [axis % step.rank(value) for axis in given or ()]
     if not removed or step.lengths(value).keys() & removed:
-        raise UnboundableError("it drops an axis only if the data leave it one element; name the axes to drop")
+        raise UnboundableError(
+            "it drops an axis only if the data leave it one element; name the axes to drop"
+        )
     step.give(without_axes(step.lengths(value), removed))
 
 
@@ -62,7 +64,11 @@ def _reshaped(step: Step, lengths: dict[int, ir.Value], follower: int | None) ->
     new_axes = range(step.rank(result))
     if follower is not None and len(old) > len(lengths):
         others = _product(value, (axis for axis in axes if axis not in old))
-        if len(old) == 1 and others and others == _product(result, (one for one in new_axes if one != follower)):
+        if (
+            len(old) == 1
+            and others
+            and others == _product(result, (one for one in new_axes if one != follower))
+        ):
             (lengths[follower],) = old.values()
         else:
             step.note(result, {**lengths, follower: value})
@@ -95,9 +101,13 @@ def reshape(step: Step) -> None:
         raise UnboundableError("the length of its new shape is unknown")
     lengths = {axis: length for axis, length in enumerate(sizes.lengths if sizes else ()) if length}
     if not step.attribute("allowzero", 0):
-        lengths |= {axis: own for axis, own in step.lengths(value).items() if elements[axis : axis + 1] == [0]}
+        lengths |= {
+            axis: own for axis, own in step.lengths(value).items() if elements[axis : axis + 1] == [0]
+        }
     known = [None] * len(elements) if result.shape is None else list(result.shape)
-    result.shape = ir.Shape([own if own and own > 0 else old for own, old in zip(elements, known, strict=True)])
+    result.shape = ir.Shape(
+        [own if own and own > 0 else old for own, old in zip(elements, known, strict=True)]
+    )
     _reshaped(step, lengths, elements.index(-1) if -1 in elements else None)
 
 
@@ -162,7 +172,9 @@ def _slice_end(step: Step, name: str, index: int, position: int) -> int | ir.Val
     return max(-_FAR, min((step.integers(name, index) or [])[position], _FAR))
 
 
-def _slice_span(step: Step, count: ir.Value, start: int | ir.Value, end: int | ir.Value, stride: int) -> tuple[ir.Value, ir.Value]:
+def _slice_span(
+    step: Step, count: ir.Value, start: int | ir.Value, end: int | ir.Value, stride: int
+) -> tuple[ir.Value, ir.Value]:
     """The true first position, and the true length."""
     add = step.add
 
@@ -190,7 +202,8 @@ def take_slice(step: Step) -> None:
         start, end = _slice_end(step, "starts", 1, position), _slice_end(step, "ends", 2, position)
         total = step.true_size(value, axis)
         first, lengths[axis] = step.once(
-            ("Slice", total, start, end, stride), lambda: _slice_span(step, total, start, end, stride)  # noqa: B023
+            ("Slice", total, start, end, stride),
+            lambda: _slice_span(step, total, start, end, stride),  # noqa: B023
         )
         if (start, end, stride) == (0, _FAR, 1):
             lengths[axis] = total
@@ -200,7 +213,9 @@ def take_slice(step: Step) -> None:
         step.give(lengths)
         return
     if len(axes) > 1:
-        raise UnboundableError("it slices several axes, one from a place that depends on the data; slice that one alone")
+        raise UnboundableError(
+            "it slices several axes, one from a place that depends on the data; slice that one alone"
+        )
     ((axis, (first, stride)),) = gathered.items()
     indices = add("Add", add("Mul", step.positions(step.upper(value, axis)), [stride]), first)
     step.replace(step.taken(value, axis, indices, lengths[axis]), lengths)
@@ -239,7 +254,11 @@ def split(step: Step) -> None:
 def pad(step: Step) -> None:
     value = step.input()
     pads, axes = step.integers("pads", 1) or [], step.integers("axes", 3) or range(step.rank(value))
-    if any(pads[at] or pads[at + len(axes)] for at, axis in enumerate(axes) if axis % step.rank(value) in step.lengths(value)):
+    if any(
+        pads[at] or pads[at + len(axes)]
+        for at, axis in enumerate(axes)
+        if axis % step.rank(value) in step.lengths(value)
+    ):
         raise UnboundableError("it pads an axis whose size depends on the data; use a concatenation")
     step.give(step.lengths(value))
 

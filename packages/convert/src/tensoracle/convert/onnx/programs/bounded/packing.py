@@ -13,7 +13,9 @@ def is_packed(value: ir.Value, lengths: Lengths) -> bool:
     return all(size(value, axis) == 1 for axis in range(max(lengths, default=0)))
 
 
-def _moved(step: Step, value: ir.Value, counted_in: Sequence[ir.Value], stored_in: Sequence[ir.Value]) -> ir.Value:
+def _moved(
+    step: Step, value: ir.Value, counted_in: Sequence[ir.Value], stored_in: Sequence[ir.Value]
+) -> ir.Value:
     """Element i of the result has i's coordinates in a tensor of the first sizes, stored in one of the second."""
     add = step.add
     flat = add("Reshape", value, [-1])

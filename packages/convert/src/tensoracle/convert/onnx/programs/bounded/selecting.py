@@ -96,7 +96,9 @@ def roi_align(step: Step) -> None:
         image, narrow = cast.inputs[0], True
     else:
         narrow = dtype == FLOAT16
-    mode = step.attribute("coordinate_transformation_mode", "half_pixel" if add.opset >= 16 else "output_half_pixel")
+    mode = step.attribute(
+        "coordinate_transformation_mode", "half_pixel" if add.opset >= 16 else "output_half_pixel"
+    )
     own = FLOAT16 if narrow else FLOAT
     (result,) = call_own_operator(
         add,

@@ -57,7 +57,9 @@ def _moved_elements(step: Step) -> Elements | None:
     if node.op_type == "Gather":
         return [first[index] for index in step.integers("indices", 1) or ()]
     if node.op_type == "Slice":
-        start, end, stride = (step.integers(*one) or [1] for one in (("starts", 1), ("ends", 2), ("steps", 4)))
+        start, end, stride = (
+            step.integers(*one) or [1] for one in (("starts", 1), ("ends", 2), ("steps", 4))
+        )
         return first[start[0] : end[0] : stride[0]]
     return None
 
@@ -69,7 +71,11 @@ def _rises(step: Step) -> bool:
     # Any other operand that depends on the data would make the bound depend on it too.
     if any(value not in step.known.sizes and value in step.known.data for value in given):
         return False
-    return op in _RISING or op == "ReduceProd" or (op in _RISING_WITH_THE_FIRST and given[1] not in step.known.sizes)
+    return (
+        op in _RISING
+        or op == "ReduceProd"
+        or (op in _RISING_WITH_THE_FIRST and given[1] not in step.known.sizes)
+    )
 
 
 def _replaces_minus_one(step: Step) -> bool:
@@ -78,7 +84,9 @@ def _replaces_minus_one(step: Step) -> bool:
     test = node if node.op_type == "Equal" else step.input().producer() if node.op_type == "Where" else None
     if test is None or not is_op(test, "Equal") or test.inputs[0] not in step.known.sizes:
         return False
-    return all(is_op(use.node, "Where") and use.node.inputs[2] is test.inputs[0] for use in test.outputs[0].uses())
+    return all(
+        is_op(use.node, "Where") and use.node.inputs[2] is test.inputs[0] for use in test.outputs[0].uses()
+    )
 
 
 def follow_sizes(step: Step) -> bool:
@@ -96,7 +104,11 @@ def follow_sizes(step: Step) -> bool:
     (true,) = add.repeat([value and step.true(value) for value in node.inputs])
     if elements is None:
         pieces = [known.sizes[value].lengths for value in operands(node) if value in known.sizes]
-        count = 1 if node.op_type == "ReduceProd" else len(_elements(step, node.outputs[0]) or max(pieces, key=len))
+        count = (
+            1
+            if node.op_type == "ReduceProd"
+            else len(_elements(step, node.outputs[0]) or max(pieces, key=len))
+        )
         flat = add.cast(add("Reshape", true, [-1]), INT64)
         elements = [
             add("Gather", flat, [index]) if any(len(own) != count or own[index] for own in pieces) else None

@@ -159,7 +159,10 @@ class Step:
         sizes = [self.true_size(value, axis) for value, axis in places]
         common, upper = sizes[0], self.upper(*places[0])
         for own, place in zip(sizes[1:], places[1:], strict=True):
-            common, upper = add("Where", add("Equal", common, [1]), own, common), add("Max", upper, self.upper(*place))
+            common, upper = (
+                add("Where", add("Equal", common, [1]), own, common),
+                add("Max", upper, self.upper(*place)),
+            )
         positions = self.positions(upper)
         return [
             self.taken(value, axis, add("Min", positions, add("Sub", own, [1])), common)
