@@ -60,16 +60,32 @@ def test_a_diffusion_pipeline_swaps_a_lora_and_learns_a_second_resolution(device
 
     expected = [picture(*setting) for setting in settings]
     assert not any(close(one, other, 1e-2) for one, other in itertools.pairwise(expected[:3]))
+    # The stand-in's run leaves out what takes it minutes to export.
+    is_brief = device == "cpu"
+    options = {"dims": {"batch": 1, "unet": {"batch": 2}}} if is_brief else {}
     with compile_pipeline(
-        pipe, lambda pipe: draw(pipe, "a red kite", 2), live_weights=["*.lora_*"]
+        pipe, lambda pipe: draw(pipe, "a red kite", 2), live_weights=["*.lora_*"], **options
     ) as compiled:
         for setting, wanted in zip(settings, expected, strict=True):
             assert close(picture(*setting), wanted, 5e-3), setting
-        assert calls_of(compiled)["unet"] == (6, 2)
-        assert calls_of(compiled)["text_encoder"] == (8, 0)
+        assert calls_of(compiled) == {"unet": (6, 2), "text_encoder": (8, 0), "vae.decoder": (3, 1)}
         assert exports.count("UNet2DConditionModel") == 1
-        compiled.update()
-        assert close(picture(*settings[-1]), expected[-1], 5e-3)
-        assert close(picture(*settings[0]), expected[0], 5e-3)
-        assert calls_of(compiled)["unet"] == (10, 2)
-        assert calls_of(compiled)["vae.decoder"] == (5, 1)
+        if not is_brief:
+            compiled.update()
+            assert close(picture(*settings[-1]), expected[-1], 5e-3)
+            assert close(picture(*settings[0]), expected[0], 5e-3)
+            assert (calls_of(compiled)["unet"], calls_of(compiled)["vae.decoder"]) == ((10, 2), (5, 1))
+
+
+def test_a_buffer_may_be_a_size(device):
+    transformers = library("transformers")
+    sizes = {"hidden_size": 8, "num_filters": 4, "upsampling_ratios": [2], "num_lstm_layers": 1}
+    encoder = transformers.EncodecModel(transformers.EncodecConfig(**sizes)).encoder.eval().to(device)
+    sound = torch.randn(1, 1, 45, device=device)
+    with torch.no_grad():
+        expected = encoder(sound)
+        with compile_pipeline(
+            encoder, lambda encoder: encoder(sound), dims={"batch": 1}, strict=True
+        ) as compiled:
+            assert close(encoder(sound), expected, 5e-3)
+            assert calls_of(compiled) == {"EncodecEncoder": (1, 0)}

@@ -11,6 +11,7 @@ from torch_models import library, torch
 from tensoracle.core import BuildError, _native
 from tensoracle.runtime import Buckets, build_engine, from_torch
 from tensoracle.runtime.graphs.references import stored_references
+from tensoracle.runtime.graphs.torch.like_example import candidates
 
 nn = torch.nn
 library("onnxscript")
@@ -156,3 +157,12 @@ def test_the_check_leaves_torchs_settings_alone_and_is_exact_whatever_they_are()
     assert set(seen) == {"medium"}
     exact = module.layer.double()(torch.tensor(sample.inputs["x"]).double()).detach().numpy()
     np.testing.assert_allclose(sample.outputs["output"], exact.ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "seen"), [("mask", 1), ("key_padding_mask", 0)])
+def test_a_batch_that_is_mostly_padding_gives_masks_with_no_empty_row(name, seen):
+    example = np.full((4, 16), 1 - seen)
+    example[0], example[:, 0] = seen, seen
+    made = candidates(name, example)[0].make((6, 8), np.random.default_rng(0))
+    assert (made[:, :6] == seen).all()
+    assert (made != seen).any()

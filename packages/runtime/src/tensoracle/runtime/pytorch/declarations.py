@@ -1,5 +1,6 @@
 """From the shapes that a module was called with, to the sizes that its engine should take."""
 
+import itertools
 import math
 import re
 from collections import Counter
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensoracle.core import ArgumentError
-from tensoracle.runtime.declaring.dims import BATCH, parse_dims, size_of, terms_of
+from tensoracle.runtime.declaring.dims import BATCH, Bounds, parse_dims, size_of, terms_of
 from tensoracle.runtime.declaring.options import Buckets, Shape
 
 LENGTH, HEIGHT, WIDTH = "length", "height", "width"
@@ -22,6 +23,9 @@ _BATCH_BUCKETS, _LEAST_LENGTH_BUCKET = (1, 8, 32), 32
 # Elements in a call's inputs and outputs. Below these, more room than twice the seen sizes costs little memory.
 _CHEAP_TEXT, _CHEAP = 1 << 25, 1 << 20
 _MOST_BATCH_GROWTH = 8
+# Tokens times weights. Up to this a call's time is mostly that of starting its kernels, so shorter text gains nothing
+# from a bucket of its own, and each bucket takes seconds to build.
+_LATENCY_BOUND = 4e10
 
 CallShapes = tuple[Shape, ...]
 """Those of one call's tensors, in order."""
@@ -49,7 +53,7 @@ class Declaration:
 
     shapes: Sequence[Sequence[int | str]]
     """For each input, each axis's size, or its name if it varies."""
-    profiles: Sequence[Mapping[str, Sequence[int]]] = ()
+    profiles: Sequence[Mapping[str, Sequence[int]]]
     """Each has the min, opt and max of every name."""
     pad: Mapping[str, float] | None = None
 
@@ -82,6 +86,10 @@ class Declaration:
         return ", ".join(spans) or "x".join(map(str, widest))
 
 
+def fixed_at(shapes: CallShapes) -> Declaration:
+    return Declaration([list(shape) for shape in shapes], [])
+
+
 @dataclass(frozen=True)
 class Seen:
     names: Sequence[str]
@@ -93,6 +101,8 @@ class Seen:
     """Those of the first call."""
     given: Mapping[str, Any] = field(default_factory=dict)
     """The caller's `dims`."""
+    weights: int = 0
+    """The module's number of them."""
 
     def sizes_at(self, place: Place) -> tuple[int, ...]:
         return tuple(shapes[place[0]][place[1]] for shapes in self.shapes)
@@ -196,10 +206,6 @@ class Declarer:
     def _sizes_in(self, shapes: CallShapes) -> dict[str, int]:
         return {name: shapes[own][axis] for name, ((own, axis), *_) in self._axes.items()}
 
-    def fixed(self) -> list[Declaration]:
-        """One engine for each of the commonest shapes."""
-        return [Declaration([list(shape) for shape in shapes]) for shapes in self._common]
-
     def as_seen(self) -> Declaration:
         usual = self._sizes_in(self._common[0])
         return self._declare([{name: (min(own), usual[name], max(own)) for name, own in self._sizes.items()}])
@@ -214,72 +220,83 @@ class Declarer:
         return max(wanted, known)
 
     def _tops(self, is_text: bool) -> dict[str, int]:
-        """The greatest size of each axis: twice what was seen, and more where that is cheap."""
+        """The greatest size of each axis: beyond what was seen, and well beyond where that is cheap."""
         greatest = {name: max(sizes) for name, sizes in self._sizes.items()}
-        elements = self._seen.output_elements + sum(map(math.prod, self._seen.first))
-        first = math.prod(self._sizes_in(self._seen.first).values())
-        room = (_CHEAP_TEXT if is_text else _CHEAP) * first / max(elements, 1) / math.prod(greatest.values())
         is_image = any(name.startswith(HEIGHT) for name in greatest)
         tops = {
             name: math.ceil(1.5 * size) if is_image and name != BATCH else 2 * size
             for name, size in greatest.items()
         }
         if is_text:
-            tops = {name: _power_of_two(size) if name in _USUAL_TEXT else size for name, size in tops.items()}
+            tops |= {name: _power_of_two(tops[name]) for name in tops.keys() & {BATCH}}
+            tops[LENGTH] = _power_of_two(greatest[LENGTH] * 5 // 4 + 1)
+        elements = self._seen.output_elements + sum(map(math.prod, self._seen.first))
+        per_position = max(elements, 1) / math.prod(self._sizes_in(self._seen.first).values())
         usual = _USUAL_TEXT if is_text else {BATCH: _MOST_BATCH_GROWTH * greatest.get(BATCH, 1)}
         for name in (LENGTH, BATCH):
             while name in tops and tops[name] < usual.get(name, 0):
-                if 2 * math.prod(tops.values()) > room * math.prod(greatest.values()):
+                if 2 * math.prod(tops.values()) * per_position > (_CHEAP_TEXT if is_text else _CHEAP):
                     break
                 tops[name] *= 2
         if is_text and LENGTH not in self._seen.given:
             tops[LENGTH] = self._longest(tops[LENGTH])
         return tops
 
-    def _buckets(self, name: str, top: int) -> Buckets:
+    def _range(self, is_text: bool) -> dict[str, Bounds]:
+        """That of each axis. The caller's `dims` come first."""
+        tops, usual = self._tops(is_text), self._sizes_in(self._common[0])
+        whole = {}
+        for name, sizes in self._sizes.items():
+            starts_at_one = name == BATCH or (is_text and name == LENGTH)
+            whole[name] = (1 if starts_at_one else math.ceil(min(sizes) / 2), usual[name], tops[name])
+        return (
+            whole | parse_dims({name: self._seen.given[name] for name in whole.keys() & self._seen.given})[0]
+        )
+
+    def _buckets(self, name: str, bounds: Bounds) -> Sequence[int]:
+        """Batches beyond the last run in the range, since they are not expected."""
+        given, (low, _, top) = self._seen.given.get(name), bounds
+        if isinstance(given, Buckets):
+            return given.sizes
         if name == LENGTH:
-            powers = (1 << power for power in range(top.bit_length()))
-            return Buckets(*(size for size in powers if _LEAST_LENGTH_BUCKET <= size < top), top)
-        greatest = max(self._sizes[name])
-        sizes = [size for size in _BATCH_BUCKETS if size <= top]
-        return Buckets(*sizes, *[greatest] * (greatest > sizes[-1]))
+            sizes = [
+                size for power in range(top.bit_length()) if (size := 1 << power) >= _LEAST_LENGTH_BUCKET
+            ]
+        else:
+            sizes = [size for size in _BATCH_BUCKETS if size <= top]
+            sizes += [max(self._sizes[name])] * (max(self._sizes[name]) > sizes[-1])
+        ends = [top] if name == LENGTH or given is not None else []
+        return sorted({size for size in (*sizes, *ends) if low <= size <= top})
+
+    def _padded(self, whole: Mapping[str, Bounds], names: Sequence[str]) -> Declaration:
+        """With a bucket for each combination of the sizes of `names`."""
+        steady = {
+            name: sizes[0]
+            for name, sizes in self._sizes.items()
+            if len(set(sizes)) == 1 and name not in self._seen.given
+        }
+        buckets = [self._buckets(name, whole[name]) for name in names]
+        combinations = [dict(zip(names, sizes, strict=True)) for sizes in itertools.product(*buckets)]
+        if LENGTH in names and not isinstance(self._seen.given.get(LENGTH), Buckets):
+            combinations = [
+                own
+                for own in combinations
+                if own[LENGTH] == whole[LENGTH][2]
+                or 2 * math.prod(own.values()) * self._seen.weights > _LATENCY_BOUND
+            ]
+        return self._declare([whole, *({**whole, **steady, **own} for own in combinations)], pads=True)
 
     def with_room(self) -> Declaration:
         """A range beyond what was seen, and within it buckets, or else the commonest shapes."""
-        is_text = LENGTH in self._axes and bool(self._seen.lengths())
-        tops, usual = self._tops(is_text), self._sizes_in(self._common[0])
+        given, is_text = self._seen.given, LENGTH in self._axes and bool(self._seen.lengths())
+        whole = self._range(is_text)
         # Text that always fills the model's positions has been padded by its tokenizer.
-        if is_text and set(self._sizes[LENGTH]) == {tops[LENGTH]} and LENGTH not in self._seen.given:
-            is_text, tops = False, self._tops(False) | {LENGTH: tops[LENGTH]}
-            whole: dict[str, Any] = {LENGTH: tops[LENGTH]}
-        else:
-            whole = {}
-        for name, sizes in self._sizes.items():
-            starts_at_one = name == BATCH or (is_text and name == LENGTH)
-            whole.setdefault(
-                name, (1 if starts_at_one else math.ceil(min(sizes) / 2), usual[name], tops[name])
-            )
-        given = {name: self._seen.given[name] for name in self._axes if name in self._seen.given}
-        ranges = [(whole | {name: tuple(parse_dims({name: own})[0][name]) for name, own in given.items()})]
-        only_batch_varies = all(name == BATCH or len(set(sizes)) == 1 for name, sizes in self._sizes.items())
-        bucketed = {name: own for name, own in given.items() if isinstance(own, Buckets)}
-        for name in (
-            (BATCH, LENGTH)
-            if is_text
-            else (BATCH,) * (only_batch_varies and len(self._seen.shapes) > MOST_FIXED)
-        ):
-            if name in self._axes and name not in bucketed:
-                low, _, top = ranges[0][name]
-                sizes = tuple(size for size in self._buckets(name, top).sizes if low <= size <= top)
-                bucketed[name] = Buckets(*sizes, *[top] * (name in given or not sizes), min=low)
-        if bucketed:
-            steady = {
-                name: sizes[0]
-                for name, sizes in self._sizes.items()
-                if len(set(sizes)) == 1 and name not in given
-            }
-            return self._declare([*ranges, *parse_dims(ranges[0] | steady | bucketed)[1:]], pads=True)
-        within = self._declare(ranges)
-        return self._declare(
-            [*ranges, *(self._sizes_in(shapes) for shapes in self._common if within.takes(shapes))]
-        )
+        if is_text and set(self._sizes[LENGTH]) == {whole[LENGTH][2]} and LENGTH not in given:
+            is_text, whole = False, self._range(False) | {LENGTH: (whole[LENGTH][2],) * 3}
+        others_vary = any(name != BATCH and len(set(sizes)) > 1 for name, sizes in self._sizes.items())
+        has_many_batches = len(self._seen.shapes) > MOST_FIXED and not others_vary
+        chosen = (BATCH, LENGTH) if is_text else (BATCH,) if has_many_batches else ()
+        if names := [name for name in whole if name in chosen or isinstance(given.get(name), Buckets)]:
+            return self._padded(whole, names)
+        common = filter(self._declare([whole]).takes, self._common)
+        return self._declare([whole, *map(self._sizes_in, common)])

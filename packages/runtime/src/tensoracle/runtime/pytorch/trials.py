@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from tensoracle.runtime.pytorch.declarations import (
     Declaration,
     Declarer,
     Seen,
+    fixed_at,
     name_axes,
 )
 from tensoracle.runtime.pytorch.refusals import is_lasting, may_depend_on_sizes
@@ -48,6 +49,16 @@ def _call_of(calls: Calls, function: Callable[..., Any], shapes: CallShapes) -> 
     return functools.partial(function, *args, **kwargs)
 
 
+def _runnable_copy(module: torch.nn.Module) -> torch.nn.Module:
+    """A replica that runs as fast as the module: cuDNN wants a recurrent layer's weights in one buffer."""
+    replica = replicate(module)
+    for child in replica.modules():
+        if isinstance(child, torch.nn.RNNBase):
+            del child.flatten_parameters
+            child._init_flat_weights()
+    return replica
+
+
 def _left_behind(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> str | None:
     """weight_norm and its kin set a `weight` in each call, which nothing outside reads."""
     names = (name for name, tensor in after.items() if before.get(name) is not tensor)
@@ -65,7 +76,7 @@ def run_once(calls: Calls, shapes: CallShapes, replica: torch.nn.Module | None =
     """On a replica. Raises what the module raises."""
     results: Named = []
     with plain_inference(), timing.autocast_as(calls.form):
-        replica = replicate(calls.module) if replica is None else replica
+        replica = _runnable_copy(calls.module) if replica is None else replica
         flatten(_call_of(calls, replica.forward, shapes)(), "", results)
     tensors = [tensor for _, tensor in results]
     return InPyTorch(list(map(layout_of, tensors)), sum(tensor.numel() for tensor in tensors))
@@ -75,7 +86,7 @@ def time_in_pytorch(calls: Calls, device: int) -> InPyTorch:
     """Raises BuildError if each call leaves a tensor in the module, and what the module raises."""
     shapes = next(iter(calls.shapes))
     with plain_inference(), timing.autocast_as(calls.form):
-        replica = replicate(calls.module)
+        replica = _runnable_copy(calls.module)
         found = run_once(calls, shapes, replica)
         # The first call may have filled caches.
         filled = own_tensors(replica)
@@ -91,12 +102,15 @@ def time_in_pytorch(calls: Calls, device: int) -> InPyTorch:
 def seen_in(calls: Calls, lengths: Collection[int], dims: Mapping[str, Any] | None = None) -> Seen:
     """Raises ArgumentError for calls that no engine can take."""
     is_floating = [dtype.is_floating_point for dtype, _, _ in calls.form.tensors]
-    return Seen(calls.input_names(), is_floating, calls.shapes.copy(), lengths, given=dims or {})
+    weights = sum(weight.numel() for weight in calls.module.parameters())
+    return Seen(
+        calls.input_names(), is_floating, calls.shapes.copy(), lengths, given=dims or {}, weights=weights
+    )
 
 
 def answers(calls: Calls, shapes: CallShapes) -> bool:
     with plain_inference(), timing.autocast_as(calls.form), export_lock():
-        replica = replicate(calls.module)
+        replica = _runnable_copy(calls.module)
         call = _call_of(calls, replica.forward, shapes)
         try:
             with OperatorMode().observe(replica, {}):
@@ -107,32 +121,49 @@ def answers(calls: Calls, shapes: CallShapes) -> bool:
     return True
 
 
-def open_engines(calls: Calls, seen: Seen, found: InPyTorch, open_one: Opener) -> list[ServingEngine]:
-    """One engine with room beyond the seen sizes. If the module does not allow that, engines of just those sizes."""
+def _open_those_that_build(
+    calls: Calls, declarations: Sequence[Declaration], open_one: Opener
+) -> list[ServingEngine]:
+    engines = []
+    for declaration in declarations:
+        try:
+            engines.append(open_one(declaration))
+        # An exporter may raise anything.
+        except Exception as error:
+            if not is_lasting(error):
+                raise
+            _log.info("%r has no engine for %s: %s", calls.path, declaration.describe(), error)
+    return engines
+
+
+def open_engines(
+    calls: Calls, seen: Seen, found: InPyTorch, open_one: Opener, earlier: Sequence[Declaration]
+) -> list[ServingEngine]:
+    """One engine with room beyond the seen sizes. If the module does not allow that, the `earlier` ones, and engines
+    of just the other sizes.
+    """
     seen = dataclasses.replace(seen, output_elements=found.output_elements)
     declarer = Declarer(seen, name_axes(seen), functools.partial(answers, calls))
-    roomy, (first, *others) = declarer.with_room(), declarer.fixed()
-    if roomy != first:
+    if (roomy := declarer.with_room()).profiles:
         try:
             return [open_one(roomy)]
-        # An exporter may raise anything.
         except Exception as error:
             if not may_depend_on_sizes(error) or isinstance(error, CacheMissError | FileError):
                 raise
-            _log.info("%s is tried at fixed sizes, since with %s: %s", calls.path, roomy.describe(), error)
-    engines = [open_one(first)]
-    rest = [[declarer.as_seen()], others] if len(seen.shapes) > MOST_FIXED else [others]
-    for declarations in rest:
-        for declaration in declarations:
-            try:
-                engines.append(open_one(declaration))
-            except Exception as error:
-                if not is_lasting(error):
-                    raise
-                _log.info("%s has no engine for %s: %s", calls.path, declaration.describe(), error)
-        if len(engines) > 1:
-            break
-    return engines
+            _log.info("%r is tried at fixed sizes, since with %s: %s", calls.path, roomy.describe(), error)
+    engines = _open_those_that_build(calls, earlier, open_one)
+
+    def left() -> list[Declaration]:
+        """For each shape that no engine takes, from the commonest."""
+        common = (shapes for shapes, _ in seen.shapes.most_common())
+        return [
+            fixed_at(shapes) for shapes in common if not any(one.declaration.takes(shapes) for one in engines)
+        ]
+
+    engines = engines or [open_one(left()[0])]
+    if len(left()) >= MOST_FIXED:
+        engines += _open_those_that_build(calls, [declarer.as_seen()], open_one)
+    return engines + _open_those_that_build(calls, left()[: max(MOST_FIXED - len(engines), 0)], open_one)
 
 
 def time_engines(calls: Calls, engines: list[ServingEngine], found: InPyTorch, device: int) -> float:
@@ -161,7 +192,7 @@ def time_engines(calls: Calls, engines: list[ServingEngine], found: InPyTorch, d
             raise BuildError(declined.reason, kind="unsteady") from None
         if shapes == next(iter(calls.shapes)):
             return found.seconds / seconds
-        replica = replicate(calls.module)
+        replica = _runnable_copy(calls.module)
         return (
             timing.seconds_of(lambda: _call_of(calls, replica.forward, shapes), device, warm_ups=1) / seconds
         )

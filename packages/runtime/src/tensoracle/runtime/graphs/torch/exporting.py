@@ -1,6 +1,7 @@
 """Exports a module for all of its declared sizes, or refuses it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,8 @@ from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, with_formula
 if TYPE_CHECKING:
     from tensoracle.convert.onnx import Export, RewriteOptions
 
+_INTEGERS = (torch.int64, torch.int32, torch.uint8, torch.bool)
+
 
 class _BakedIn(Exception):
     def __init__(self, suspect: Suspect) -> None:
@@ -34,7 +37,9 @@ class _BakedIn(Exception):
 @contextlib.contextmanager
 def _holding(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """Meanwhile `module` has these in place of its weights of those names, also where a weight is tied."""
-    own = possible_live_weights(module) if tensors else {}
+    own = dict(
+        (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    )
     others = {id(own[name]): tensor for name, tensor in tensors.items()}
     places = [
         (table, name, tensor)
@@ -50,6 +55,17 @@ def _holding(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> It
     finally:
         for table, name, tensor in places:
             table[name] = tensor
+
+
+def _integer_buffers(module: torch.nn.Module) -> dict[str, Callable[[], torch.Tensor]]:
+    """What makes each 0-d one anew. The exporter knows the value of a tensor that it has seen made, so the module may
+    use it as a size, as Encodec does its strides.
+    """
+    return {
+        name: functools.partial(torch.tensor, buffer.item(), dtype=buffer.dtype, device=buffer.device)
+        for name, buffer in module.named_buffers()
+        if buffer.ndim == 0 and buffer.dtype in _INTEGERS and not name.endswith("num_batches_tracked")
+    }
 
 
 @dataclass
@@ -107,11 +123,12 @@ class ModuleExporter:
         self, shapes: Shapes, rewrites: "RewriteOptions", stage: Callable[[str], None]
     ) -> "Export":
         varying, traced = self._varying(shapes)
-        names = list(self.sampler.example_answer.outputs)
+        names, numbers = list(self.sampler.example_answer.outputs), _integer_buffers(self.module)
 
         def call(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             inputs = dict(zip(traced, tensors, strict=False))
-            with _holding(module, dict(zip(self.live, tensors[len(inputs) :], strict=True))):
+            weights = dict(zip(self.live, tensors[len(inputs) :], strict=True))
+            with _holding(module, weights | {name: make() for name, make in numbers.items()}):
                 outputs = call_for_outputs(
                     self.answerer.call, module, inputs, self.answerer.written, shared=False
                 )[1]

@@ -56,20 +56,30 @@ def _counting(dtype: np.dtype[Any]) -> Values:
     )
 
 
-def _as_mask(name: str, dtype: np.dtype[Any], values: NDArray[Any]) -> list[Values]:
+def _seen_value(name: str, mask: NDArray[Any]) -> int:
+    """The value of a position that is not hidden. Every row has one, although most of a batch may be padding."""
+    rows = mask.reshape(-1, mask.shape[-1]) != 0 if mask.ndim and mask.size else np.zeros((1, 1), bool)
+    in_every_row = [value for value in (0, 1) if (rows == value).any(axis=1).all()]
+    if len(in_every_row) == 1:
+        return in_every_row[0]
+    return 1 if "attention_mask" in name.lower() else int(rows.mean() >= 0.5)
+
+
+def _as_mask(name: str, example: NDArray[Any], values: NDArray[Any]) -> list[Values]:
+    dtype = example.dtype
     if "float" in dtype.name and values.min() <= _HIDDEN and ((values == 0) | (values <= _HIDDEN)).all():
         hidden = values.min() if values.min() < -1e30 else max(-_power_of_two(-values.min()), -32768)
         return [_mask(dtype, 0, hidden), _constant(dtype, 0)]
     is_named = "mask" in name.lower() or "padding" in name.lower()
     if not np.isin(values, (0, 1)).all():
         return []
-    usual = int(values.mean() >= 0.5)
     # Zeros that are not known for a mask are an example that says nothing, and so are floating ones.
     if dtype != np.bool_ and not is_named and ("float" in dtype.name or not values.any()):
         return []
     # Zeros in a floating mask are added to the scores.
     if "float" in dtype.name and not values.any():
         return [_constant(dtype, 0)]
+    usual = _seen_value(name, example)
     return [_mask(dtype, usual, 1 - usual), _mask(dtype, 1 - usual, usual), _constant(dtype, usual)]
 
 
@@ -83,7 +93,7 @@ def candidates(name: str, example: NDArray[Any], must_differ: bool = False) -> l
     values = values if values.size else np.zeros(1)
     plain = [_constant(dtype, 1), _constant(dtype, 0)]
     # A position of 0 or 1 looks like a mask.
-    if (masks := _as_mask(name, dtype, values)) and not (must_differ and "mask" not in name.lower()):
+    if (masks := _as_mask(name, example, values)) and not (must_differ and "mask" not in name.lower()):
         return masks + plain
     values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
     if "float" in dtype.name:

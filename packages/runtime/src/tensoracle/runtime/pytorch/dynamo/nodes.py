@@ -105,6 +105,9 @@ def fits_an_engine(node: Node, custom: bool) -> bool:
         return False
     if is_foreign(node) and not (custom and not isinstance(node.target, torch._ops.HigherOrderOperator)):
         return False
+    # Something else is about to fill it.
+    if "empty" in name_of(node):
+        return False
     if not tensors_of(node) and node.target is not operator.setitem:
         return False
     for own in (node, *node.all_input_nodes):

@@ -18,7 +18,7 @@ from tensoracle.runtime.graphs.torch.views import View
 from tensoracle.runtime.pytorch import trials
 from tensoracle.runtime.pytorch.call_forms import Calls, Form
 from tensoracle.runtime.pytorch.decisions import Decisions
-from tensoracle.runtime.pytorch.declarations import CallShapes, Declaration, Declarer
+from tensoracle.runtime.pytorch.declarations import CallShapes, Declaration, Declarer, fixed_at
 from tensoracle.runtime.pytorch.dynamo.culprits import find_culprits
 from tensoracle.runtime.pytorch.dynamo.cutting import Analysis, Region, cut
 from tensoracle.runtime.pytorch.dynamo.piece_module import Piece, PieceCode
@@ -185,7 +185,7 @@ class LazyPiece:
             settings=options.settings,
             shares_memory=options.is_live,
         )
-        fixed = Declaration([list(shape) for shape in shapes])
+        fixed = fixed_at(shapes)
         if not self._code.axes or known.get("is_fixed"):
             return open_one(fixed)
         declaration = Declaration(**known["declaration"]) if "declaration" in known else None

@@ -1,6 +1,7 @@
 """Takes the outermost modules that build, pass their check and are faster than PyTorch; otherwise their children."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections import Counter
@@ -218,9 +219,9 @@ class Chooser:
         if found.seconds < _LEAST_SECONDS and not options.strict:
             outcome = Outcome(reason="it is too quick to gain from an engine", is_too_small=True)
             return outcome, {"reason": outcome.reason, "is_too_small": True, "elements": _elements(calls)}
-        engines = trials.open_engines(
-            calls, seen, found, lambda declaration: self._open(calls, declaration, view, found.results, alike)
-        )
+        open_one = functools.partial(self._open, calls, view=view, results=found.results, alike=alike)
+        earlier = [engine.declaration for engine in self._earlier.get(calls, Outcome()).engines]
+        engines = trials.open_engines(calls, seen, found, open_one, earlier)
         gain = round(trials.time_engines(calls, engines, found, options.device), 2)
         if gain < LEAST_GAIN and not options.strict:
             outcome = Outcome(gain=gain, reason="its engine is no faster")
