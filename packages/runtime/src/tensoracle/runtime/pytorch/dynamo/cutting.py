@@ -160,7 +160,10 @@ def _runs(
         if not runs or runs[-1][0] != fits:
             runs.append((fits, []))
         runs[-1][1].append(node)
-        made = made | storages_of(node) if fits and aliased_operand(node) is None else made if fits else set()
+        if not fits:
+            made.clear()
+        elif aliased_operand(node) is None:
+            made |= storages_of(node)
     return runs
 
 

@@ -62,11 +62,15 @@ class LazyPiece:
         self._analysis, self._region, self._options, self._excluded = analysis, region, options, excluded
         self._code = PieceCode(analysis, region)
         self._count = len(self._code.weight_names)
-        self._in_pytorch = cut(analysis, region, (), 0, None).forward
         self._replacement: Callable[..., Any] | None = None
         self._by_weights: dict[tuple[int, ...], _ForWeights] = {}
         self._lock = threading.RLock()
         self.tally = Tally(f"{options.settings.options['name']}'s piece of {len(region.nodes)} operators")
+
+    @functools.cached_property
+    def _in_pytorch(self) -> Callable[..., Any]:
+        function: Callable[..., Any] = cut(self._analysis, self._region, (), 0, None).forward
+        return function
 
     def _for_weights(self, weights: Sequence[torch.Tensor]) -> _ForWeights:
         key = tuple(map(id if self._options.settings.frozen else _DATA_PTR, weights))
