@@ -106,6 +106,7 @@ def torch(session: nox.Session) -> None:
     session.install(pinned["torch"])
     constraints = _add_workspace(session)
     session.install("-c", str(constraints), "onnxscript", "transformers", "peft")
+    session.install("-c", str(constraints), "diffusers", "sentence-transformers")
     # timm requires torchvision, whose wheel would bring a CUDA build of torch.
     session.install("--no-deps", pinned["timm"], pinned["torchvision"])
     oracles = ["packages/convert/tests/test_with_torch.py", "packages/compare/tests/test_frameworks.py"]

@@ -35,5 +35,5 @@ def test_the_python_of_a_page_runs(program, tmp_path):
 
 def test_the_readme_shows_the_example_that_is_tested():
     ((_, shown),) = BLOCK.findall((ROOT / "README.md").read_text())
-    tested = (ROOT / "examples/torch_model/embed.py").read_text()
+    tested = (ROOT / "examples/torch_model/encode.py").read_text()
     assert tested.replace("sys.argv[1] if len(sys.argv) > 1 else ", "").endswith(shown)

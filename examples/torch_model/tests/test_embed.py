@@ -16,7 +16,7 @@ pytestmark = pytest.mark.network
 def embed(monkeypatch):
     library("transformers")
     monkeypatch.setattr(sys, "argv", ["embed.py", *filter(None, [os.environ.get("TEST_MINILM_FOLDER")])])
-    return lambda: runpy.run_path(str(Path(__file__).parents[1] / "embed.py"))
+    return lambda script="embed.py": runpy.run_path(str(Path(__file__).parents[1] / script))
 
 
 @pytest.mark.gpu
@@ -28,6 +28,16 @@ def test_the_example_finds_the_similar_sentence_and_then_hits(embed, capsys):
     print(f"MEASURED {similarities}")
     assert (reason, same) == ("hit", 1)
     assert similar > 0.5 > 0.2 > other
+
+
+@pytest.mark.gpu
+def test_the_pipeline_finds_the_similar_sentence_on_its_engine(embed, capsys):
+    library("sentence_transformers")
+    (report,) = embed("encode.py")["compiled"].modules
+    printed = capsys.readouterr().out
+    print(f"MEASURED {printed}")
+    assert ast.literal_eval(printed.splitlines()[0]) == ["1.00", "0.56", "0.01"]
+    assert (report.engine_calls, report.pytorch_calls) == (1, 0)
 
 
 def test_with_no_gpu_the_example_builds_its_engine(embed, private_cache):

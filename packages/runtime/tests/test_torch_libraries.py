@@ -51,7 +51,6 @@ def test_a_diffusion_pipeline_swaps_a_lora_and_learns_a_second_resolution(device
     for name in ("ink", "oil"):
         config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["to_q", "to_v"], init_lora_weights=False)
         pipe.unet.add_adapter(config, name)
-    pipe.unet.eval()
     settings = [("ink", 1.0, 8), ("oil", 1.0, 8), ("oil", -0.5, 8), ("oil", -0.5, 16)]
 
     def picture(adapter, scale, size):

@@ -86,6 +86,11 @@ def test_what_the_engine_cannot_serve_goes_to_pytorch_until_update(device, caplo
     with block.register_forward_hook(lambda *call: seen.append(1)):
         assert is_served(x)
     assert len(seen) == 3
+    block.dropout = nn.Dropout(0.5)
+    assert not is_served(x)
+    block.dropout.eval()
+    block.linear.train()
+    assert is_served(x)
     block.linear.weight.neg_()
     assert not any([is_served(x), is_served(x)])
 

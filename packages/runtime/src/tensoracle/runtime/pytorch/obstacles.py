@@ -1,5 +1,7 @@
 """What keeps an engine from standing in for a module's `forward`, although it would give the same result."""
 
+import functools
+import inspect
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -39,12 +41,22 @@ def hook_in(module: torch.nn.Module) -> str | None:
     return None
 
 
+@functools.cache
+def _heeds_training(kind: type) -> bool:
+    """False for a layer of torch or peft whose code never asks. peft adds its layers in training mode."""
+    if not kind.__module__.startswith(("torch.nn.", "peft.")):
+        return True
+    members = (one for base in kind.__mro__ if base is not torch.nn.Module for one in vars(base).values())
+    return any("training" in member.__code__.co_names for member in members if inspect.isfunction(member))
+
+
 class CallGuard:
     """Says, in a few microseconds, why a call must go to PyTorch."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
-        self._modules, self._weights = list(module.modules()), list(module.parameters())
+        self._modules = [module, *(child for child in module.modules() if _heeds_training(child.__class__))]
+        self._weights = list(module.parameters())
         self._tables = [table for _, table in _hook_tables(module)]
         self._hooks: tuple[list[list[int]], str | None] = ([], None)
 

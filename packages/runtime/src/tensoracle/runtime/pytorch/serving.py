@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -167,7 +167,7 @@ class ServingEngine:
             if order is not None or calls.form.autocast is not None
         ]
         self._verdicts: dict[object, Declined | None] = {}
-        self._was_stale = False
+        self._was_stale, self._examinations = False, 0
 
     def describe(self) -> str:
         """Such as `batch 1 to 64, length 1 to 256, padded`."""
@@ -232,8 +232,25 @@ class ServingEngine:
                 )
                 outputs[name] = laid_out.copy_(outputs[name])
 
-    def run(self, inputs: dict[str, torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Raises Declined. The arguments are unchanged then."""
+    def run(
+        self,
+        inputs: dict[str, torch.Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        look_again: Callable[[], None] | None = None,
+    ) -> Any:
+        """`look_again` is called if something in the module has been replaced, although it still computes the same.
+
+        Raises Declined, as `look_again` may. The arguments are unchanged then.
+        """
+
+        def finish(outputs: dict[str, torch.Tensor]) -> None:
+            if (count := self.engine.watch.examinations) != self._examinations:
+                self._examinations = count
+                if look_again is not None:
+                    look_again()
+            self._as_pytorch_lays_out(outputs)
+
         if self._widens:
             inputs = {name: _widened(tensor) for name, tensor in inputs.items()}
         try:
@@ -241,9 +258,7 @@ class ServingEngine:
             if self._was_stale:
                 self.engine.require_unchanged()
                 self._was_stale = False
-            return self.engine.run_inputs(
-                inputs, args, kwargs, self._as_pytorch_lays_out if self._results else None
-            )
+            return self.engine.run_inputs(inputs, args, kwargs, finish)
         except StaleGraphError as error:
             self._was_stale = True
             raise Declined("changed", f"{vars(error).get('change')}; update() takes that up") from None

@@ -78,6 +78,8 @@ class ModuleWatch:
         self._built_from, self._repeat = built_from, repeat
         self._examining = threading.RLock()
         self._change: str | None = None
+        self.examinations = 0
+        """How often the quick look has not sufficed."""
         self._tensors, self._stepped, self._first_tables = built_from, False, _tables(module)
         self._seen = self._look(module, viewed)
         with _listing:
@@ -131,7 +133,7 @@ class ModuleWatch:
                     )
                     self._tensors, self._change = tensors, found
                 self.live = viewed.live
-            self._seen = seen
+            self._seen, self.examinations = seen, self.examinations + 1
         except BaseException:
             self._stepped |= stepped
             raise

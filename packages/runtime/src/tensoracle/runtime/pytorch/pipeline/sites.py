@@ -35,9 +35,17 @@ class Site(MethodStandIn):
                 self._note_missed(self.module, args, kwargs)
                 declined.reason += "; update() takes that up"
             raise declined if obstacle is None else Declined(obstacle, obstacle) from None
-        if obstacle := guard.obstacle(inputs.values()):
-            raise Declined(obstacle, obstacle)
-        return engine.run(inputs, args, kwargs)
+
+        def require_no_obstacle(guard: CallGuard) -> None:
+            if obstacle := guard.obstacle(inputs.values()):
+                raise Declined(obstacle, obstacle)
+
+        def look_again() -> None:
+            self._guard = CallGuard(self.module)
+            require_no_obstacle(self._guard)
+
+        require_no_obstacle(guard)
+        return engine.run(inputs, args, kwargs, look_again)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_being_traced():
