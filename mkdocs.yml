@@ -7,6 +7,7 @@ nav:
   - A model in:
       - A first engine: index.md
       - PyTorch modules: pytorch.md
+      - Pipelines and torch.compile: pipelines.md
       - ONNX: onnx.md
       - C++: cpp.md
       - Converting checkpoints: convert.md
@@ -25,6 +26,7 @@ nav:
       - Operating a cache: cache.md
   - Your own kernels:
       - Plugins: plugins.md
+      - Your own kernels: kernels.md
       - Compiling cubins: producer.md
       - Verifying and launching cubins: bundle.md
   - Reference:
