@@ -16,6 +16,8 @@
 namespace tensoracle::core {
 namespace {
 
+// So many times the limit is more than rounding explains.
+constexpr double kBeyondRounding = 3;
 // An element is far off beyond this many times the limit, and never within half of its size.
 constexpr double kFarOffFactor = 10, kLeastFarOff = 0.5;
 
@@ -53,6 +55,7 @@ tensoracle_comparison compare_thinned(const tensoracle_binding& found, const ten
 void validate_rule(const Json& rule) {
   rule.at("source").get<std::string>();
   rule.at("advice").get<std::string>();
+  if (rule.contains("if_far_off")) rule.at("if_far_off").get<std::string>();
   for (const auto& [name, output] : rule.at("outputs").get_ref<const Json::object_t&>()) {
     if (output.at("limit").get<double>() < 0 || output.at("scale").get<double>() < 0)
       fail(TENSORACLE_INVALID_ARGUMENT, "the limit and the scale of ", quote(name), " must not be negative");
@@ -87,9 +90,15 @@ Verdict wrong_shape(const Shape& found, const Shape& expected) {
 
 static Verdict judge_elements(const tensoracle_binding& found, const tensoracle_binding& expected,
                               const Json& record, double margin, bool quotable) {
-  if (shape_of(found) != shape_of(expected)) return wrong_shape(shape_of(found), shape_of(expected));
+  const Json& rule = record.at("rule");
+  const std::string if_far_off = rule.value("if_far_off", "");
+  if (shape_of(found) != shape_of(expected)) {
+    Verdict verdict = wrong_shape(shape_of(found), shape_of(expected));
+    if (!if_far_off.empty()) verdict.words += " " + if_far_off;
+    return verdict;
+  }
   if (elements_in(found) == 0) return {};
-  const Json &rule = record.at("rule"), &stored = record.at("tensors").at(expected.name);
+  const Json& stored = record.at("tensors").at(expected.name);
   const std::string source = rule.at("source");
   const double limit = margin * rule.at("outputs").at(expected.name).at("limit").get<double>();
   const double scale = rule.at("outputs").at(expected.name).at("scale");
@@ -105,6 +114,9 @@ static Verdict judge_elements(const tensoracle_binding& found, const tensoracle_
             ? ""
             : text(". Element ", element.index * step, " is ", three_digits(element.candidate),
                    " instead of ", three_digits(element.reference));
+    // An infinite error is an overflow, which larger sizes bring about too.
+    if (!if_far_off.empty() && std::isfinite(error) && error > kBeyondRounding * limit)
+      return Verdict{false, text(words, bound, where, ". ", if_far_off), error};
     const std::string advice = rule.at("advice");
     return Verdict{false, text(words, bound, where, advice.empty() ? "" : ". Try ", advice, "."), error};
   };

@@ -1,11 +1,12 @@
 // How an engine's output is held to its source model's own answer.
 //
-//   rule = {"source", "advice", "outputs": {name: {"limit", "scale"}}}
+//   rule = {"source", "advice", "if_far_off"?, "outputs": {name: {"limit", "scale"}}}
 //
 // "limit" bounds the relative L2 error of a floating output, and the share of its elements that are far off.
 // Of integers and booleans it bounds the share that differ. "scale" is the output's usual magnitude, so that
 // one value which happens to be near zero does not fail. An output may have "row_axis" too: see
 // row_matching.hpp.
+// "if_far_off" is said in place of the advice for a wrong shape, or an error of several times the limit.
 #pragma once
 
 #include <string>

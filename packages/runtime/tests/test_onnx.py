@@ -266,7 +266,7 @@ def test_minilm_builds_from_its_onnx_file():
     [
         ("Unique(x)", r"\(Unique, number 0\): it is not supported\.\n"),
         ("Mod(x, x)", r"\(Mod, number 0\): The fmod attribute is set to 0\."),
-        ("Cast<to=8>(x)", r"\(Cast, number 0\): Unsupported data type for the Cast operator!$"),
+        ("Cast<to=8>(x)", r"\(Cast, number 0\): Unsupported data type for the Cast operator!\n  You can cut"),
     ],
 )
 def test_the_parsers_errors_come_without_its_source_code(tmp_path, node, words):

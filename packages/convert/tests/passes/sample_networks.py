@@ -9,6 +9,7 @@ import test_forms as blocks
 import test_image_forms as images
 import test_stable_functions as functions
 import test_token_forms as tokens
+from exported_files import FILES
 from formed_models import HEADER
 from onnx_models import weights, written
 from repaired_models import BAD_INDICES, DOUBLES, GRUS, OPERATORS
@@ -72,6 +73,19 @@ def _for_repairs(folder):
             yield f"{group}: {name}", case.write(folder)
     for name, (body, _, x, _) in functions.CASES.items():
         yield f"function: {name}", functions.model_of(folder, body, x.shape, 19)
+    for name in (
+        *(
+            "4-bit weights in fp16",
+            "int8 weights with their own scales",
+            "a group norm",
+            "attention with a mask",
+        ),
+        *("a squeeze of all axes", "an antialiased resize", "a camera's bytes", "a real transform"),
+        *("overlapping blocks", "a small scatter that adds", "a long sort"),
+    ):
+        yield f"file: {name}", FILES[name].write(folder)
+    parts = "r = Relu(x)  parts = SplitToSequence(r)  y = SequenceAt(parts, one)"
+    yield "sequence", _text(folder, "(float[3,5] x) => (float[1,5] y)", parts, one=1)
     loss = "y = NegativeLogLikelihoodLoss(x, t)"
     yield "function body", _text(folder, "(float[3,5] x, int64[3] t) => (float y)", loss)
     idle = {"ratio": np.float32(0), "training": True}

@@ -46,6 +46,7 @@ CASES = {
     "Atanh": ("y = Atanh(x)", 9, X, np.arctanh),
     "Tanh": ("y = Tanh(x)", 9, X, np.tanh),
     "Sin": ("y = Sin(x)", 9, X, np.sin),
+    "Pow of 1": ("one = Constant<value=float one {1}>()  y = Pow(x, one)", 11, X, lambda x: x),
     "Pow": ("y = Pow(x, powers)", 11, X, lambda x: x ** np.array([0, -3])),
     "Mod": ("y = Mod<fmod=1>(x, tenth)", 11, X, lambda x: np.fmod(x, np.float32(0.1))),
     "Relu": ("y = Relu(x)", 9, X, lambda x: np.maximum(x, 0)),

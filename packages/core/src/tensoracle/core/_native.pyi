@@ -150,6 +150,14 @@ class Comparison:
 
 def compare_arrays(candidate: ComparedArray, reference: ComparedArray, tolerance: tuple[float, float] | None, allow_matching_nonfinite: bool, threads: int, portable: bool = False) -> Comparison: ...
 
+def report_crashes(before: str, after: str, status: int) -> None:
+    """
+    From now on a fatal signal prints its name between the two texts, and exits with the status.
+    """
+
+def stop_reporting_crashes() -> None:
+    """Call it on the thread that began the reports."""
+
 def digest_file(path: str | os.PathLike, threads: int = 0) -> str:
     """
     The content digest of a file, as an engine's identity holds it. `threads=0` uses all cores.

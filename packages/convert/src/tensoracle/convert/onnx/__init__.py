@@ -17,6 +17,7 @@ from tensoracle.convert.onnx.graph.cutting import cut_at
 from tensoracle.convert.onnx.graph.element_types import coarsest_type, half_type
 from tensoracle.convert.onnx.graph.files import copy_model, load_model, save_model
 from tensoracle.convert.onnx.graph.origins import take_origins
+from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs import (
     Lowered,
     lower_operators,
@@ -35,6 +36,7 @@ __all__ = [
     "Lowered",
     "Model",
     "RewriteOptions",
+    "Target",
     "coarsest_type",
     "copy_model",
     "cut_at",

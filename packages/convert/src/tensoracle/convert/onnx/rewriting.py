@@ -17,6 +17,7 @@ from tensoracle.convert.onnx.graph.passes import run_passes
 from tensoracle.convert.onnx.precision import compute_in
 from tensoracle.convert.onnx.programs.boxes import keep_boxes_in_fp32
 from tensoracle.convert.onnx.repairs import repair, repair_at_precision
+from tensoracle.convert.onnx.repairs.fourier import hide_false_dft_shapes
 
 
 class RewriteOptions(TypedDict):
@@ -35,6 +36,7 @@ def prepare(
     may_round_doubles: bool = False,
 ) -> list[str]:
     """The first half of `rewrite`: it cuts and repairs. Returns the passes that changed the model."""
+    hide_false_dft_shapes(model)
     infer_types(model)
     cuts = run_passes(model, [partial(cut_at, outputs=outputs)]) if outputs else []
     common.RemoveUnusedNodesPass()(model)

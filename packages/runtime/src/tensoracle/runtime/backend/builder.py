@@ -48,6 +48,15 @@ def _add_profiles(builder: Any, config: Any, network: Any, profiles: Profiles) -
         config.add_optimization_profile(profile)
 
 
+def _name_every_axis(network: Any) -> None:
+    """TensorRT-RTX fails where a named axis must equal one with no name, unless either may be 1."""
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    axes = [(tensor, axis) for tensor in inputs for axis, size in enumerate(tensor.shape) if size < 0]
+    unnamed = [(tensor, axis) for tensor, axis in axes if not tensor.get_dimension_name(axis)]
+    for tensor, axis in unnamed if len(unnamed) < len(axes) else ():
+        tensor.set_dimension_name(axis, f"axis {axis} of {tensor.name}")
+
+
 def _set_capabilities(trt: Any, config: Any, capabilities: list[int]) -> None:
     known = sorted(int(name[2:]) for name in trt.ComputeCapability.__members__ if name.startswith("SM"))
     config.num_compute_capabilities = len(capabilities)
@@ -59,6 +68,15 @@ def _set_capabilities(trt: Any, config: Any, capabilities: list[int]) -> None:
         config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
 
 
+def _require_sound_refit(backend: Mapping[str, str]) -> None:
+    if backend["name"] == "tensorrt" and backend["version"].startswith("11.3."):
+        raise BuildError(
+            f"TensorRT {backend['version']} can drop a layer's bias from a refittable engine, even one that is never "
+            "refitted, as its manual warns. Leave out refittable=True, or use another release of TensorRT.",
+            kind="refit",
+        )
+
+
 def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], profiles: Profiles) -> Any:
     """Reads only the identity and what follows from it, so no setting can shape the plan without being in its key."""
     settings = identity["settings"]
@@ -68,6 +86,7 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], p
     if "workspace_limit" in settings:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_limit"])
     if settings.get("refittable"):
+        _require_sound_refit(identity["backend"])
         config.set_flag(trt.BuilderFlag.REFIT)
     if settings.get("version_compatible"):
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
@@ -78,6 +97,7 @@ def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], p
         config.hardware_compatibility_level = getattr(trt.HardwareCompatibilityLevel, level.upper())
     if isinstance(capabilities := identity["target"].get("compute_capabilities"), list):
         _set_capabilities(trt, config, capabilities)
+    _name_every_axis(network)
     _add_profiles(builder, config, network, profiles)
     return config
 
@@ -227,5 +247,5 @@ class Build:
                 "install tensorrt-rtx-cu12 in place of tensorrt-rtx-cu13."
             )
         if plan is None:
-            raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"))
+            raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"), kind="builder")
         return plan, errors.totals

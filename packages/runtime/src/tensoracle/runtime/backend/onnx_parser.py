@@ -7,8 +7,6 @@ from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.standard_plugins import register_standard_plugins
 
-_FUSED_HEAD_WIDTHS = range(16, 257, 8)
-
 
 def create_parser(network: Any) -> Any:
     backend = active_backend()
@@ -35,13 +33,11 @@ def libraries_of_parsed_plugins(network: RetainingNetwork) -> list[str]:
         raise BuildError(f"TensorRT could not find the plugins that this model needs: {error}") from None
 
 
-def allow_unfused_attention(network: Any, layers: range, *, everywhere: bool) -> None:
-    """The parser demands a fused kernel for each Attention, and there is none for fp32 or an unusual width."""
+def allow_unfused_attention(network: Any, layers: range) -> None:
+    """The parser demands a fused kernel for each Attention. There is none for some widths, nor on some GPUs."""
     trt = active_backend().module
     for layer in map(network.get_layer, layers):
         if layer.type == trt.LayerType.ATTENTION_INPUT:
-            query = layer.get_input(0)
-            if everywhere or query.dtype == trt.float32 or query.shape[-1] not in _FUSED_HEAD_WIDTHS:
-                # The bindings hand out every layer as the base class.
-                layer.__class__ = trt.IAttentionInputLayer
-                layer.attention.decomposable = True
+            # The bindings hand out every layer as the base class.
+            layer.__class__ = trt.IAttentionInputLayer
+            layer.attention.decomposable = True

@@ -13,6 +13,7 @@ from tensoracle.core.atomic_file import atomic_write
 from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.paths import user_path
 from tensoracle.core.terminal import format_size
+from tensoracle.runtime.commands.crashes import reporting_crashes
 from tensoracle.runtime.commands.destination import check_destination
 from tensoracle.runtime.commands.graph_argument import load_graph, user_code
 from tensoracle.runtime.commands.graph_flags import add_param, add_rewrites, rewrites_of
@@ -232,7 +233,7 @@ def execute(options: argparse.Namespace) -> Outcome:
     verify = [_read(file) for file in options.verify if file] or bool(options.verify) or None
     given["verify"] = False if options.no_verify else verify
     try:
-        with user_code(options.graph):
+        with user_code(options.graph), reporting_crashes(options.graph, is_onnx=isinstance(graph, OnnxGraph)):
             entry = build_engine(
                 graph, **{"name": name, "inputs": profiles, "params": params, "samples": samples} | given
             )

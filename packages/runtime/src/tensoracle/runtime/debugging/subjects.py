@@ -24,7 +24,7 @@ from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx.files import read_model
-from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, parse_tune
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, active_target, parse_tune
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.outline import outline_of
@@ -66,6 +66,7 @@ def _onnx_subject(
         rewrites.options(),
         form=_form(tune) if tune or rewrites.asks_for_any else AS_WRITTEN,
         accumulate=rewrites.accumulate,
+        target=active_target(),
         origins=graph._origins,
     )
     return OnnxSubject(model, tensorrt_runner(engines, profiles))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from tensoracle.core import Weights, _native
+from tensoracle.core import TensoracleError, Weights, _native
 from tensoracle.runtime.backend.live_inputs import LiveInputs
 from tensoracle.runtime.declaring.options import EngineOptions
 from tensoracle.runtime.graphs.references import Arrays, LiveSource
@@ -64,6 +64,10 @@ class Graph(Protocol):
     def difference_from(self, entry: _native.Entry) -> str | None:
         """Why an entry with the right key is not this graph's after all."""
         return None
+
+    def explain(self, error: TensoracleError, entry: _native.Entry | None) -> str:
+        """The text for a failure of the builder, or of the check of `entry`, with what only the graph knows."""
+        return str(error)
 
     def live_source(self, entry: _native.Entry) -> LiveSource | None:
         """What answers for the model while the engine of `entry` serves. The engine keeps it."""

@@ -42,6 +42,12 @@ _ADVICE = {
     "other forms; dtype='float32', to see whether the precision is the cause",
     "quantized": "the model before it was quantised, to see whether that is the cause",
 }
+# For the rule of a sample that is checked after the first, at other sizes, has passed.
+AT_OTHER_SIZES = {
+    "if_far_off": "The engine is right at the sizes that were checked first, and this is far more than rounding, so "
+    "most likely a size was built into it. Look for code that takes a size for a constant, or for an export at fixed "
+    "sizes; or declare that one size only."
+}
 
 
 @dataclass(frozen=True)
@@ -204,7 +210,8 @@ def add_references(
     )
     rule = {"source": references.source, "advice": advice, "outputs": outputs, "kept": _most_kept(samples)}
     for sample in samples:
-        request.add_reference(*encode_reference(sample, rule, types))
+        own = rule if shapes_of(sample.inputs) == shapes_of(samples[0].inputs) else rule | AT_OTHER_SIZES
+        request.add_reference(*encode_reference(sample, own, types))
     request.add_notes(json.dumps({"rows": references.rows.independent, "mixed_rows": references.rows.mixed}))
 
 

@@ -95,6 +95,10 @@ def _resolve_key(
 
     try:
         return request.resolve(run_builder, None if remote is None else lambda: remote.fetch(request))
+    except BuildError as error:
+        if error.kind == "builder":
+            error.args = (graph.explain(error, None),)
+        raise
     except NoGpuError as error:
         if not options.get("refittable"):
             raise

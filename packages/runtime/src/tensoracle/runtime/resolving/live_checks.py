@@ -10,6 +10,7 @@ from tensoracle.core import SampleCheckError, _native, describe_gpu
 from tensoracle.runtime.arrays.on_device import to_host
 from tensoracle.runtime.graphs.protocol import Example
 from tensoracle.runtime.graphs.references import (
+    AT_OTHER_SIZES,
     Arrays,
     HostTensor,
     LiveSource,
@@ -43,7 +44,11 @@ def lend_source(loaded: _native.Engine, entry: _native.Entry, source: LiveSource
         shapes = {name: tuple(shape) for name, shape in asked["inputs"].items()}
         reference = source(shapes, _FIRST_SEED + asked["attempt"], asked["has_stored_rows"])
         types = {tensor["name"]: tensor["dtype"] for tensor in json.loads(entry.describe())["io"]}
-        return None if reference is None else encode_reference(reference, _stored_rule(entry), types)
+        return (
+            None
+            if reference is None
+            else encode_reference(reference, _stored_rule(entry) | AT_OTHER_SIZES, types)
+        )
 
     loaded.set_source(entry, None if source is None else answer)
 

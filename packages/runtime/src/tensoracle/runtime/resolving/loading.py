@@ -8,6 +8,7 @@ import time
 
 from tensoracle.core import (
     NoGpuError,
+    SampleCheckError,
     TensoracleError,
     _native,
 )
@@ -49,6 +50,14 @@ def start_cuda(device: int | None) -> int:
 
 def load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None = None) -> Engine:
     """With the entry's `graph`, the engine is checked against its source too."""
+    try:
+        return _load(native, device, io, graph)
+    except SampleCheckError as error:
+        error.args = (graph.explain(error, native),) if graph else error.args
+        raise
+
+
+def _load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None) -> Engine:
     start = time.perf_counter()
     backend, entry = active_backend(), describe_entry(native)
     try:

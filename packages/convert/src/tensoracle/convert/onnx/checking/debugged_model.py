@@ -14,6 +14,7 @@ from tensoracle.convert.onnx.checking.excerpts import add_measurements, excerpt,
 from tensoracle.convert.onnx.checking.reference import Arrays, reference_session, widen
 from tensoracle.convert.onnx.forms import reform
 from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT16, FLOATS, coarsest_type, infer_types
+from tensoracle.convert.onnx.graph.target import RTX, Target
 from tensoracle.convert.onnx.precision.masks import clamp_masks, mask_bound
 from tensoracle.convert.onnx.rewriting import RewriteOptions, prepare, set_precision
 
@@ -94,12 +95,13 @@ class DebuggedModel:
         accumulate: str | None,
         origins: Mapping[str, str],
         default_dtype: str | None = None,
+        target: Target = RTX,
     ) -> None:
         """It uses up `model`. The other arguments are those that `rewrite` and `reform` get for the real engine."""
         # Cutting first leaves out the nodes that the engine does not have.
         prepare(model, outputs=options["outputs"], origins=origins, may_round_doubles=bool(options["dtype"]))
         self._model, self._dtype = model, options["dtype"] or default_dtype
-        self._form, self._accumulate = form, accumulate
+        self._form, self._reform = form, functools.partial(reform, accumulate=accumulate, target=target)
         self.origins, self.keep_fp32 = origins, tuple(options["keep_fp32"])
         self.nodes = _outlines(model.graph)
         self.inputs = _names(model.graph.inputs)
@@ -157,14 +159,14 @@ class DebuggedModel:
         """The model as TensorRT is to be given it, with these tensors as its outputs."""
         # Cut first: `reform` keeps the names of outputs, and of no other tensor.
         model = excerpt(self._rewritten(keep_fp32), outputs)
-        reform(model, self._form, accumulate=self._accumulate)
+        self._reform(model, self._form)
         return model
 
     def for_engine_as_written(self) -> ir.Model | None:
         """The whole model without the passes that make it faster. None if those change nothing."""
         plain, formed = (excerpt(self._rewritten(self.keep_fp32), self.outputs) for _ in range(2))
-        changes = reform(plain, "as_written", accumulate=self._accumulate)
-        return None if changes == reform(formed, self._form, accumulate=self._accumulate) else plain
+        changes = self._reform(plain, "as_written")
+        return None if changes == self._reform(formed, self._form) else plain
 
     def excerpt(
         self, output: str, given: Arrays, constant: Collection[str], keep_fp32: tuple[str, ...] | None
@@ -180,5 +182,5 @@ class DebuggedModel:
             inputs = {name: np.asarray(given[name], dtype) for name, dtype in types.items()}
         if keep_fp32 is not None:
             formed = model.clone()
-            reform(formed, self._form, accumulate=self._accumulate)
+            self._reform(formed, self._form)
         return Excerpt(formed, model, inputs)

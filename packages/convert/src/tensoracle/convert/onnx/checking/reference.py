@@ -18,6 +18,7 @@ from tensoracle.convert.onnx.checking.near_ties import NearTies
 from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT, FLOAT16, infer_types, main_float_type
 from tensoracle.convert.onnx.graph.files import save_model
 from tensoracle.convert.onnx.precision.retyping import change_precision
+from tensoracle.convert.onnx.repairs.onnxruntime import DOMAIN, write_out_onnxruntime_operators
 from tensoracle.core import BuildError, FileError
 from tensoracle.core.scratch import scratch_folder
 
@@ -62,10 +63,20 @@ def _in_onnxruntime(model: ir.Model, folder: Path) -> Run:
     return functools.partial(session.run, None)
 
 
+def _in_onnx_operators(model: ir.Model) -> ir.Model:
+    """The model itself, or a copy without onnxruntime's own operators. Some of those have a kernel only for a GPU."""
+    if DOMAIN not in model.opset_imports:
+        return model
+    copy = model.clone()
+    with contextlib.suppress(BuildError):
+        write_out_onnxruntime_operators(copy, {})
+    return copy
+
+
 def _in_evaluator(model: ir.Model) -> Run:
     from onnx.reference import ReferenceEvaluator
 
-    return functools.partial(ReferenceEvaluator(ir.to_proto(model)).run, None)
+    return functools.partial(ReferenceEvaluator(ir.to_proto(_in_onnx_operators(model))).run, None)
 
 
 def _gist(error: Exception) -> str:
@@ -80,7 +91,10 @@ class Session:
 
     def __init__(self, model: ir.Model, folder: Path, jitter: float) -> None:
         widen(model)
-        self.roles = input_roles(model)
+        for node in (node for node in model.graph.all_nodes() if node.domain == DOMAIN):
+            # It only allows onnxruntime to round a product's operands to int8.
+            node.attributes.pop("accuracy_level", None)
+        self.roles = input_roles(_in_onnx_operators(model))
         self._model, self._jitter = model, jitter
         self._ties = NearTies(model) if jitter else None
         self._types = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensoracle.convert.onnx.export import replacements
+from tensoracle.convert.onnx.export import complex_numbers, masking, replacements
 from tensoracle.convert.onnx.export.errors import explain_refusal
 from tensoracle.core import BuildError
 
@@ -59,6 +59,12 @@ _RULES: dict[Any, _Rule] = {
     aten._batch_norm_with_update.default: _UPDATES_STATISTICS,
 }
 
+# Each gives the nodes that it applies to a Python function for a target, which torch.onnx then traces.
+_EDITS = (
+    (complex_numbers.is_on_complex, complex_numbers.compute_on_parts),
+    (masking.writes_through_mask, masking.write_with_where),
+)
+
 
 def _by_name(operator: Any, args: Any, kwargs: Arguments) -> Arguments:
     parameters = operator._schema.arguments
@@ -89,13 +95,21 @@ def decompose_mistranslated(
     program: torch.export.ExportedProgram, module: torch.nn.Module
 ) -> torch.export.ExportedProgram:
     """`program` itself if it has no such call, and otherwise a new one. Raises BuildError, naming the line."""
-    operators = set()
+    operators, edits = set(), False
     for node in calls(program):
-        rule = _RULES.get(node.target)
+        rule, edits = _RULES.get(node.target), edits or any(applies(node) for applies, _ in _EDITS)
         if rule and rule.applies(_by_name(node.target, node.args, node.kwargs)):
             if isinstance(rule.replacement, str):
                 raise BuildError(explain_refusal(node, module, rule.replacement), kind="export")
             operators.add(node.target)
-    return (
-        program.run_decompositions({own: _decomposition(own) for own in operators}) if operators else program
-    )
+    if not operators and not edits:
+        return program
+    # This also takes out the writes in place.
+    program = program.run_decompositions({own: _decomposition(own) for own in operators})
+    for applies, edit in _EDITS if edits else ():
+        for node in list(filter(applies, calls(program))):
+            edit(node)
+    for part in program.graph_module.modules() if edits else ():
+        if isinstance(part, torch.fx.GraphModule):
+            part.recompile()
+    return program

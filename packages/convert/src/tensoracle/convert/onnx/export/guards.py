@@ -43,7 +43,7 @@ class Guard:
             return False
 
 
-def _place_of(guard: Any) -> str:
+def place_of(guard: Any) -> str:
     frame = guard.sloc.framework_loc
     if isinstance(frame, traceback.FrameSummary):
         file, line = frame.filename, frame.lineno or 0
@@ -68,7 +68,7 @@ def guards_of(program: torch.export.ExportedProgram, inputs: Sequence[str]) -> l
     }
     axes = {size._expr: place for place, size in sizes.items()}
     noted = next(iter(sizes.values())).shape_env.guards if sizes else []
-    guards = [Guard(guard.expr, axes, _place_of(guard)) for guard in noted]
+    guards = [Guard(guard.expr, axes, place_of(guard)) for guard in noted]
     return sorted(guards, key=lambda guard: not guard.place)
 
 

@@ -11,10 +11,14 @@ import onnx_ir as ir
 import torch
 from torch.export import _patches
 
+from tensoracle.convert.onnx.export import standing_in
 from tensoracle.convert.onnx.export.custom_operators import count_elements, translations_for
 from tensoracle.convert.onnx.export.decompositions import calls, decompose_mistranslated
 from tensoracle.convert.onnx.export.errors import explain_export, explain_translation
-from tensoracle.convert.onnx.export.guards import Shapes
+from tensoracle.convert.onnx.export.experts import expert_translations
+from tensoracle.convert.onnx.export.fixed_sizes import SizeWatch, refuse_counted_sizes
+from tensoracle.convert.onnx.export.guards import Shapes, guards_of
+from tensoracle.convert.onnx.export.lines import note_line
 from tensoracle.convert.onnx.export.optimiser import optimise
 from tensoracle.convert.onnx.export.other_threads import (
     replaced_on_this_thread,
@@ -37,6 +41,7 @@ _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _HEAD_WIDTHS = range(16, 257, 8)
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
 
+Axes = Mapping[str, Mapping[int, str]]
 Call = Callable[[torch.nn.Module, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
@@ -77,13 +82,24 @@ def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
 
 
 class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self, sizes: SizeWatch) -> None:
+        super().__init__()
+        self._sizes = sizes
+
     def __torch_function__(
         self, function: Any, kinds: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        self._sizes.check()
+        result = self._call(function, args, kwargs or {})
+        self._sizes.check(function)
+        note_line()
+        return result
+
+    def _call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if function is torch.nn.functional.multi_head_attention_forward:
             # A mode does not see the calls within a function that it has been handed.
             with replaced_on_this_thread(torch.nn.functional, "scaled_dot_product_attention", _attend):
-                return function(*args, **(kwargs or {}))
+                return function(*args, **kwargs)
         own: dict[Any, Any] = {
             _ATTENTION: _attend,
             torch.Tensor.numel: count_elements,
@@ -91,22 +107,36 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             torch.nn.functional.one_hot: _one_hot,
             torch.nn.functional.multi_margin_loss: multi_margin_loss,
         }
-        return own.get(function, function)(*args, **(kwargs or {}))
+        return own[function](*args, **kwargs) if function in own else standing_in.call(function, args, kwargs)
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
     """From a list of tensors to a list of tensors, so that the exporter meets no class that it does not know."""
 
-    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+    def __init__(self, module: torch.nn.Module, call: Call, inputs: Sequence[str], varying: Axes) -> None:
         super().__init__()
-        self.training, self._call = False, call
+        self.training, self._call, self._inputs, self._varying = False, call, inputs, varying
         self.add_module(HOLDER, module)
 
     def forward(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        # Copies, since the module may change an input in place, or return one, or return a tensor twice.
-        with _OwnFunctions():
-            results = self._call(getattr(self, HOLDER), [tensor.clone() for tensor in tensors])
+        module, sizes = (
+            getattr(self, HOLDER),
+            SizeWatch(dict(zip(self._inputs, tensors, strict=True)), self._varying),
+        )
+        try:
+            # Copies, since the module may change an input in place, or return one, or return a tensor twice.
+            with _OwnFunctions(sizes):
+                results = self._call(module, [tensor.clone() for tensor in tensors])
+            sizes.check()
+        # It is explained here, since torch.export would print its graph so far.
+        except Exception as error:
+            raise BuildError(explain_export(error, module, self._inputs), kind="export") from error
         return tuple(result.clone() for result in results)
+
+
+def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """nn.Transformer compares its mask with a triangle, which cannot be traced. Using the mask is right either way."""
+    return is_causal is True
 
 
 @contextlib.contextmanager
@@ -143,7 +173,7 @@ def _choose_opset(program: torch.export.ExportedProgram, dtype: str | None) -> i
     return _OPSET if fused else _OPSET_WITHOUT_ATTENTION
 
 
-def _name_axes(model: ir.Model, shapes: Shapes, varying: Mapping[str, Mapping[int, str]]) -> None:
+def _name_axes(model: ir.Model, shapes: Shapes, varying: Axes) -> None:
     """TensorRT takes axes of one name to be equal."""
     for value, (name, shape) in zip(model.graph.inputs, shapes.items(), strict=True):
         axes = varying.get(name, {})
@@ -154,23 +184,26 @@ def _translate(
     program: torch.export.ExportedProgram,
     module: torch.nn.Module,
     names: tuple[list[str], list[str]],
-    opset: int,
-) -> ir.Model:
+    dtype: str | None,
+) -> Any:
+    """The ONNXProgram."""
     try:
-        translated: Any = torch.onnx.export(
+        program = decompose_mistranslated(program, module)
+        return torch.onnx.export(
             program,
             input_names=names[0],
             output_names=names[1],
-            opset_version=opset,
-            custom_translation_table=TRANSLATIONS | translations_for(calls(program)),
+            opset_version=_choose_opset(program, dtype),
+            custom_translation_table=translations_for(calls(program)) | TRANSLATIONS | expert_translations(),
             dynamo=True,
             optimize=False,
             verbose=False,
         )
-    except torch.onnx.OnnxExporterError as error:
+    except (BuildError, MemoryError):
+        raise
+    # torch, onnxscript and onnx-ir have no common base for their errors.
+    except Exception as error:
         raise BuildError(explain_translation(error, module), kind="export") from error
-    model: ir.Model = translated.model
-    return model
 
 
 @dataclass(frozen=True)
@@ -188,7 +221,7 @@ def translate_module(
     module: torch.nn.Module,
     call: Call,
     inputs: Mapping[str, torch.Tensor],
-    varying: Mapping[str, Mapping[int, str]],
+    varying: Axes,
     outputs: Sequence[str],
     dtype: str | None,
     stage: Callable[[str], None],
@@ -200,28 +233,41 @@ def translate_module(
     with (
         _quietly(),
         with_backends_left_on(),
+        replaced_on_this_thread(
+            torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal
+        ),
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
     ):
         stage("tracing it")
         try:
             program = torch.export.export(
-                _Flat(module, call), (list(inputs.values()),), dynamic_shapes=(dynamic,), strict=False
+                _Flat(module, call, list(inputs), varying),
+                (list(inputs.values()),),
+                dynamic_shapes=(dynamic,),
+                strict=False,
             )
-        # The module's own code may raise anything.
+        except BuildError:
+            raise
         except Exception as error:
             raise BuildError(explain_export(error, module, list(inputs)), kind="export") from error
+        refuse_counted_sizes(program, module)
         examine(program)
-        program = decompose_mistranslated(program, module)
+        assumed = len(guards_of(program, list(inputs)))
         stage("translating it to ONNX")
-        return _translate(program, module, (list(inputs), list(outputs)), _choose_opset(program, dtype))
+        translated = _translate(program, module, (list(inputs), list(outputs)), dtype)
+        # The decompositions may assume more of the sizes than the module's own code did.
+        if len(guards_of(program, list(inputs))) > assumed:
+            examine(translated.exported_program)
+        model: ir.Model = translated.model
+        return model
 
 
 def export_module(
     module: torch.nn.Module,
     call: Call,
     inputs: Mapping[str, torch.Tensor],
-    varying: Mapping[str, Mapping[int, str]],
+    varying: Axes,
     outputs: Sequence[str],
     rewrites: RewriteOptions,
     stage: Callable[[str], None],
@@ -234,8 +280,11 @@ def export_module(
     """
     shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
     model = translate_module(module, call, inputs, varying, outputs, rewrites["dtype"], stage, examine)
-    with _quietly():
-        optimise(model)
+    try:
+        with _quietly():
+            optimise(model)
+    except ir.passes.PassError as error:
+        raise BuildError(explain_translation(error, module), kind="export") from error
     passes = run_passes(model, [multiply_outer_products])
     stage("rewriting the graph")
     _name_axes(model, shapes, varying)

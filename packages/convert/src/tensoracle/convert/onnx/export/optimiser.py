@@ -11,6 +11,8 @@ from onnxscript.rewriter.rules.common import _fuse_relus_clips, _min_max_to_clip
 
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.matching import is_op, only_reader, operands, rank, scalar
+from tensoracle.convert.onnx.repairs.fourier import hide_false_dft_shapes
+from tensoracle.convert.onnx.repairs.quantised_constants import is_quantised_constant
 
 # Elements. A table of position biases that is not folded keeps TensorRT from fusing its attention.
 _MOST_FOLDED = 1 << 20
@@ -83,8 +85,19 @@ def _unshare_normalised_weights(model: ir.Model) -> None:
                     node.replace_input_with(index, editor.constant(own, f"{value.name}/copy"))
 
 
+def _keeps_weights_quantised(node: ir.Node) -> bool | None:
+    """False keeps the node, and None leaves that to the optimiser. A later pass widens those weights, and says so."""
+    return False if is_op(node, "Cast") and is_quantised_constant(node.inputs[0]) else None
+
+
 def optimise(model: ir.Model) -> None:
     """The exporter's own clean-up also makes RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
     _unshare_normalised_weights(model)
+    hide_false_dft_shapes(model)
     with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):
-        onnxscript.optimizer.optimize_ir(model, input_size_limit=_MOST_FOLDED, output_size_limit=_MOST_FOLDED)
+        onnxscript.optimizer.optimize_ir(
+            model,
+            input_size_limit=_MOST_FOLDED,
+            output_size_limit=_MOST_FOLDED,
+            should_fold=_keeps_weights_quantised,
+        )

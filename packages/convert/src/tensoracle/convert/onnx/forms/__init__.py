@@ -9,6 +9,8 @@ width or an image's channels. Images are [N, C, height, width].
 A change to what a pass does needs a new version in tensoracle.runtime.graphs.onnx.forms, or old engines stay hits.
 """
 
+from functools import partial
+
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.attention import decompose_attention
@@ -20,6 +22,7 @@ from tensoracle.convert.onnx.forms.picks import pick_tokens_early
 from tensoracle.convert.onnx.forms.pixel_rows import normalise_pixel_rows
 from tensoracle.convert.onnx.forms.pointwise import dilate_pointwise_convolutions, fuse_shortcut_convolutions
 from tensoracle.convert.onnx.forms.projections import fuse_qkv_projections
+from tensoracle.convert.onnx.forms.quantised_weights import requantise_weights
 from tensoracle.convert.onnx.forms.rotary import fuse_rotary_qkv
 from tensoracle.convert.onnx.forms.rotary_tables import materialise_rotary_tables
 from tensoracle.convert.onnx.forms.split_k_convolutions import split_k_convolutions
@@ -27,6 +30,7 @@ from tensoracle.convert.onnx.forms.split_k_matmuls import split_k_matmuls
 from tensoracle.convert.onnx.forms.stems import space_to_depth_stems
 from tensoracle.convert.onnx.forms.windows import normalise_in_windows
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
+from tensoracle.convert.onnx.graph.target import RTX, Target
 from tensoracle.convert.onnx.precision.accumulation import accumulate_in_fp32
 
 # Before this operator set, several of the operators that these passes read and write had other operands.
@@ -55,15 +59,23 @@ _PASSES: dict[str, tuple[Pass, ...]] = {
 }
 
 
-def reform(model: ir.Model, form: str, *, accumulate: str | None = None) -> list[str]:
+def _passes(form: str, target: Target) -> tuple[Pass, ...]:
+    """Full TensorRT times its own kernels for each layer, so it gets no pass that only steers the choice of one."""
+    if target.is_rtx:
+        return _PASSES[form]
+    by_head = partial(fuse_qkv_projections, on_three_axes=False)
+    return tuple(by_head if own is fuse_qkv_projections else own for own in _PASSES[form] if own in _JOINED)
+
+
+def reform(model: ir.Model, form: str, *, accumulate: str | None = None, target: Target = RTX) -> list[str]:
     """Runs the passes of `form` on a model that `rewrite` has given its types. Returns those that changed it.
 
     Two forms that return the same list have made the same model. The names of inner tensors do not last.
     """
     if accumulate and form == "default":
         form = "fp32_sums"
-    passes = _PASSES[form] if model.opset_imports.get("", 0) >= _MIN_OPSET else ()
+    passes = _passes(form, target) if model.opset_imports.get("", 0) >= _MIN_OPSET else ()
     # Last, since its casts would hide the patterns that the others look for.
     if accumulate or form == "fp32_sums":
-        passes = (*passes, accumulate_in_fp32)
-    return run_passes(model, passes, removes_dead_nodes=True)
+        passes = (*passes, partial(accumulate_in_fp32, target=target))
+    return run_passes(model, [partial(requantise_weights, target=target), *passes], removes_dead_nodes=True)

@@ -12,7 +12,8 @@ no bias and no scale; otherwise q, k and v are each copied first. So the scale g
 weights as bias_folding.py explains. An attention stays as it is if 16 bits would hold those weights badly.
 
 The kernel takes the batch and the heads as one axis. That needs no copy if the tokens come first, as [T, B, H * D], so
-they do unless the batch is 1. token_order.py keeps that order from one layer to the next.
+they do unless the batch is 1. token_order.py keeps that order from one layer to the next. Full TensorRT
+documents its fused attention for [B, H, T, D] only, so there the batch stays first.
 """
 
 from collections.abc import Sequence
@@ -190,13 +191,13 @@ def _attend_by_token(
     return turned
 
 
-def fuse_qkv_projections(model: ir.Model) -> bool:
+def fuse_qkv_projections(model: ir.Model, *, on_three_axes: bool = True) -> bool:
     editor = Editor(model)
     shifter, turned = Shifter(editor), []
     for attention in filter(None, map(_attention_of, nodes_of(model, "Softmax"))):
         if not (products := _products(editor, shifter, attention)):
             continue
-        if result := _joined_result(attention, products):
+        if on_three_axes and (result := _joined_result(attention, products)):
             turned += _attend_by_token(editor, attention, products, result)
         else:
             _attend_by_batch(editor, attention, products)

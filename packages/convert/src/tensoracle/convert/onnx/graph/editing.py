@@ -27,7 +27,9 @@ class Editor:
         names: set[str | None] = set()
         for graph in self._model.graphs():
             names.update(graph.initializers, (value.name for value in graph.inputs))
-            names.update(value.name for node in graph for value in node.outputs)
+            names.update(
+                (node.name for node in graph), (value.name for node in graph for value in node.outputs)
+            )
         return names
 
     def fresh_name(self, wish: str) -> str:

@@ -10,12 +10,14 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from tensoracle.convert.onnx.graph.inferring import forget_stale_shapes
 from tensoracle.convert.onnx.graph.validity import check_model, refusing_invalid
 from tensoracle.core import ArgumentError
 from tensoracle.core.scratch import scratch_errors
 
 # The first in which an initializer need not be an input too.
 _MIN_IR_VERSION = 4
+_LACKS_LENGTHS = "tensoracle.lacks_lengths"
 
 
 def _mapped(tensor: ir.TensorProtocol, map_file: Callable[[str], memoryview]) -> ir.TensorProtocol:
@@ -53,6 +55,8 @@ def load_model(path: Path, keeps: Callable[[str], object] = lambda _: False) -> 
     map_file = functools.cache(lambda location: np.memmap(path.parent / location, mode="r").data)
     for graph in model.graphs():
         for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor) and value.const_value.length is None:
+                model.meta[_LACKS_LENGTHS] = True
             if value.const_value is not None:
                 value.const_value = _mapped(value.const_value, map_file)
         for node in graph:
@@ -63,7 +67,13 @@ def load_model(path: Path, keeps: Callable[[str], object] = lambda _: False) -> 
     _forget_negative_sizes(model)
     check_model(model)
     common.TopologicalSortPass()(model)
+    forget_stale_shapes(model)
     return model
+
+
+def lacks_data_lengths(model: ir.Model) -> bool:
+    """TensorRT reads a tensor with no `length` to the end of its file, so such a model must be saved anew."""
+    return bool(model.meta.get(_LACKS_LENGTHS, False))
 
 
 def copy_model(model: Any) -> ir.Model:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.graph.validity import first_out_of_scope
-from tensoracle.core import BuildError
+from tensoracle.core import BuildError, TensoracleError
 
 Pass = Callable[[ir.Model], bool]
 """A function that changes a model in place, and returns whether it did. `functools.partial` gives it its options."""
@@ -20,7 +20,16 @@ class FunctionPass(ir.passes.InPlacePass):
         self.has_changed = False
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
-        self.has_changed = self._function(model)
+        try:
+            self.has_changed = self._function(model)
+        except (TensoracleError, MemoryError):
+            raise
+        except Exception as error:
+            raise BuildError(
+                f"tensoracle's pass {self.name} fails on this model, with {type(error).__name__}: {error}. If "
+                "onnx.checker accepts the model, that is a fault in tensoracle; please report it, with the model.",
+                kind="onnx",
+            ) from error
         if self.has_changed:
             self._finish(model)
         return ir.passes.PassResult(model, self.has_changed)

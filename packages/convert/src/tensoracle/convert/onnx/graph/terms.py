@@ -14,7 +14,7 @@ BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 # Before it, Softmax and LogSoftmax took all the axes from their own on as one, and by default from the second.
 ONE_AXIS_OPSET = 13
 # The operator set from which a reduction's axes are an operand, and not an attribute.
-_AXES_AS_OPERAND = {"ReduceSum": 13, "ReduceMax": 18, "ReduceMin": 18}
+_AXES_AS_OPERAND = {"ReduceSum": 13, "ReduceMax": 18, "ReduceMin": 18, "ReduceMean": 18, "ReduceProd": 18}
 
 
 class Writer(Protocol):

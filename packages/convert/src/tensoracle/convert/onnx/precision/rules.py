@@ -48,10 +48,11 @@ _DELICATE = {"ReduceMean", "ReduceLogSum", "ReduceLogSumExp", "LpNormalization",
 _BOUNDED = {"Softmax", "LogSoftmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "Sin", "Cos", "Log", "Sign"}
 
 
-# TensorRT-RTX 1.6 does not build these in that type.
+# TensorRT-RTX 1.6 does not build these in that type. Full TensorRT's plugin for DeformConv takes no bfloat16.
 _NOT_IN_16_BITS = {"Celu", "MeanVarianceNormalization", "Range"}
 _NOT_IN_BFLOAT16 = {
     "ConvTranspose",
+    "DeformConv",
     "GlobalLpPool",
     "LpPool",
     "LpNormalization",
@@ -63,6 +64,9 @@ _NOT_IN_BFLOAT16 = {
 
 
 def has_kernel(node: ir.Node, target: ir.DataType) -> bool:
+    # Full TensorRT has a plugin for a scatter that combines its updates, which takes bfloat16 on some GPUs only.
+    if target == ir.DataType.BFLOAT16 and node.op_type == "ScatterElements":
+        return node.attributes.get_string("reduction", "none") == "none"
     lacking = _NOT_IN_16_BITS | _NOT_IN_BFLOAT16 if target == ir.DataType.BFLOAT16 else _NOT_IN_16_BITS
     return node.op_type not in lacking
 

@@ -16,6 +16,8 @@ from onnx_ir.passes import common
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import coarsest_type
 from tensoracle.convert.onnx.graph.origins import describe_node
+from tensoracle.convert.onnx.graph.passes import run_passes
+from tensoracle.convert.onnx.graph.scatters import reducing_scatters
 from tensoracle.convert.onnx.programs.bounded import has_bounded_results, run_at_upper_bounds
 from tensoracle.convert.onnx.programs.declared_calls import (
     ASKED_TYPE,
@@ -24,6 +26,7 @@ from tensoracle.convert.onnx.programs.declared_calls import (
     type_operators,
 )
 from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
+from tensoracle.convert.onnx.programs.scatters import scatter_with_kernels
 from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
 from tensoracle.core import BuildError
 
@@ -49,7 +52,7 @@ def operators_in(model: ir.Model, find: FindOperator) -> list[str]:
 
 
 def needs_program(model: ir.Model, find: FindOperator) -> bool:
-    return has_bounded_results(model) or bool(declared_nodes(model, find))
+    return has_bounded_results(model) or bool(declared_nodes(model, find) or reducing_scatters(model))
 
 
 def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, str]) -> Lowered:
@@ -65,6 +68,7 @@ def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, s
         lengths = run_at_upper_bounds(model, origins)
         passes.append(run_at_upper_bounds.__name__)
         common.RemoveUnusedNodesPass()(model)
+    passes += run_passes(model, [scatter_with_kernels])
     editor, calls = Editor(model), []
     for node in declared_nodes(model, find):
         if node.graph is not model.graph:

@@ -96,6 +96,8 @@ def _with_series(node: ir.Node, x: Term) -> Term:
 
 def _power(node: ir.Node, x: Term, y: Term) -> Term:
     count = scalar(operands(node)[1]) if not rank(operands(node)[1]) else None
+    if count == 1:
+        return x.apply("Identity")
     if count is not None and count.is_integer() and 1 < count <= _MOST_MULTIPLIED:
         return formulas.repeated_product(x, int(count))
     if x.dtype in _INTEGERS and y.dtype in _INTEGERS:
@@ -139,7 +141,7 @@ def _is_plain_power(node: ir.Node) -> bool:
     base, exponent = operands(node)
     count, bases = scalar(exponent), constant(base)
     if count is not None:
-        return count in (1, 2, 3) or not count.is_integer()
+        return count in (2, 3) or not count.is_integer()
     return bases is not None and bool(((bases > 0) & (bases != 1)).all())
 
 

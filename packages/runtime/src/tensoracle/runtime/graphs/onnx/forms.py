@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError
 from tensoracle.core.scratch import scratch_folder
+from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.graphs.onnx.operators import add_calls, kernels_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 
 if TYPE_CHECKING:
-    from tensoracle.convert.onnx import Model
+    from tensoracle.convert.onnx import Model, Target
 
 DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
@@ -26,6 +27,14 @@ def parse_tune(tune: object) -> bool | str:
 
 def identify_form(tune: bool | str) -> dict[str, object]:
     return {"form_version": _VERSION} | ({"tune": tune} if tune else {})
+
+
+def active_target() -> "Target":
+    """The backend, as the converter's forms know it."""
+    from tensoracle.convert.onnx import Target
+
+    backend = active_backend()
+    return Target(backend.is_rtx, tuple(map(int, backend.version.split(".")[:2])))
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Rewritten:
         from tensoracle.convert.onnx import reform
 
         model = self.model.clone()
-        return model, reform(model, form, accumulate=self.accumulate)
+        return model, reform(model, form, accumulate=self.accumulate, target=active_target())
 
     def precision(self) -> str:
         from tensoracle.convert.onnx import coarsest_type

@@ -8,7 +8,7 @@ from tensoracle.runtime.graphs.onnx.outline import Node, Outline
 
 # Its parser claims these, and then it or the builder fails an assertion.
 _NOT_IN_RTX = {"NonMaxSuppression", "NonZero", "RoiAlign"}
-_QUANTISED = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "DynamicQuantizeMatMul"}
+_QUANTISED = {"DynamicQuantizeLinear", "MatMulInteger", "ConvInteger", "DynamicQuantizeMatMul"}
 _NEAREST_TYPE = {
     **dict.fromkeys(("int16", "uint16"), "int32"),
     **dict.fromkeys(("uint32", "uint64"), "int64"),
@@ -18,7 +18,10 @@ _NEAREST_TYPE = {
     "string": "int32 ids, tokenised beforehand",
     "not a tensor": "one tensor for each of its items",
 }
+# onnxruntime's own operators of these names mean what ONNX's do.
+_AS_IN_ONNX = {"QuantizeLinear", "DequantizeLinear", "GridSample", "Trilu", "Range"}
 _MAX_NAMED = 3
+AROUND = "use compile_pipeline, which compiles the submodules around it and leaves that part to PyTorch"
 
 INT8_RECIPE = """\
 TensorRT takes only symmetric int8, in QuantizeLinear and DequantizeLinear pairs. Quantise the fp32 model again:
@@ -31,13 +34,22 @@ TensorRT takes only symmetric int8, in QuantizeLinear and DequantizeLinear pairs
   int8 convolution."""
 
 
+def is_foreign(node: Node) -> bool:
+    """Whether it is neither one of ONNX's operators nor one of TensorRT's."""
+    is_alike = node.domain == "com.microsoft" and node.operator in _AS_IN_ONNX
+    return node.domain not in ("", "ai.onnx", "trt") and not is_alike and "TRT" not in node.operator
+
+
 def lacking_nodes(
     backend: Backend, supports: Callable[[str], bool], nodes: Iterable[Node]
 ) -> dict[str, list[Node]]:
     """By operator, the nodes that `backend` has no layer for. `supports` is its parser's word."""
     lacking: dict[str, list[Node]] = {}
     for node in nodes:
-        if not supports(node.operator) or (backend.is_rtx and node.operator in _NOT_IN_RTX):
+        if is_foreign(node) and supports(node.operator):
+            # The parser ignores the domain, and would compute ONNX's operator of that name.
+            lacking.setdefault(f"{node.domain}.{node.operator}", []).append(node)
+        elif not supports(node.operator) or (backend.is_rtx and node.operator in _NOT_IN_RTX):
             lacking.setdefault(node.operator, []).append(node)
     return lacking
 
@@ -63,7 +75,7 @@ def explain_operators(
         return lines
     if origins:
         ways = [
-            "compile the submodules around it, and leave that part to PyTorch",
+            AROUND,
             "write it with other operators",
         ]
     else:
@@ -77,6 +89,8 @@ def explain_operators(
         ways.append("move it out of its If or Loop, so that tensoracle's own kernel can run it")
     else:
         ways.append("declare your own kernel for it as an operator, and give its bundle as kernels=")
+    if any(node.domain == "com.microsoft" for nodes in lacking.values() for node in nodes):
+        ways.insert(0, "give the model as it was before onnxruntime optimised it")
     if not backend.is_rtx:
         ways.append("give plugins that provide it")
     plugins = " TensorRT-RTX takes no plugins." if backend.is_rtx else ""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tensoracle.core import Weights, _native
+from tensoracle.core import TensoracleError, Weights, _native
 from tensoracle.runtime.declaring.dims import parse_dims
 from tensoracle.runtime.declaring.options import (
     EngineOptions,
@@ -14,6 +14,7 @@ from tensoracle.runtime.declaring.options import (
     check_keywords,
     parse_profiles,
 )
+from tensoracle.runtime.graphs.onnx.build_failures import explain_build_failure
 from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten, parse_tune
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
 from tensoracle.runtime.graphs.protocol import Graph
@@ -33,6 +34,7 @@ class ModelGraph(Graph):
         self._tuning: Mapping[str, Any] = {}
         self._kept: Rewritten | None = None
         self._passes: Sequence[str] = ()
+        self._origins: Mapping[str, str] = {}
 
     @abstractmethod
     def _rewrite(self) -> Rewritten: ...
@@ -72,6 +74,7 @@ class ModelGraph(Graph):
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         rewritten, self._kept = self.rewritten(), None
+        self._origins = rewritten.source.origins
         form = self.tune if isinstance(self.tune, str) else self._tuning.get("form", DEFAULT_FORM)
         self._passes = rewritten.add_to(network, form).passes
         return {}
@@ -79,6 +82,9 @@ class ModelGraph(Graph):
     def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
         if references := self.references():
             add_references(request, references, self.limits, types)
+
+    def explain(self, error: TensoracleError, entry: _native.Entry | None) -> str:
+        return explain_build_failure(str(error), self._origins) if entry is None else str(error)
 
     def notes(self) -> Mapping[str, object]:
         found = {"keep_fp32": self.rewrites.found, "tuning": self._tuning}

@@ -11,8 +11,15 @@ from tensoracle.runtime.backend.library import Backend, active_backend
 from tensoracle.runtime.backend.log import ERRORS, UINT8_AS_INT8, Errors
 from tensoracle.runtime.backend.onnx_parser import allow_unfused_attention, create_parser
 from tensoracle.runtime.backend.shape_probe import empty_network
+from tensoracle.runtime.graphs.onnx.build_failures import in_plain_words, ways_around
 from tensoracle.runtime.graphs.onnx.files import map_model, read_model
-from tensoracle.runtime.graphs.onnx.gaps import INT8_RECIPE, explain_operators, explain_types, lacking_nodes
+from tensoracle.runtime.graphs.onnx.gaps import (
+    INT8_RECIPE,
+    explain_operators,
+    explain_types,
+    is_foreign,
+    lacking_nodes,
+)
 from tensoracle.runtime.graphs.onnx.outline import Node, needed_nodes, nodes_of, outline_of
 from tensoracle.runtime.graphs.onnx.placeholders import without_placeholders
 
@@ -44,7 +51,7 @@ def _describe(error: Any, origins: Mapping[str, str]) -> str:
         for line in error.desc().splitlines()
         if "cudaError 35" not in line and "cudaError 100" not in line
     )
-    description = " ".join(" ".join(lines).split())
+    description = in_plain_words(" ".join(lines))
     description = _ASSERTION.sub(lambda match: match["words"] or "it is not supported.", description)
     if error.node() < 0 or not error.node_operator():
         return description
@@ -67,19 +74,20 @@ def _explain(
             ]
     if any(UINT8_AS_INT8 in message for message in logged):
         return ["It is quantised to uint8.", INT8_RECIPE]
-    lines = list(dict.fromkeys([_describe(error, origins) for error in errors] or logged))
+    lines = list(
+        dict.fromkeys([_describe(error, origins) for error in errors] or map(in_plain_words, logged))
+    )
     if len(lines) > _MAX_REPORTED:
         lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
-    if origins and not lacking:
-        lines.append("You can compile the submodules around it, or write that part with other operators.")
-    return lines
+    return lines if lacking else [*lines, ways_around(origins)]
 
 
 def _lacking(backend: Backend, parser: Any, path: Path, *, parsed: bool) -> dict[str, list[Node]]:
+    nodes = read_model(path, nodes_of)
     # TensorRT's own plugins stand in for operators, so there only the parser can tell.
     if parsed and not backend.is_rtx:
-        return {}
-    nodes = read_model(path, nodes_of)
+        mistaken = (node for node in nodes if is_foreign(node) and parser.supports_operator(node.operator))
+        return lacking_nodes(backend, parser.supports_operator, mistaken)
     if not parsed:
         errors = map(parser.get_error, range(parser.num_errors))
         by_plugin = {error.node_operator() for error in errors if backend.is_rtx and "plugin" in error.desc()}
@@ -103,8 +111,7 @@ def parse_model(network: Any, path: Path, source: Source) -> Any:
     with map_model(path) as model, Errors(quiet=ERRORS) as errors:
         parsed = parser.parse(without_placeholders(model), str(path))
     if parsed:
-        # A model that built as it is must keep its network, which check_graph compares with its entry's.
-        allow_unfused_attention(network, range(first, network.num_layers), everywhere=path != source.path)
+        allow_unfused_attention(network, range(first, network.num_layers))
     lacking = _lacking(backend, parser, path, parsed=parsed)
     if parsed and not lacking and not any(UINT8_AS_INT8 in message for message in errors.messages):
         return parser

@@ -168,7 +168,9 @@ class Effects(OperatorMode):
         if not self._jitter:
             return value
         noise = torch.randn(value.shape, generator=self._noise).to(value)
-        return value + self._jitter * value.abs().nan_to_num(0, 0, 0).median() * noise
+        # Behind a clamp or a ReLU, most values may be zero.
+        sizes = value.abs().nan_to_num(0, 0, 0)
+        return value + self._jitter * sizes[sizes > 0].median().nan_to_num() * noise
 
     def run(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name, given = operator.overloadpacket.__name__, arguments_by_name(operator, args, kwargs)

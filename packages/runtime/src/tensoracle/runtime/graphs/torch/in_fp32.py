@@ -1,6 +1,7 @@
 """Running a module in true fp32 on this thread alone, whatever its types and torch's settings."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -116,7 +117,9 @@ class _InFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if not any(getattr(one, "dtype", None) == torch.float32 for one in (*args, *kwargs.values())):
             return function(*args, **kwargs)
         wide = _converted((args, kwargs), (torch.float32,), torch.float64)
-        return _converted(function(*wide[0], **wide[1]), (torch.float64,), torch.float32)
+        # The copies are not in the one buffer that cuDNN wants of a recurrent layer's weights.
+        with warnings.catch_warnings(action="ignore") if name in _RECURRENT else contextlib.nullcontext():
+            return _converted(function(*wide[0], **wide[1]), (torch.float64,), torch.float32)
 
 
 @contextlib.contextmanager

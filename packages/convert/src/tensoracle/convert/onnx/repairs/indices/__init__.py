@@ -25,6 +25,7 @@ from tensoracle.convert.onnx.graph.dependence import Dataflow, subgraphs
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.folding import Folder
 from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.layout import IN_RANGE
 from tensoracle.convert.onnx.graph.matching import made_by
 from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.convert.onnx.repairs.indices.bounds import IntegerBounds
@@ -114,7 +115,11 @@ def _refuse_unmarkable(
 
 def guard_indices(model: ir.Model, origins: Mapping[str, str]) -> bool:
     """Raises BuildError if no output could show a bad index."""
-    found = [lookup for node in model.graph.all_nodes() if (lookup := lookup_of(node))]
+    found = [
+        lookup
+        for node in model.graph.all_nodes()
+        if IN_RANGE not in node.meta and (lookup := lookup_of(node))
+    ]
     if not found:
         return False
     flow, bounds = Dataflow(model), IntegerBounds(model)
