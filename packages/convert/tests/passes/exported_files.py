@@ -261,6 +261,20 @@ FILES = {
     "a squeeze of all axes": File(
         "float[t,6,4,u] x", "p = GlobalAveragePool(x)  s = Squeeze(p)  y = Gemm(s, w)", {"w": noise(6, 2)}
     ),
+    "a squeeze behind a test of its axis": File(
+        "float[t,4] x",
+        """m = MatMul(x, w)  s = Shape(m)  n = Gather(s, one)  is = Equal(n, one)
+        y = If<then_branch=a () => (float[] q) { q = Squeeze(m, one) },
+            else_branch=b () => (float[] i) { i = Identity(m) }>(is)""",
+        {"w": noise(4, 1), "one": [1]},
+    ),
+    "bits": File(
+        "int32[b,9] x, uint8[b,9] v",
+        """n = BitwiseNot(x)  h = Mul(n, big)  a = BitwiseAnd(h, n)  o = BitwiseOr(h, x)  y = BitwiseXor(a, o)
+        s = BitShift<direction="LEFT">(v, three)  z = BitwiseNot(s)  g = Less(x, n)  never = And(g, no)""",
+        {"big": np.int32(123456789), "three": np.uint8(3), "no": False},
+        "int32 y, uint8 z, bool never",
+    ),
     "TensorFlow's nearest pixel": resize(
         'coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor"', "r, s", opset=11
     ),

@@ -172,6 +172,39 @@ def a_loop_over_experts(parts, x):
     return total
 
 
+@case(
+    ("t", below(9)),
+    ("b", 4, below(9)),
+    children=lambda: {
+        mode: nn.EmbeddingBag(9, 4, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")
+    },
+    in_ci=False,
+)
+def bags(parts, ids, rows):
+    offsets = (torch.arange(4, device=ids.device) * ids.shape[0]) // 6
+    return [(bag(ids, offsets), bag(rows)) for bag in parts.values()]
+
+
+@case(("b", 5, below(1 << 40)), ("b", 5, below(256, torch.uint8)), in_ci=False)
+def bits(_, x, small):
+    signed = x - (1 << 39)
+    return (
+        signed & x.flip(1),
+        signed | 77,
+        signed ^ -signed.flip(1),
+        ~x,
+        signed >> 3,
+        x << 2,
+        small >> 4,
+        small & 15,
+    )
+
+
+@case(("b", 7, 3), in_ci=False)
+def running_extremes(_, x):
+    return x.cumprod(1), x.round().cummax(1), x.long().cummin(-1), x.logcumsumexp(1)
+
+
 @case(("b", 6, 5, 3, below(256, torch.uint8)))
 def pictures_of_bytes(_, frame):
     image = frame.permute(0, 3, 1, 2).flip(1)

@@ -14,6 +14,8 @@ from tensoracle.runtime import build_engine, from_onnx, open_engine
 BUILT = [
     *(
         "fused layers",
+        "bits",
+        "a squeeze behind a test of its axis",
         "a squeeze of all axes",
         "TensorFlow's nearest pixel",
         "an antialiased resize",

@@ -99,7 +99,7 @@ def _parts(x: Any) -> Parts:
         return (x.real, x.imag) if isinstance(x, complex) else (x, 0)
     if not x.is_complex():
         return x, torch.zeros_like(x)
-    pairs = torch.view_as_real(x)
+    pairs = torch.view_as_real(x.resolve_conj())
     return pairs[..., 0], pairs[..., 1]
 
 

@@ -110,7 +110,10 @@ def explain_counted_size(node: torch.fx.Node, module: torch.nn.Module) -> str:
 
 
 def _describe_call(node: torch.fx.Node) -> str:
-    return f"operator {node.target}, in {_place_of_call(node)}"
+    name = (
+        node.target if isinstance(node.target, torch._ops.OperatorBase) else node.name.rstrip("_0123456789")
+    )
+    return f"operator {name}, in {_place_of_call(node)}"
 
 
 def explain_refusal(node: torch.fx.Node, module: torch.nn.Module, cause: str) -> str:

@@ -8,11 +8,11 @@ from tensoracle.convert.onnx.export.translating import elementwise
 from tensoracle.convert.onnx.graph import formulas
 from tensoracle.convert.onnx.graph.element_types import FLOAT
 from tensoracle.convert.onnx.graph.formulas import both, either, is_negative, log, log1p
+from tensoracle.convert.onnx.graph.layout import take
 from tensoracle.convert.onnx.graph.terms import Term, where
 
-# TensorRT takes no axis of 2^31 elements.
-_MOST_LENGTH_BITS = 31
-
+# What PyTorch makes of the imaginary part of a conjugate.
+elementwise("_neg_view", integers=True)(Term.__neg__)
 elementwise("log1p")(formulas.log1p)
 elementwise("expm1", "special_expm1")(formulas.expm1)
 elementwise("sinc", "special_sinc")(formulas.sinc)
@@ -27,23 +27,6 @@ elementwise("logaddexp", operands=2)(formulas.logaddexp)
 @elementwise("logaddexp2", operands=2)
 def _logaddexp2(a: Term, b: Term) -> Term:
     return formulas.logaddexp(a, b, base=2)
-
-
-@elementwise("logcumsumexp")
-def _logcumsumexp(x: Term, dim: int) -> Term:
-    """A scan in log2(length) steps. No one shift suits every prefix, whose terms may all vanish beside a later one."""
-    shape = x.value.shape
-    if not shape:
-        return x.apply("Identity")
-    length, axis = shape[dim], dim % len(shape)
-    count = x.shape().apply("Gather", np.array(axis))
-    places = count.like(0).apply("Range", count, 1)
-    along = np.array([-1] + [1] * (len(shape) - 1 - axis))
-    for step in range((length - 1).bit_length() if isinstance(length, int) else _MOST_LENGTH_BITS):
-        earlier = places - 2**step
-        joined = formulas.logaddexp(x, x.apply("Gather", earlier.apply("Max", 0), axis=axis))
-        x = where(earlier.apply("Reshape", along) < 0, x, joined)
-    return x.apply("Identity")
 
 
 @elementwise("log_sigmoid")
@@ -151,3 +134,37 @@ def _divide(a: Term, b: Term, *, rounding_mode: str | None = None) -> Term:
     # An approximate quotient may fall just short of a whole number.
     whole = (a / b).apply("Round")
     return where((whole * b).equals(a), whole, _trunc(a / b))
+
+
+def _power_of_two(exponent: Term) -> Term:
+    """In the exponent's type, in which the highest bit and all above it wrap around."""
+    table = np.array([*(1 << np.arange(64, dtype=np.uint64)).view(np.int64), 0]).astype(
+        exponent.dtype.numpy()
+    )
+    return take(exponent.like(table), where(exponent < 0, 64, exponent.apply("Min", 64)), 0)
+
+
+_SHIFTED = (
+    "__{}shift__.Scalar",
+    "__{}shift__.Tensor",
+    "bitwise_{}_shift.Tensor",
+    "bitwise_{}_shift.Tensor_Scalar",
+)
+
+
+@elementwise(
+    *(name.format("l" if name[0] == "_" else "left") for name in _SHIFTED), operands=2, integers=True
+)
+def _shift_left(x: Term, count: Term) -> Term:
+    """torch.onnx shifts unsigned integers, which TensorRT lacks."""
+    return x * _power_of_two(count)
+
+
+@elementwise(
+    *(name.format("r" if name[0] == "_" else "right") for name in _SHIFTED), operands=2, integers=True
+)
+def _shift_right(x: Term, count: Term) -> Term:
+    """A negative number is shifted as its complement is, so that the quotient is rounded down."""
+    factor, size = _power_of_two(count), where(x < 0, -1 - x, x)
+    shifted = where(factor > 0, size / factor.apply("Max", 1), 0)
+    return where(x < 0, -1 - shifted, shifted)

@@ -51,6 +51,8 @@ _BY_ROW = {
         "slice",
         "unsqueeze",
         "squeeze",
+        "transpose",
+        "permute",
         "expand_as",
         "alias",
         "detach",
@@ -69,7 +71,9 @@ _BY_ROW = {
     ),
 }
 # These have, unless their second argument is the rows' axis.
-_ALONG_AN_AXIS = {"softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum"}
+_ALONG_AN_AXIS = {"softmax", "_softmax", "log_softmax", "_log_softmax", "cumsum", "flip"}
+# These have, if the rows come first before and after.
+_RESHAPING = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "expand", "repeat"}
 
 
 def _mask_of(node: Node) -> tuple[Node, int] | None:
@@ -117,6 +121,9 @@ def _for_all_rows(node: Node, mask: Node, copies: dict[Node, Node | None]) -> No
     if node in copies:
         return copies[node]
     copies[node], axes = None, _counted_axes(node)
+    if node.target is aten.sym_size.int and (rows := _for_all_rows(node.args[0], mask, copies)):
+        copies[node] = node.graph.call_function(node.target, (rows, node.args[1]))
+        return copies[node]
     if len(axes) != 1 or not isinstance(node.target, torch._ops.OpOverload):
         return None
     name = node.target.overloadpacket.__name__
@@ -125,8 +132,14 @@ def _for_all_rows(node: Node, mask: Node, copies: dict[Node, Node | None]) -> No
             copies[node] = node.graph.call_function(_all_rows, (node.args[0], *own))
         return copies[node]
     picked = [one for one in node.all_input_nodes if free_unbacked_symbols(one.meta.get("val"))]
-    is_along_rows = name in _ALONG_AN_AXIS and node.args[1] % node.meta["val"].ndim in axes
-    if is_along_rows or not (name in _BY_ROW | _ALONG_AN_AXIS or torch.Tag.pointwise in node.target.tags):
+    if name in _ALONG_AN_AXIS:
+        along = node.args[1] if isinstance(node.args[1], list) else [node.args[1]]
+        is_by_row = all(axis % node.meta["val"].ndim not in axes for axis in along)
+    elif name in _RESHAPING:
+        is_by_row = list(axes) == list(_counted_axes(node.args[0])) == [0]
+    else:
+        is_by_row = name in _BY_ROW or torch.Tag.pointwise in node.target.tags
+    if not is_by_row:
         return None
     # A slice or a concatenation along the rows has another number of them.
     counts = {count for one in picked for count in _counted_axes(one).values()}

@@ -38,7 +38,7 @@ def _cosine_window(*usual: float) -> StandIn:
         if named or (more.get("dtype") == torch.float64 and not varies(window_length)):
             return NotImplemented
         weights: Sequence[float] = (*given, *usual[len(given) :])
-        angles = 2 * math.pi * _shares(window_length, window_length - (not periodic), more.get("device"))
+        angles = 2 * math.pi * _shares(window_length, window_length - int(not periodic), more.get("device"))
         values = sum(
             (-1) ** order * weight * torch.cos(order * angles) for order, weight in enumerate(weights)
         )
@@ -51,3 +51,15 @@ def _cosine_window(*usual: float) -> StandIn:
 stands_in("hann_window")(_cosine_window(0.5, 0.5))
 stands_in("hamming_window")(_cosine_window(0.54, 0.46))
 stands_in("blackman_window")(_cosine_window(0.42, 0.5, 0.08))
+
+
+@stands_in("fft_rfftfreq")
+def _real_frequencies(n: Any, d: float = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return (_shares(n // 2 + 1, n, device) / d).to(dtype or torch.get_default_dtype())
+
+
+@stands_in("fft_fftfreq")
+def _frequencies(n: Any, d: float = 1.0, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    places = torch.arange(n, device=device)
+    signed = torch.where(places * 2 < n, places, places - n)
+    return (signed / torch.full((), n, device=device) / d).to(dtype or torch.get_default_dtype())

@@ -117,3 +117,21 @@ def _pack(*_: Any, **__: Any) -> Any:
         "A packed sequence has as many rows as its lengths add up to",
         "Run the layer on the padded sequence, and pick or mask its outputs by the lengths",
     )
+
+
+# On a GPU the two cells call fused operators, which cannot be traced.
+@stands_in("gru_cell")
+def _gru_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    linear = torch.nn.functional.linear
+    given, held = linear(input, w_ih, b_ih).chunk(3, 1), linear(hx, w_hh, b_hh).chunk(3, 1)
+    reset, update = ((given[gate] + held[gate]).sigmoid() for gate in (0, 1))
+    new = (given[2] + reset * held[2]).tanh()
+    return new + update * (hx - new)
+
+
+@stands_in("lstm_cell")
+def _lstm_cell(input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    linear = torch.nn.functional.linear
+    admit, keep, new, emit = (linear(input, w_ih, b_ih) + linear(hx[0], w_hh, b_hh)).chunk(4, 1)
+    cell = keep.sigmoid() * hx[1] + admit.sigmoid() * new.tanh()
+    return emit.sigmoid() * cell.tanh(), cell

@@ -13,6 +13,7 @@ from tensoracle.convert.onnx.graph.files import lacks_data_lengths
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
 from tensoracle.convert.onnx.repairs.attention import repair_attention, write_out_fp32_attention
 from tensoracle.convert.onnx.repairs.batch_first import put_steps_first
+from tensoracle.convert.onnx.repairs.bitwise import write_out_bitwise_operators
 from tensoracle.convert.onnx.repairs.ceil_pooling import trim_ceil_poolings
 from tensoracle.convert.onnx.repairs.doubles import remove_doubles
 from tensoracle.convert.onnx.repairs.folds import write_out_folds
@@ -53,6 +54,7 @@ def repair(model: ir.Model, origins: Mapping[str, str], *, may_round_doubles: bo
         partial(write_out_lacking_operators, origins=origins),
         write_out_resizes,
         write_out_folds,
+        write_out_bitwise_operators,
         write_out_fourier_transforms,
         separate_norm_statistics,
         put_steps_first,

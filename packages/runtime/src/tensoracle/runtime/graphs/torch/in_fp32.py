@@ -41,7 +41,10 @@ def name_of(function: Any) -> str:
 
 def _converted(value: Any, old: Sequence[torch.dtype], new: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(new) if value.dtype in old else value
+        if value.dtype not in old:
+            return value
+        # A quantised weight of torchao's keeps its type through `to`.
+        return (value.dequantize() if type(value).__module__.startswith("torchao.") else value).to(new)
     if type(value) in (list, tuple):
         return type(value)(_converted(item, old, new) for item in value)
     if type(value) is dict:
