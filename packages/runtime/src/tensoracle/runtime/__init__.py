@@ -15,6 +15,7 @@ from tensoracle.runtime.running.execution import Execution, ExecutionStatistics
 
 # What only some programs need is imported when it is asked for.
 if TYPE_CHECKING:
+    from tensoracle.runtime.backend.programs.add_operator import add_operator
     from tensoracle.runtime.debugging.diagnosis import Diagnosis
     from tensoracle.runtime.debugging.entry_point import debug
     from tensoracle.runtime.debugging.findings import Cure, Fault, Reading
@@ -40,6 +41,7 @@ else:
 
 
 _LATE = {
+    "backend.programs.add_operator": ("add_operator",),
     "debugging.diagnosis": ("Diagnosis",),
     "debugging.findings": ("Cure", "Fault", "Reading"),
     "debugging.entry_point": ("debug",),
@@ -88,6 +90,7 @@ __all__ = [
     "Timings",
     "TorchGraph",
     "active_backend",
+    "add_operator",
     "as_weights",
     "build_engine",
     "check_plugin",

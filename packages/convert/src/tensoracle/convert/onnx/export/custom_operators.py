@@ -1,4 +1,4 @@
-"""Operators from outside ATen: torchvision's NMS, and custom ones, which become nodes of their own names."""
+"""Operators that become kernels: torchvision's NMS, masked_select, and custom ones, as nodes of their own names."""
 
 import sys
 from collections.abc import Iterable
@@ -41,6 +41,12 @@ def _nms(boxes: Any, scores: Any, iou_threshold: float) -> Any:
     return op.Gather(selected, _constant(2, np.int64), axis=1)
 
 
+def _masked_select(tensor: Any, mask: Any) -> Any:
+    op, flat = opset18, _constant([-1], np.int64)
+    wide, flags = op.Expand(tensor, op.Shape(mask)), op.Expand(mask, op.Shape(tensor))
+    return op.Compress(op.Reshape(wide, flat), op.Reshape(flags, flat), axis=0)
+
+
 def _custom(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """Its tensors become the node's inputs, and its other arguments attributes."""
     schema = operator._schema
@@ -71,8 +77,8 @@ def _translation(operator: Any) -> Translation:
 
 
 def translations_for(nodes: Iterable[torch.fx.Node]) -> dict[Any, Translation]:
-    """For the operators of these calls that are not ATen's."""
-    table: dict[Any, Translation] = {}
+    """For the operators of these calls that torch.onnx lacks, or translates loosely."""
+    table: dict[Any, Translation] = {torch.ops.aten.masked_select.default: _masked_select}
     for operator in {node.target for node in nodes if isinstance(node.target, torch._ops.OpOverload)}:
         is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
         if operator._schema.name == "torchvision::nms":

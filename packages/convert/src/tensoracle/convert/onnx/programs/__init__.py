@@ -81,5 +81,6 @@ def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, s
         calls.append(cut_out(editor, node, call))
     if calls:
         common.RemoveUnusedNodesPass()(model)
+        common.NameFixPass()(model)
         passes.append(lower_operators.__name__)
     return Lowered(calls, lengths, passes)

@@ -69,7 +69,8 @@ class _Zeros:
 def _as_operand(add: Inserter, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     """A constant is cast now, so that the program holds it and no plan has to."""
     source = value
-    while (step := made_by(source, "Identity", "Cast")) and step.inputs[0] is not None:
+    # An earlier call's result is an output, and behind it is only its stand-in.
+    while not source.is_graph_output() and (step := made_by(source, "Identity", "Cast")) and step.inputs[0]:
         is_exact = step.op_type == "Identity" or (source.dtype == FLOAT and step.inputs[0].dtype == dtype)
         if not is_exact:
             break
