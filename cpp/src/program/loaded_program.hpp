@@ -23,7 +23,8 @@ struct LoadedProgram {
   LoadedProgram(const Program& read, const tensoracle_backend& given, int ordinal);
 
   // The activation memory holds the program's values, then the spare bytes, then what a plan needs.
-  uint64_t spare_offset() const { return program.activation_bytes; }
+  // TensorRT asks for a stricter alignment of that than of a tensor.
+  uint64_t spare_offset() const { return (program.activation_bytes / kSpareBytes + 1) * kSpareBytes; }
   uint64_t plans_offset() const { return spare_offset() + kSpareBytes; }
   uint64_t activation_bytes() const { return plans_offset() + plan_bytes; }
 

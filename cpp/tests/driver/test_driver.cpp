@@ -23,13 +23,26 @@ struct Affine {
   float* y;
   uint64_t count;
   float scale, shift;
+  // Any kernel of a library is scale(float* y, float factor, int n), which works in place.
+  bool from_library = false;
 
   void operator()() const {
-    for (uint64_t index = 0; index < count; ++index) y[index] = x[index] * scale + shift;
+    for (uint64_t index = 0; index < count; ++index) y[index] = (from_library ? y : x)[index] * scale + shift;
   }
-  std::vector<void*> pointers() { return {&x, &y, &count, &scale, &shift}; }
+  std::vector<void*> pointers() {
+    return from_library ? std::vector<void*>{&y, &scale, &count}
+                        : std::vector<void*>{&x, &y, &count, &scale, &shift};
+  }
+  // Of each parameter, and of their end.
+  std::vector<size_t> offsets() const {
+    return from_library ? std::vector<size_t>{0, 8, 12, 16} : std::vector<size_t>{0, 8, 16, 24, 28, 32};
+  }
+  void set(void** arguments) {
+    const std::vector<size_t> places = offsets();
+    for (size_t index = 0; index + 1 < places.size(); ++index)
+      std::memcpy(pointers()[index], arguments[index], places[index + 1] - places[index]);
+  }
 };
-constexpr size_t kOffsets[] = {0, 8, 16, 24, 28, 32};
 
 struct Queue {
   void run_until(uint64_t position) {
@@ -72,6 +85,7 @@ struct CUstream_st {
   std::unique_ptr<CUgraph_st> capture;
   bool spoilt = false;
 };
+struct CUlib_st {};
 struct CUevent_st {
   Work wait = [] {};
 };
@@ -138,7 +152,7 @@ CUresult call(const char* name, Kind kind, Body&& body) {
 }
 
 CUresult allocate(void** block, size_t size, bool on_device) {
-  if (posix_memalign(block, 256, size) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (posix_memalign(block, 512, size) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
   std::memset(*block, 0x7b, size);
   gpu.blocks[reinterpret_cast<CUdeviceptr>(*block)] = {size, on_device};
   ++gpu.live;
@@ -168,6 +182,20 @@ CUgraphNode_st& add_node(CUgraph_st& graph) {
   CUgraphNode_st& node = graph.nodes.emplace_back();
   node.index = graph.nodes.size() - 1;
   return node;
+}
+
+CUresult launch_kernel(CUstream stream, const Affine& kernel) {
+  CUstream_st& own = stream_of(stream);
+  if (!own.capture) return issue(&own, kernel);
+  if (own.spoilt) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  CUgraphNode_st& node = add_node(*own.capture);
+  node.kernel = kernel;
+  node.pointers = node.kernel.pointers();
+  return CUDA_SUCCESS;
+}
+
+CUfunction function_of(bool from_library) {
+  return reinterpret_cast<CUfunction>(from_library ? static_cast<void*>(&gpu.blocks) : &gpu);
 }
 
 template <class Handle>
@@ -207,14 +235,30 @@ int test_driver_live() { const std::lock_guard lock(Device::mutex); return gpu.l
 int test_driver_misuses() { const std::lock_guard lock(Device::mutex); return gpu.misuses; }
 
 int test_driver_affine(void* stream, const float* x, float* y, uint64_t count, float scale, float shift) CALL(needs_context,
-  CUstream_st& own = stream_of(static_cast<CUstream>(stream));
-  const Affine kernel{x, y, count, scale, shift};
-  if (!own.capture) return issue(&own, kernel);
-  if (own.spoilt) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
-  CUgraphNode_st& node = add_node(*own.capture);
-  node.kernel = kernel;
-  node.pointers = node.kernel.pointers();
-  return CUDA_SUCCESS)
+  return launch_kernel(static_cast<CUstream>(stream), {x, y, count, scale, shift}))
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void*, CUjit_option*, void**, unsigned, CUlibraryOption*, void**, unsigned) CALL(anywhere, make(library))
+CUresult cuLibraryUnload(CUlibrary library) CALL(frees, destroy(library))
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char*) CALL(anywhere, *kernel = reinterpret_cast<CUkernel>(library))
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel) CALL(needs_context, *function = function_of(true))
+CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel, CUdevice) CALL(anywhere,
+  *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0)
+CUresult cuKernelSetAttribute(CUfunction_attribute, int, CUkernel, CUdevice) CALL(anywhere, return CUDA_SUCCESS)
+// Each thread takes four elements, so a grid that is too small leaves some out.
+CUresult cuLaunchKernel(CUfunction, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) CALL(needs_context,
+  Affine kernel{nullptr, nullptr, 0, 0, 0, true};
+  kernel.set(arguments);
+  kernel.count = std::min<uint64_t>(kernel.count, 4ull * blocks * threads);
+  return launch_kernel(stream, kernel))
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) CALL(needs_context,
+  const CUresult result = launch_kernel(stream, {static_cast<float*>(pointer(from)), static_cast<float*>(pointer(to)), size / sizeof(float), 1, 0});
+  if (result != CUDA_SUCCESS || !stream_of(stream).capture) return result;
+  CUgraphNode_st& node = stream_of(stream).capture->nodes.back();
+  node.is_copy = true;
+  node.copy.srcMemoryType = node.copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+  node.copy.srcDevice = from;
+  node.copy.dstDevice = to;
+  return result)
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** name) { return answer(name, "CUDA_ERROR_IN_A_TEST"); }
@@ -331,21 +375,20 @@ CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* type) CALL(needs_
 CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, CUDA_MEMCPY3D* copy) CALL(needs_context, *copy = node->copy)
 CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* launch) CALL(needs_context,
   *launch = {};
-  launch->func = reinterpret_cast<CUfunction>(&gpu);
+  launch->func = function_of(node->kernel.from_library);
   launch->kernelParams = node->pointers.data())
-CUresult cuFuncGetParamInfo(CUfunction, size_t index, size_t* offset, size_t* size) CALL(needs_context,
-  if (index + 1 >= std::size(kOffsets)) return CUDA_ERROR_INVALID_VALUE;
-  *offset = kOffsets[index];
-  return answer(size, kOffsets[index + 1] - kOffsets[index]))
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) CALL(needs_context,
+  const std::vector<size_t> places = Affine{nullptr, nullptr, 0, 0, 0, function == function_of(true)}.offsets();
+  if (index + 1 >= places.size()) return CUDA_ERROR_INVALID_VALUE;
+  *offset = places[index];
+  return answer(size, places[index + 1] - places[index]))
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) CALL(needs_context,
   make(executable);
   for (const CUgraphNode_st& node : graph->nodes) (*executable)->kernels.push_back(node.kernel))
 CUresult cuGraphExecDestroy(CUgraphExec executable) CALL(frees, destroy(executable))
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* launch) CALL(needs_context,
-  const std::vector<void*> arguments = executable->kernels[node->index].pointers();
-  for (size_t index = 0; index < arguments.size(); ++index)
-    std::memcpy(arguments[index], launch->kernelParams[index], kOffsets[index + 1] - kOffsets[index]))
+  executable->kernels[node->index].set(launch->kernelParams))
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) CALL(needs_context,
   return issue(stream, [kernels = executable->kernels] { for (const Affine& kernel : kernels) kernel(); }))
 // clang-format on

@@ -24,7 +24,7 @@ const char* test_driver_failed(void);
 /* Changes a CUdevice_attribute of its GPU, which starts with compute capability 8.6 and 8 of all else. */
 void test_driver_set_attribute(int attribute, int value);
 
-/* The streams, events, graphs and blocks of memory that exist. */
+/* The streams, events, graphs, libraries and blocks of memory that exist. */
 int test_driver_live(void);
 /* The calls that were made with no context current, and the captures that began during another. */
 int test_driver_misuses(void);

@@ -279,6 +279,25 @@ void load_three_ways() {
   attempt("wrong io", [&] { load_engine(entry.path, wrong); });
 }
 
+// `path` is a program that Python has built, with the inputs and outputs of test_a_program_runs_from_cpp.
+void run_a_program() {
+  auto execution = tensoracle::load_engine(path).create_execution();
+  std::vector<json> results;
+  for (int call = 0; call < 8; ++call) {
+    // fp16's bits for 1, 2, 4 and 8, in turn. With a gamma of ones, the norm is positive for those above the
+    // mean.
+    std::vector<uint16_t> x = {0x3c00, 0x4000, 0x4400, 0x4800};
+    std::rotate(x.begin(), x.begin() + call % 4, x.end());
+    const auto outputs = execution.run({{"x", tensor(TENSORACLE_FLOAT16, {1, 4}, x.data())}});
+    results.push_back(json::object{{"outputs", static_cast<int64_t>(outputs.size())},
+                                   {"y", outputs.at("y").values<float>()},
+                                   {"shape", outputs.at("where").shape()},
+                                   {"where", outputs.at("where").values<int64_t>()}});
+  }
+  report["results"] = results;
+  report["replays"] = execution.statistics().integer("/replays");
+}
+
 void run_the_latest_and_its_bare_plan() {
   builder_options options = affine_options();
   build_engine(options, affine);
@@ -435,6 +454,7 @@ int main(int, char** arguments) {
                                                     SCENARIO(run_shape_tensors_and_aliases),
                                                     SCENARIO(pad_and_keep_state),
                                                     SCENARIO(use_after_a_fork),
+                                                    SCENARIO(run_a_program),
                                                     SCENARIO(run_the_latest_and_its_bare_plan)};
   path = arguments[2];
   attempt("outcome", scenarios.at(arguments[1]));

@@ -1,9 +1,11 @@
 """The C++ SDK on a GPU. The scenarios' engine computes y = x * (1, 2, 3, 4) + (10, 20, 30, 40)."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from tensoracle.runtime import load_engine
+from tensoracle.runtime import build_engine, from_onnx, load_engine
 
 pytestmark = pytest.mark.gpu
 
@@ -90,3 +92,28 @@ def test_fp32_products_are_not_rounded_to_tf32(scenario):
     exact = a.T.astype("f8") @ b
     for found in load_engine(scenario("build_products")["path"])(a=a, b=b).values():
         assert np.linalg.norm(found - exact) < 2e-6 * np.linalg.norm(exact)
+
+
+def test_a_program_runs_from_cpp(scenario, tmp_path):
+    """The layer norm of examples/cubin_plugin between two plans, and an output of true length."""
+    from onnx import parser
+
+    from tensoracle.producer.command import main
+
+    source = Path(__file__).parents[2] / "cubin_plugin/kernels/kernels.toml"
+    assert main(["build", str(source), "--output", str(tmp_path / "bundle")]) == 0
+    model = parser.parse_model(
+        """<ir_version: 9, opset_import: ["" : 18, "example" : 1]>
+        g (float16[1, 4] x) => (float[1, 4] y, int64[2, n] where)
+        <float[4] ones = {1, 1, 1, 1}, float[4] zeros = {0, 0, 0, 0}, float zero = {0}> {
+            r = Relu(x) gamma = Cast<to = 10>(ones) beta = Cast<to = 10>(zeros)
+            n = example.residual_layer_norm(r, x, gamma, beta)
+            y = Cast<to = 1>(n) positive = Greater(y, zero) where = NonZero(positive) }"""
+    )
+    entry = build_engine(from_onnx(model), name="m", kernels=tmp_path / "bundle", verify=False)
+    found = scenario("run_a_program", entry.path)
+    assert found["replays"] > 0
+    for call, result in enumerate(found["results"]):
+        x = np.roll([1, 2, 4, 8], -call)
+        np.testing.assert_allclose(result.pop("y"), (x - x.mean()) / x.std(), atol=2e-3)
+        assert result == {"outputs": 2, "shape": [2, 2], "where": [0, 0, *np.flatnonzero(x > x.mean())]}

@@ -1,6 +1,6 @@
 """What a cut between plans costs, and what a detector's threshold and NMS add to its engine. Times are microseconds.
 
-    python bench_programs.py [cut] [detector]
+python bench_programs.py [cut] [detector]
 """
 
 import json
@@ -72,10 +72,14 @@ def measure_cut(folder: Path) -> dict[str, Any]:
     first, second = torch.from_numpy(weights).cuda().float()
     calls = {}
     for name, cut in (("one plan", False), ("program", True)):
-        engine = open_engine(_products(weights, cut=cut), name="cut", kernels=folder / "bundle", cache_dir=folder)
+        engine = open_engine(
+            _products(weights, cut=cut), name="cut", kernels=folder / "bundle", cache_dir=folder
+        )
         execution, out = engine.create_execution(), {"y": torch.empty_like(x)}
         calls[name] = lambda x, execution=execution, out=out: execution.run({"x": x}, out=out)
-        torch.testing.assert_close(calls[name](x)["y"].float(), 2 * (x.float() @ first).relu() @ second, rtol=0.02, atol=0.02)
+        torch.testing.assert_close(
+            calls[name](x)["y"].float(), 2 * (x.float() @ first).relu() @ second, rtol=0.02, atol=0.02
+        )
     medians = {name: statistics.median(own) for name, own in _in_turns(calls, [x] * ROUNDS).items()}
     return medians | {"added": medians["program"] - medians["one plan"]}
 
@@ -100,7 +104,10 @@ def measure_detector(folder: Path) -> dict[str, Any]:
 
     torch.backends.cudnn.allow_tf32 = False
     network = detector.make_network("cuda")
-    whole, images = detector.Detector(network).eval(), [detector.image_of(seed, "cuda") for seed in range(IMAGES)]
+    whole, images = (
+        detector.Detector(network).eval(),
+        [detector.image_of(seed, "cuda") for seed in range(IMAGES)],
+    )
     compiled = torch.compile(torch.autocast("cuda")(network.forward), mode="reduce-overhead")
     calls: dict[str, Callable[[Any], Any]] = {
         "module, network alone": compile_module(network, images[0], dtype="float16", cache_dir=folder),
@@ -122,10 +129,16 @@ def measure_detector(folder: Path) -> dict[str, Any]:
     times = _in_turns(calls, images)
     medians = {name: statistics.median(own) for name, own in times.items()}
     return {
-        "boxes over the threshold: least, median, most": [candidates[0], candidates[IMAGES // 2], candidates[-1]],
+        "boxes over the threshold: least, median, most": [
+            candidates[0],
+            candidates[IMAGES // 2],
+            candidates[-1],
+        ],
         "share of the fp32 module's detections found": matched,
         "median": medians,
-        "added": {name: medians[name] - medians[f"{name}, network alone"] for name in ("module", "ONNX file")},
+        "added": {
+            name: medians[name] - medians[f"{name}, network alone"] for name in ("module", "ONNX file")
+        },
         "slowest over median": {name: max(own) / medians[name] for name, own in times.items()},
     }
 

@@ -28,11 +28,17 @@ class Network(nn.Module):  # type: ignore[misc]
         self.stem = nn.Sequential(_block(3, 16, 2), _stage(16, 32))
         self.stages = nn.ModuleList([_stage(32, 64), _stage(64, 128), _stage(128, 256)])
         self.heads = nn.ModuleList(
-            nn.Sequential(_block(width, 80), _block(80, 80), nn.Conv2d(80, 4 + CLASSES, 1)) for width in (64, 128, 256)
+            nn.Sequential(_block(width, 80), _block(80, 80), nn.Conv2d(80, 4 + CLASSES, 1))
+            for width in (64, 128, 256)
         )
         cells = [torch.arange(PIXELS // stride) + 0.5 for stride in STRIDES]
-        centres = [torch.cartesian_prod(own, own).flip(1) * stride for own, stride in zip(cells, STRIDES, strict=True)]
-        reach = [torch.full((len(own), 1), 8.0 * stride) for own, stride in zip(centres, STRIDES, strict=True)]
+        centres = [
+            torch.cartesian_prod(own, own).flip(1) * stride
+            for own, stride in zip(cells, STRIDES, strict=True)
+        ]
+        reach = [
+            torch.full((len(own), 1), 8.0 * stride) for own, stride in zip(centres, STRIDES, strict=True)
+        ]
         self.register_buffer("centres", torch.cat(centres))
         self.register_buffer("reach", torch.cat(reach))
 
@@ -69,7 +75,10 @@ class Detector(nn.Module):  # type: ignore[misc]
 def image_of(seed: int, device: str) -> torch.Tensor:
     """Patches of random colours, whose size and contrast differ from image to image."""
     random = torch.Generator().manual_seed(seed)
-    patches, contrast = int(torch.randint(8, 40, (), generator=random)), 0.6 + 0.6 * torch.rand((), generator=random)
+    patches, contrast = (
+        int(torch.randint(8, 40, (), generator=random)),
+        0.6 + 0.6 * torch.rand((), generator=random),
+    )
     coarse = (contrast * torch.randn(1, 3, patches, patches, generator=random)).to(device)
     return nn.functional.interpolate(coarse, PIXELS)
 
@@ -85,7 +94,8 @@ def make_network(device: str) -> Network:
         head[-1].bias -= own.mean(0)
         for parameter in (head[-1].weight, head[-1].bias):
             parameter /= own.std()
-    last = network.logits(image)[:, 4:].amax(1).topk(CANDIDATES).values[-1]
+    scores = torch.stack([network.logits(image_of(seed, device))[:, 4:].amax(1) for seed in range(9)])
+    last = scores.topk(CANDIDATES).values[:, -1].median()
     for head in network.heads:
         head[-1].bias[4:] += torch.tensor(THRESHOLD).logit() - last
     return network

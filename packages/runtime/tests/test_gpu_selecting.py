@@ -1,5 +1,7 @@
 """Our own NonMaxSuppression, NonZero and RoiAlign, against onnxruntime; and how outputs of true length reach a caller."""
 
+import itertools
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -43,11 +45,12 @@ def test_nms_selects_onnxruntimes_boxes_in_its_order(centred):
         np.testing.assert_array_equal(engine(inputs)["y"], answer(model, inputs), strict=True)
 
 
-@pytest.mark.parametrize("share", [0, 0.01, 0.5, 1])
-def test_non_zero_lists_numpys_coordinates(share):
+def test_non_zero_lists_numpys_coordinates():
     model = model_of("g (bool[a, b, 3] x) => (int64[3, n] y) { y = NonZero(x) }")
     engine = open_engine(from_onnx(model), name="non_zero", dims={"a": (1, 4, 700), "b": (1, 4, 700)})
-    for shape in ((1, 1, 3), (2, 341, 3), (683, 1, 3), (700, 700, 3)):
+    for shape, share in itertools.product(
+        ((1, 1, 3), (2, 341, 3), (683, 1, 3), (700, 700, 3)), (0, 0.01, 0.5, 1)
+    ):
         x = np.random.default_rng(0).random(shape) < share
         np.testing.assert_array_equal(engine(x=x)["y"], np.nonzero(x))
 

@@ -17,7 +17,9 @@ def scale(x: torch.Tensor, factor: float = 2.0) -> torch.Tensor:
 
 
 @torch.library.custom_op("example::residual_layer_norm", mutates_args=())
-def layer_norm(gamma: torch.Tensor, beta: torch.Tensor, x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
+def layer_norm(
+    gamma: torch.Tensor, beta: torch.Tensor, x: torch.Tensor, residual: torch.Tensor
+) -> torch.Tensor:
     return nn.functional.layer_norm(x + residual, gamma.shape, gamma, beta)
 
 
@@ -66,7 +68,9 @@ def test_a_custom_operator_that_is_not_declared_is_told_of_kernels():
 
 
 def test_a_custom_operator_of_the_wrong_type_is_named_with_its_line():
-    with pytest.raises(BuildError, match=r"test_torch_programs.py.*its input 'x' is float32, and is declared fp16"):
+    with pytest.raises(
+        BuildError, match=r"test_torch_programs.py.*its input 'x' is float32, and is declared fp16"
+    ):
         build(Computes(normalised), torch.randn(3, 4), kernels=bundle(LAYER_NORM))
 
 
@@ -151,7 +155,9 @@ def test_a_mask_gives_an_output_of_true_length():
 @pytest.mark.parametrize("name", SELECTING)
 def test_a_module_that_selects_gives_pytorchs_answers_from_no_rows_up(name):
     module = Computes(SELECTING[name]).cuda()
-    fast = compile_module(module, torch.randn(9, 4, device="cuda"), axes={"x": {0: "rows"}}, dims={"rows": (1, 9, 60)})
+    fast = compile_module(
+        module, torch.randn(9, 4, device="cuda"), axes={"x": {0: "rows"}}, dims={"rows": (1, 9, 60)}
+    )
     for rows, shift in ((1, 0), (60, 0), (9, -99), (9, 9), *[(23, 0)] * 6):
         x = torch.randn(rows, 4, device="cuda") + shift
         torch.testing.assert_close(fast(x), module(x))

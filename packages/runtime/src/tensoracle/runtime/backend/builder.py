@@ -23,6 +23,8 @@ from tensoracle.runtime.backend.timed_build import TimedBuild
 from tensoracle.runtime.declaring.kernels import Kernels
 
 Profiles = Sequence[Mapping[str, Any]]
+# Each of a program's plans has all of the network's inputs.
+_UNUSED_INPUTS = ("Unused Input: ", "[RemoveDeadLayers] Input Tensor ")
 
 
 class Buildable(Protocol):
@@ -230,7 +232,7 @@ class Build:
     def _build_plan(self, retaining: RetainingNetwork, profiles: Profiles) -> tuple[Any, str]:
         """With the totals that the builder logged."""
         identity, network = json.loads(self._request.describe())["identity"], retaining._network
-        with Errors() as errors:
+        with Errors(expected=_UNUSED_INPUTS if required_calls(retaining).made else ()) as errors:
             config = _configure(self._backend.module, self._builder, retaining, identity, profiles)
             keep_layer_details(network, config)
             with BuildProgress(identity["name"]) as progress:

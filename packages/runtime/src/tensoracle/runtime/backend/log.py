@@ -29,13 +29,16 @@ _thread = _Thread()
 
 
 class Errors:
-    """Collects the errors that TensorRT reports on this thread. The levels in `quiet` are logged as debugging."""
+    """Collects the errors that TensorRT reports on this thread. The levels in `quiet` are logged as debugging.
 
-    __slots__ = ("_outer", "messages", "quiet", "totals")
+    So are the warnings that start with one of `expected`.
+    """
 
-    def __init__(self, *, quiet: Sequence[int] = ()) -> None:
+    __slots__ = ("_outer", "expected", "messages", "quiet", "totals")
+
+    def __init__(self, *, quiet: Sequence[int] = (), expected: tuple[str, ...] = ()) -> None:
         self.messages: list[str] = []
-        self.quiet = quiet
+        self.quiet, self.expected = quiet, expected
         self.totals = ""
         """The sizes that a builder logs."""
 
@@ -75,7 +78,8 @@ def _record(severity: Any, message: str) -> None:
             collector.messages.append(message)
         elif message.startswith("Total "):
             collector.totals += f"{message}\n"
-        level = logging.DEBUG if level in collector.quiet else level
+        is_expected = level == logging.WARNING and message.startswith(collector.expected)
+        level = logging.DEBUG if level in collector.quiet or is_expected else level
     _log.log(level, "%s", message)
 
 

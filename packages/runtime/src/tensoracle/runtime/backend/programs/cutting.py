@@ -127,7 +127,7 @@ class NetworkCutter:
             for index in idle:
                 layer, updated = flow.layers[index], flow.tensors[flow.layers[index].outputs[0]]
                 cache = stack.enter_context(self._input(updated.dtype, (1, 1, 2, 8)))
-                row = constant(network, np.zeros((1, 1, 1, 8), np.float32), dtype_name(updated.dtype))
+                row = stack.enter_context(self._input(updated.dtype, (1, 1, 1, 8)))
                 position = constant(network, [0], dtype_name(flow.tensors[layer.reads[2]].dtype))
                 stack.enter_context(
                     self._reading(dict(zip(layer.reads, (cache, row, position), strict=True)), [index])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensoracle.core import Weights
 from tensoracle.runtime.backend.constants import constant
 from tensoracle.runtime.backend.library import trt
+from tensoracle.runtime.backend.programs.add_operator import add_operator
 from tensoracle.runtime.declaring.options import Range
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -31,13 +32,14 @@ class Case:
     weights: Arrays = field(default_factory=dict)
     inputs: Mapping[str, Range] | None = None
     has_plugin: bool = False
+    kernels: Path | None = None
 
 
 def _uniform(random: np.random.Generator, *shape: int) -> NDArray[np.float32]:
     return random.uniform(-1, 1, shape).astype(np.float32)
 
 
-def _perceptron(network: Any, weights: Weights, *, rows: int, dtype: str) -> None:
+def _perceptron(network: Any, weights: Weights, *, rows: int, dtype: str, negates: bool) -> None:
     x = network.add_input("x", trt.float32, (rows, _WIDTH))
     hidden = network.add_cast(x, getattr(trt, dtype)).get_output(0)
     plain = trt.MatrixOperation.NONE
@@ -45,24 +47,33 @@ def _perceptron(network: Any, weights: Weights, *, rows: int, dtype: str) -> Non
         matrix = constant(network, weights[f"w{layer}"], dtype)
         product = network.add_matrix_multiply(hidden, plain, matrix, plain).get_output(0)
         hidden = network.add_activation(product, trt.ActivationType.TANH).get_output(0)
+        if negates and layer == 0:
+            hidden = add_operator(network, "self_test::negate", hidden)
     y = network.add_cast(hidden, trt.float32).get_output(0)
     y.name = "y"
     network.mark_output(y)
 
 
-def _perceptron_case(dtype: str, *sizes: int) -> Case:
+def _perceptron_case(dtype: str, *sizes: int, negates: bool = False) -> Case:
+    """One that `negates` is a program: a kernel changes the sign after the first layer, and so that of the answer."""
     random = np.random.default_rng(0)
     weights = {f"w{layer}": _uniform(random, _WIDTH, _WIDTH) / 4 for layer in range(_LAYERS)}
     ranged = len(sizes) > 1
     return Case(
-        functools.partial(_perceptron, rows=-1 if ranged else sizes[0], dtype=dtype),
+        functools.partial(_perceptron, rows=-1 if ranged else sizes[0], dtype=dtype, negates=negates),
         lambda random, rows: {"x": _uniform(random, rows, _WIDTH)},
-        lambda inputs: functools.reduce(
-            lambda hidden, matrix: np.tanh(hidden @ matrix), weights.values(), inputs["x"].astype(np.float64)
+        lambda inputs: (
+            (-1 if negates else 1)
+            * functools.reduce(
+                lambda hidden, matrix: np.tanh(hidden @ matrix),
+                weights.values(),
+                inputs["x"].astype(np.float64),
+            )
         ),
         sizes,
         weights,
         {"x": Range(*((rows, _WIDTH) for rows in sizes))} if ranged else None,
+        kernels=Path(__file__).parent / "bundle" if negates else None,
     )
 
 
@@ -101,5 +112,6 @@ def all_cases() -> dict[str, Case]:
             _convolution_answer,
             (8,),
         ),
+        "program": _perceptron_case("float32", 1, 5, 32, negates=True),
         "plugin": Case(here / "roi_align.onnx", _draw_region, _region_answer, (8,), has_plugin=True),
     }

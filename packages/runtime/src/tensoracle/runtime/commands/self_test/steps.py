@@ -35,6 +35,7 @@ def _declare(case: Case, folder: Path, settings: EngineOptions) -> tuple[Any, En
             case.graph(network, weights)
 
     options = settings | {"inputs": case.inputs, "cache_dir": folder, "cache_layers": [], "remote": False}
+    options["kernels"] = case.kernels
     if case.weights:
         options["weights"] = folder / "weights.safetensors"
     if isinstance(case.graph, Path):
