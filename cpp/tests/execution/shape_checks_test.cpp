@@ -155,6 +155,7 @@ TEST(a_callers_own_verdict_is_kept_beside_the_entry) {
   const TemporaryFolder cache;
   TestEngine one(wrong_at_seven(true), cache.path), other(wrong_at_seven(true), cache.path);
   checked_execution(one);
+  other.load();
   const auto recalled = [&](const char* claim) {
     return std::string(document::from(tensoracle_engine_recall, other.engine.get(), claim).json());
   };

@@ -32,6 +32,7 @@ from tensoracle.runtime import (
     Sample,
     add_operator,
     constant,
+    debug,
     from_onnx,
     load_engine,
     open_engine,
@@ -266,3 +267,27 @@ def test_an_exported_program_runs_with_the_runtime_alone(torch, tmp_path, run_py
         folder=str(tmp_path),
     )
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), layer_norm_answer(torch, inputs), 2e-3, 2e-3)
+
+
+def overflowing(network, _):
+    """After the kernel, a square passes fp16's range, and is scaled back."""
+    x = network.add_input("x", trt.float16, (2, WIDTH))
+    gamma = np.full(WIDTH, 300, np.float16)
+    norm = add_operator(network, "example::residual_layer_norm", x, x, gamma, gamma)
+    square = network.add_elementwise(norm, norm, trt.ElementWiseOperation.PROD)
+    square.name = "square"
+    mark(network, y=network.add_unary(square.get_output(0), trt.UnaryOperation.SQRT).get_output(0))
+
+
+def test_debug_follows_a_graph_function_through_its_kernel():
+    diagnosis = debug(overflowing, {"x": rows_of(2).astype(np.float16)}, kernels=bundle(LAYER_NORM))
+    assert diagnosis.faults[0].node == "square"
+
+
+def test_debug_finds_a_kernel_that_differs_from_its_local_function():
+    model = model_of(
+        """g (float[4, 8] x) => (float[n, 8] y) <bool[4] m = {1, 0, 1, 1}>
+        { r = Relu(x) s = mylib.scale<factor = 3.0>(r) y = Compress<axis = 0>(s, m) }
+        <domain: "mylib", opset_import: ["" : 18]> scale <factor> (x) => (y) { y = Neg(x) }"""
+    )
+    assert debug(from_onnx(model), {"x": rows_of(4)}, kernels=bundle()).faults[0].operator == "scale"

@@ -139,3 +139,17 @@ def test_padding_and_the_batcher_give_true_lengths():
         for x, future in zip(requests, futures, strict=True):
             np.testing.assert_array_equal(execution.run({"x": x})["y"], x[x > 0])
             np.testing.assert_array_equal(future.result()["y"], x[x > 0])
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_more_selected_elements_are_sorted_than_tensorrt_can(largest):
+    model = model_of(
+        f"""g (float[9000] x) => (int64[k] y) <float zero = {{0}}>
+        {{ m = Greater(x, zero) kept = Compress(x, m) k = Shape(kept) values, y = TopK<largest = {largest}>(kept, k) }}"""
+    )
+    engine = open_engine(from_onnx(model), name="sort")
+    for shift in (-1000, -90, -50, 1):
+        x = (np.random.default_rng(0).integers(0, 100, 9000) + shift).astype(np.float32)
+        np.testing.assert_array_equal(
+            engine(x=x)["y"], np.argsort(x[x > 0] * (1 - 2 * largest), kind="stable")
+        )

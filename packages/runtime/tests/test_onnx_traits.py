@@ -1,6 +1,7 @@
 """Models with the traits of files in public bug reports."""
 
 import logging
+import re
 import shlex
 import textwrap
 
@@ -21,9 +22,7 @@ from tensoracle.runtime import (
 )
 
 PASSTHROUGH = "g (float[b,4] x, float[b,2] state) => (float[b,4] y, float[b,2] state) { y = Relu(x) }"
-DETECTOR = """g (float[1,20,4] x, float[1,1,20] z) => (int64[n,3] keep) {
-    boxes = Abs(x)  scores = Sigmoid(z)  ["/post/nms"] keep = NonMaxSuppression(boxes, scores, most) }"""
-NONZERO = "g (float[4,4] x) => (int64[2,n] where) { m = Greater(x, zero)  where = NonZero(m) }"
+DETERMINANT = 'g (float[4,2,2] x) => (float[4] y) { m = Abs(x)  ["/post/det"] y = Det(m) }'
 CONVOLUTION = (
     'g (float["batch",3,"H","W"] x) => (float[?,?,?,?] y) { a = Conv(x, w)  b = Relu(a)  y = Conv(b, w) }'
 )
@@ -92,25 +91,18 @@ def test_axes_named_with_a_question_mark_run_at_different_sizes(tmp_path):
 @pytest.mark.parametrize("dtype", [None, "float16"])
 @pytest.mark.usefixtures("rtx")
 def test_an_operator_that_the_backend_lacks_is_named_with_its_node_and_the_ways_out(tmp_path, dtype):
-    detector = written(tmp_path / "a.onnx", DETECTOR, most=np.array([10]))
-    nonzero = written(tmp_path / "b.onnx", NONZERO, zero=np.float32(0))
-    for path, words, before in [
-        (detector, "no NonMaxSuppression: node '/post/nms'", ["boxes", "scores"]),
-        (nonzero, "no NonZero: the node that computes 'where'", ["m"]),
-    ]:
-        with pytest.raises(
-            BuildError, match=rf"(?s){words}.*outputs=.*{before[0]!r}.*the tensorrt backend"
-        ) as caught:
+    named = written(tmp_path / "a.onnx", DETERMINANT)
+    unnamed = written(tmp_path / "b.onnx", DETERMINANT.replace('["/post/det"]', ""))
+    for path, words in [(named, "no Det: node '/post/det'"), (unnamed, "no Det: the node that computes 'y'")]:
+        with pytest.raises(BuildError, match=rf"(?s){words}.*outputs=.*'m'.*kernels=") as caught:
             build_engine(from_onnx(path, dtype=dtype), name="m")
         assert "Assertion" not in str(caught.value)
-        assert build_engine(
-            from_onnx(path, dtype=dtype, outputs=before), name="m", io=dict.fromkeys(before)
-        ).built
+        assert build_engine(from_onnx(path, dtype=dtype, outputs=["m"]), name="m", io={"m": None}).built
 
 
-def test_such_an_operator_does_no_harm_if_no_output_needs_it(tmp_path):
-    text = DETECTOR.replace("int64[n,3] keep", "float[1,20,4] boxes")
-    assert build_engine(from_onnx(written(tmp_path / "m.onnx", text, most=np.array([10]))), name="m").built
+def test_a_node_that_needs_a_kernel_makes_no_program_if_no_output_needs_it(tmp_path):
+    text = "g (float[4,4] x) => (float[4,4] y) { y = Abs(x)  where = NonZero(y) }"
+    assert build_engine(from_onnx(written(tmp_path / "m.onnx", text)), name="m").launches == ()
 
 
 @pytest.mark.parametrize(("shape", "warned"), [("[]", True), ("", False), ("[1]", False)])
@@ -242,7 +234,7 @@ MODELS = {
     ),
     "unnamed axes": unnamed,
     "a passthrough": lambda path: written(path, PASSTHROUGH),
-    "a detector": lambda path: written(path, DETECTOR, most=np.array([10])),
+    "an operator that is lacking": lambda path: written(path, DETERMINANT),
 }
 
 
@@ -256,16 +248,19 @@ def test_inspect_prints_a_build_line_that_works(tmp_path, model):
 
 @pytest.mark.usefixtures("rtx")
 def test_inspect_shows_the_signature_and_what_the_backend_lacks(tmp_path):
-    path = written(tmp_path / "m.onnx", NONZERO.replace("[4,4]", "[rows,4]"), zero=np.float32(0))
+    path = written(tmp_path / "m.onnx", DETERMINANT.replace("[4", "[rows"))
     found = tensoracle("inspect", path, "--json").json
-    assert found["inputs"] == [{"name": "x", "dtype": "float32", "axes": ["rows", 4]}]
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "axes": ["rows", 2, 2]}]
     assert (found["opset"], found["operators"], found["lacking"]) == (
         19,
-        {"Greater": 1, "NonZero": 1},
-        ["NonZero"],
+        {"Abs": 1, "Det": 1},
+        ["Det"],
     )
     assert found["build"].endswith("--outputs m --dims rows=1/8/32")
-    assert "output   where  int64    (2, n)" in tensoracle("inspect", path).out
+    assert re.search(r"output +y +float32 +\(rows,?\)", tensoracle("inspect", path).out)
+    selecting = written(tmp_path / "s.onnx", "g (bool[rows,4] x) => (int64[2,n] y) { y = NonZero(x) }")
+    found = tensoracle("inspect", selecting, "--json").json
+    assert (found["lacking"], found["build"].endswith("s.onnx --dims rows=1/8/32")) == ([], True)
     audio = written(tmp_path / "a.onnx", "g (int16[8] pcm) => (float[8] y) { y = Cast<to=1>(pcm) }")
     assert tensoracle("inspect", audio, "--json").json["build"] is None
     assert "'pcm' is int16" in tensoracle("inspect", audio).out

@@ -71,7 +71,7 @@ def test_with_no_gpu_it_builds_and_reopens_and_then_fails(private_cache, monkeyp
     result = tensoracle("doctor", "--self-test", "--json")
     *ran, plugin = json.loads(result.out)["self_test"]
     assert (result.status, plugin["status"]) == (1, "skipped")
-    assert [(case["step"], "needs a GPU" in case["detail"]) for case in ran] == [("run", True)] * 3
+    assert [(case["step"], "needs a GPU" in case["detail"]) for case in ran] == [("run", True)] * 4
     assert not private_cache.exists()
 
 

@@ -83,7 +83,7 @@ def test_foreign_files_are_named(options, tmp_path):
     for bytes_, error, message in [
         (content[4096:], CorruptEngineError, "not a tensoracle engine file"),
         (b"version https://git-lfs.github.com/spec/v1\n", CorruptEngineError, "git lfs pull"),
-        (content[:8] + b"\x02" + content[9:], IncompatibleEngineError, "format version 2.*Upgrade"),
+        (content[:8] + b"\x03" + content[9:], IncompatibleEngineError, "format version 3.*Upgrade"),
     ]:
         (tmp_path / "file").write_bytes(bytes_)
         with pytest.raises(error, match=message):

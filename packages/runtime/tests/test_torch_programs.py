@@ -5,7 +5,7 @@ from program_graphs import LAYER_NORM, bundle
 from torch_models import torch
 
 from tensoracle.core import BuildError, SampleCheckError
-from tensoracle.runtime import build_engine, compile_module, from_torch
+from tensoracle.runtime import build_engine, compile_module, debug, from_torch
 
 nn = torch.nn
 
@@ -161,3 +161,10 @@ def test_a_module_that_selects_gives_pytorchs_answers_from_no_rows_up(name):
     for rows, shift in ((1, 0), (60, 0), (9, -99), (9, 9), *[(23, 0)] * 6):
         x = torch.randn(rows, 4, device="cuda") + shift
         torch.testing.assert_close(fast(x), module(x))
+
+
+@pytest.mark.gpu
+def test_debug_finds_a_kernel_that_differs_from_its_operator():
+    module = Computes(lambda module, x: module.linear(scale(module.linear(x), 5))).cuda()
+    diagnosis = debug(from_torch(module, torch.randn(3, 4, device="cuda")), kernels=bundle())
+    assert diagnosis.faults[0].operator == "scale"

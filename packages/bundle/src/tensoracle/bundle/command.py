@@ -31,6 +31,9 @@ def _describe(bundle: Bundle) -> list[str]:
     lines = table("<" * len(rows[0]), rows)
     lines.append("")
     lines += [f"{name}({', '.join(map(': '.join, kernel.signature))})" for name, kernel in bundle.items()]
+    for operator in bundle.manifest.get("operators", ()):
+        inputs, outputs = (", ".join(map(": ".join, operator[side])) for side in ("inputs", "outputs"))
+        lines.append(f"operator {operator['name']}({inputs}) -> {outputs}")
     lines += ["", f"verified: {bundle.digest}"]
     return lines
 

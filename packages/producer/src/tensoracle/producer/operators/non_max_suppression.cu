@@ -1,39 +1,12 @@
 // ONNX's NonMaxSuppression. One block selects the boxes of each group, which is one class of one image. A
 // second kernel joins the groups' lists. Equal scores keep the order of their boxes.
 #include "block_sums.cuh"
-
-using Key = unsigned long long;
+#include "sorted_keys.cuh"
 
 constexpr int kThreads = 1024;
 // Candidates are taken a tile at a time, and each has one thread for each 32 of the tile's.
 constexpr int kTile = 128, kWords = kTile / 32, kThreadsPerCandidate = kThreads / kTile;
 constexpr int kKeysInSharedMemory = 2048, kKeptInSharedMemory = 1024;
-
-// Keys rise as scores fall, and then as indices rise. NaN counts as the highest score, as in torch.sort.
-__device__ Key key_of(float score, int index) {
-  const unsigned bits = score != score ? 0x7fffffffu : __float_as_uint(score + 0.0f);
-  const unsigned rising = bits & 0x80000000u ? ~bits : bits | 0x80000000u;
-  return static_cast<Key>(~rising) << 32 | static_cast<unsigned>(index);
-}
-
-// A bitonic sort in which every exchange rises, so that keys past `count` need no memory.
-__device__ void sort_keys(Key* keys, int count) {
-  for (unsigned span = 2; span / 2 < count; span *= 2) {
-    for (unsigned distance = span / 2; distance > 0; distance /= 2) {
-      for (unsigned pair = threadIdx.x;; pair += kThreads) {
-        const unsigned low = (pair & ~(distance - 1)) * 2 + (pair & (distance - 1));
-        const unsigned high = distance == span / 2 ? low ^ (span - 1) : low + distance;
-        if (low >= count) break;
-        if (high >= count) continue;
-        const Key one = keys[low], other = keys[high];
-        if (one < other) continue;
-        keys[low] = other;
-        keys[high] = one;
-      }
-      __syncthreads();
-    }
-  }
-}
 
 // As the least and the greatest of both coordinates.
 __device__ float4 corners_of(const float* boxes, int index, bool centred) {

@@ -13,11 +13,13 @@ from tensoracle.runtime.backend.constants import as_weights, constant, tensorrt_
 from tensoracle.runtime.backend.layer_record import LayerRecorder
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
+from tensoracle.runtime.backend.programs.calls import calls_of
 
 _HALVES = ("float16", "bfloat16")
 # Their types are not theirs to change: a plugin has its kernels, a cache is the caller's memory, and so on.
 _FIXED = (
     "PLUGIN",
+    "OPERATOR",
     "KV_CACHE_UPDATE",
     "MOE",
     "DIST_COLLECTIVE",
@@ -70,12 +72,25 @@ class NetworkEditor:
         self.layers: list[LayerOutline] = []
         self.enclosed: set[str] = set()
         """The tensors inside a loop, a conditional or an attention, which cannot be outputs."""
+        calls = calls_of(network)
+        made = [] if calls is None else calls.made
+        # A kernel's inputs and outputs have the types that it is declared with.
+        taken = {labels[recorder.tensors(one)] for call in made for one in call.operands}
+        given = {
+            labels[recorder.tensors(result)]: tuple(labels[recorder.tensors(one)] for one in call.operands)
+            for call in made
+            for result in call.results
+        }
         for layer, record, operands in zip(self._layers, self._records, self._operands, strict=True):
             # The layer's own type, for which an activation or a pooling gives its function.
             kind, results = trt.ILayer.type.fget(layer).name, tuple(labels[one] for one in record["outputs"])
             used = tuple(filter(None, operands))
-            is_narrow = not kind.startswith(_FIXED) and any(
-                self.types[name] in _HALVES for name in used + results
+            if results and results[0] in given:
+                kind, used = "OPERATOR", given[results[0]]
+            is_narrow = (
+                not kind.startswith(_FIXED)
+                and taken.isdisjoint(results)
+                and any(self.types[name] in _HALVES for name in used + results)
             )
             self.layers.append(LayerOutline(layer.name, kind, used, results, is_narrow))
             if kind in _OPENING or (kind not in _CLOSING and not self.enclosed.isdisjoint(used)):

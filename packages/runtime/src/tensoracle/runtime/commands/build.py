@@ -112,6 +112,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("settings").add_argument
     add("--plugin", **repeated, dest="plugins", metavar="FILE", help="a plugin library; repeatable")
+    add(
+        "--kernels", **repeated, metavar="FOLDER", help="a bundle whose operators the graph calls; repeatable"
+    )
     add("--workspace-limit", type=_size, metavar="SIZE", help="such as 2GiB")
     add("--optimization-level", "--builderOptimizationLevel", type=int, choices=range(6), help="default: 3")
     add("--refittable", **switch, help="refit new weights into a cached plan, in place of a build")

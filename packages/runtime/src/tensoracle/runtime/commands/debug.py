@@ -53,6 +53,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--weights", **repeated, metavar="PATH", help="a graph function's safetensors; repeatable")
     add_param(group)
     add("--plugin", **repeated, dest="plugins", metavar="FILE", help="a plugin library; repeatable")
+    add(
+        "--kernels", **repeated, metavar="FOLDER", help="a bundle whose operators the graph calls; repeatable"
+    )
     add("--optimization-level", type=int, choices=range(6), help="default: 3")
     add("--tf32", action="store_true", help="allow TF32 in fp32 products")
     add("--device", type=int, metavar="N", help="the GPU to run on")
@@ -128,7 +131,16 @@ def execute(options: argparse.Namespace) -> Outcome:
         inputs = dict(zip(names, inputs.values(), strict=True))
     settings = {
         key: value
-        for key in ("tolerance", "tune", "weights", "plugins", "optimization_level", "tf32", "device")
+        for key in (
+            "tolerance",
+            "tune",
+            "weights",
+            "plugins",
+            "kernels",
+            "optimization_level",
+            "tf32",
+            "device",
+        )
         if (value := getattr(options, key)) not in (None, [])
     }
     settings |= {"dims": parse_dims(options.dims), "inputs": parse_profile(options.shapes, "--shapes")}

@@ -14,6 +14,7 @@ from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.shape_probe import ShapeProbe
 from tensoracle.runtime.commands.suggested_sizes import shapes_at, suggest_sizes
 from tensoracle.runtime.declaring.dims import Axes, Bounds, axis_name, format_axes, terms_of
+from tensoracle.runtime.declaring.kernels import Kernels
 from tensoracle.runtime.declaring.ports import Port
 from tensoracle.runtime.graphs.onnx.files import read_model
 from tensoracle.runtime.graphs.onnx.gaps import (
@@ -92,11 +93,15 @@ def _probe(graph: OnnxGraph, notes: list[str]) -> ShapeProbe:
 
 
 def _lacking(graph: OnnxGraph, nodes: Sequence[Node]) -> dict[str, list[Node]]:
-    """By operator, the nodes that the backend has no layer for, and that the repairs do not write in other ones."""
+    """By operator, the nodes that the backend has no layer for, and that no repair or kernel replaces."""
     lacking = lacking_operators(nodes)
     if lacking:
         with contextlib.suppress(BuildError, BackendError):
-            left = {node.op_type for node in graph._rewrite().model.graph.all_nodes()}
+            model = graph._rewrite().model
+            from tensoracle.convert.onnx import lower_operators
+
+            lower_operators(model, Kernels().specs, {})
+            left = {node.op_type for node in model.graph.all_nodes()}
             return {operator: own for operator, own in lacking.items() if operator in left}
     return lacking
 

@@ -15,6 +15,7 @@ from tensoracle.runtime.arrays.on_device import to_host
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.network_editing import NetworkEditor
 from tensoracle.runtime.backend.plugins import register_plugins
+from tensoracle.runtime.backend.programs.calls import allow_operators
 from tensoracle.runtime.backend.retaining_network import RetainingNetwork
 from tensoracle.runtime.backend.shape_probe import empty_network
 from tensoracle.runtime.debugging.function_subject import FunctionSubject
@@ -24,9 +25,10 @@ from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx.files import read_model
-from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, active_target, parse_tune
+from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Rewritten, active_target, parse_tune
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
+from tensoracle.runtime.graphs.onnx.operators import kernels_of
 from tensoracle.runtime.graphs.onnx.outline import outline_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.graphs.onnx.verification import Verification
@@ -39,7 +41,14 @@ def tensorrt_runner(engines: TrialEngines, profiles: Sequence[Profile]) -> Any:
 
     def run(path: Path, cases: Sequence[Arrays]) -> contextlib.AbstractContextManager[Candidate]:
         def define(network: Any, weights: Weights) -> Sequence[Profile]:
-            parse_model(network, path, Source("the model", None, {}))
+            from tensoracle.convert.onnx import load_model
+
+            find, source = kernels_of(network).specs, Source("the model", None, {})
+            model = Rewritten(load_model(path, keeps=find), None, source, ())
+            if model.needs_program(network):
+                model.add_to(network, AS_WRITTEN)
+            else:
+                parse_model(network, path, source)
             return profiles
 
         return engines.open(define, cases)
@@ -56,13 +65,15 @@ def _onnx_subject(
     graph: OnnxGraph, profiles: Sequence[Profile], tune: bool | str, engines: TrialEngines
 ) -> Subject:
     with needs_extra("onnx", "debugging"):
-        from tensoracle.convert.onnx import DebuggedModel, import_onnxruntime, load_model
+        from tensoracle.convert.onnx import DebuggedModel, import_onnxruntime, load_model, type_operators
         from tensoracle.runtime.debugging.onnx_subject import OnnxSubject
 
         import_onnxruntime()
     rewrites = graph.rewrites
+    loaded = load_model(graph.path, keeps=engines.kernels.specs)
+    type_operators(loaded, engines.kernels.specs, rewrites.dtype)
     model = DebuggedModel(
-        load_model(graph.path),
+        loaded,
         rewrites.options(),
         form=_form(tune) if tune or rewrites.asks_for_any else AS_WRITTEN,
         accumulate=rewrites.accumulate,
@@ -164,6 +175,7 @@ def _prepare_function(
     ):
         _builder, plain = empty_network()
         network = RetainingNetwork(plain)
+        allow_operators(network, engines.kernels)
         function(network, weights)
         outline = NetworkEditor(network)
         subject = FunctionSubject(graph, outline, engines)

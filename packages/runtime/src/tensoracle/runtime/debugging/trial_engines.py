@@ -10,6 +10,7 @@ import numpy as np
 
 from tensoracle.core import Weights
 from tensoracle.core.scratch import scratch_folder
+from tensoracle.runtime.declaring.kernels import Kernels
 from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
 from tensoracle.runtime.declaring.request import encode_profiles
 from tensoracle.runtime.graphs.protocol import Graph
@@ -27,7 +28,15 @@ _TIMED_RUNS = 200
 _MOST_KERNEL_BYTES = 4 << 20
 # The options that shape a plan, or that a network needs.
 _PASSED_ON = (
-    *("weights", "plugins", "workspace_limit", "optimization_level", "tf32", "compute_capabilities"),
+    *(
+        "weights",
+        "plugins",
+        "kernels",
+        "workspace_limit",
+        "optimization_level",
+        "tf32",
+        "compute_capabilities",
+    ),
     *("version_compatible", "hardware_compatibility", "device"),
 )
 
@@ -144,6 +153,7 @@ class TrialEngines:
 
     def __init__(self, options: EngineOptions, stack: contextlib.ExitStack) -> None:
         self._folder = stack.enter_context(scratch_folder())
+        self.kernels = Kernels(options.get("kernels"))
         given: Any = {name: value for name, value in options.items() if name in _PASSED_ON}
         private = {"cache_dir": self._folder, "cache_layers": [], "remote": False, "no_build": False}
         self._options: EngineOptions = given | private | {"name": "trial", "check_graph": False}

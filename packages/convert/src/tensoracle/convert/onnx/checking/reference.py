@@ -18,6 +18,7 @@ from tensoracle.convert.onnx.checking.near_ties import NearTies
 from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT, FLOAT16, infer_types, main_float_type
 from tensoracle.convert.onnx.graph.files import save_model
 from tensoracle.convert.onnx.precision.retyping import change_precision
+from tensoracle.convert.onnx.programs.torch_reference import torch_operators
 from tensoracle.convert.onnx.repairs.onnxruntime import DOMAIN, write_out_onnxruntime_operators
 from tensoracle.core import BuildError, FileError
 from tensoracle.core.scratch import scratch_folder
@@ -76,7 +77,8 @@ def _in_onnx_operators(model: ir.Model) -> ir.Model:
 def _in_evaluator(model: ir.Model) -> Run:
     from onnx.reference import ReferenceEvaluator
 
-    return functools.partial(ReferenceEvaluator(ir.to_proto(_in_onnx_operators(model))).run, None)
+    proto = ir.to_proto(_in_onnx_operators(model))
+    return functools.partial(ReferenceEvaluator(proto, new_ops=torch_operators(model)).run, None)
 
 
 def _gist(error: Exception) -> str:

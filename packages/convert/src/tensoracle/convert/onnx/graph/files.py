@@ -50,7 +50,6 @@ def load_model(path: Path, keeps: Callable[[str], object] = lambda _: False) -> 
     model = ir.load(path, format="protobuf")
     model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
     common.InlinePass(lambda function: not keeps(f"{function.domain}::{function.name}"))(model)
-    model.functions.clear()
     common.RemoveInitializersFromInputsPass()(model)
     map_file = functools.cache(lambda location: np.memmap(path.parent / location, mode="r").data)
     for graph in model.graphs():

@@ -69,6 +69,8 @@ def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, s
         passes.append(run_at_upper_bounds.__name__)
         common.RemoveUnusedNodesPass()(model)
     passes += run_passes(model, [scatter_with_kernels])
+    # Those that are left are the references of declared operators.
+    model.functions.clear()
     editor, calls = Editor(model), []
     for node in declared_nodes(model, find):
         if node.graph is not model.graph:

@@ -108,7 +108,11 @@ class OnnxGraph(Model):
         find = (kernels or Kernels()).specs
         model = convert.load_model(self.path, keeps=find)
         convert.type_operators(model, find, self.rewrites.dtype)
+        had_operators = convert.needs_program(model, find)
         passes = convert.rewrite(model, origins=self._origins, **self.rewrites.options())
+        if had_operators and not convert.needs_program(model, find):
+            # No output needs them, and TensorRT's parser would still refuse them in the file as it is.
+            passes.append("remove_unused_nodes")
         return Rewritten(model, self.rewrites.accumulate, source, passes)
 
 

@@ -6,11 +6,12 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.graph.element_types import FLOAT
-from tensoracle.convert.onnx.graph.inserting import BOOL
+from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOATS
+from tensoracle.convert.onnx.graph.inserting import BOOL, INT64
 from tensoracle.convert.onnx.graph.matching import constant, operand, size
 from tensoracle.convert.onnx.programs.bounded.moving import without_axes
 from tensoracle.convert.onnx.programs.bounded.step import Step, UnboundableError
+from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
 _LOWEST_FIRST = ("ReduceMax", "ArgMax", "ReduceLogSumExp", "Softmax", "LogSoftmax", "Hardmax")
 _HIGHEST_FIRST = ("ReduceMin", "ArgMin")
@@ -102,11 +103,29 @@ def reduce(step: Step) -> None:
     step.replace(add.cast(mean, value.dtype or FLOAT), result)
 
 
+def _sort(step: Step, axis: int, lengths: dict[int, ir.Value]) -> None:
+    """TensorRT's TopK takes a k of at most 3,840, and a bound is often larger."""
+    value, add = step.input(), step.add
+    wide = step.note(add.cast(value, FLOAT), step.lengths(value), value)
+    operands = [wide, step.true_size(value, axis)]
+    (order,) = call_own_operator(
+        add, "sort_rows", operands, [INT64], largest_first=step.attribute("largest", 1)
+    )
+    order = add("Slice", order, [0], step.input(1), [axis])
+    results = [add("GatherElements", value, order, axis=axis), order]
+    add.replace(results)
+    for result in results:
+        step.note(result, lengths)
+
+
 def top_k(step: Step) -> None:
     value, axis = step.input(), step.axis(-1)
     lengths = {own: length for own, length in step.lengths(value).items() if own != axis}
     if (sizes := step.known.sizes.get(operand(step.node, 1) or value)) and sizes.lengths[0]:
         lengths[axis] = sizes.lengths[0]
+        if axis == step.rank(value) - 1 and value.dtype in FLOATS.values():
+            _sort(step, axis, lengths)
+            return
     step.use(0, step.filled(value, _extreme(value.dtype, lowest=bool(step.attribute("largest", 1))), [axis]))
     step.give(lengths)
 
