@@ -60,6 +60,8 @@ void read_header(const std::string& cache, ListedEntry& entry) {
     });
     entry.name = identity.at("name");
     if (identity.contains("/model/part"_json_pointer)) entry.part = identity.at("model").at("part");
+    entry.in_pipeline = identity.contains("/model/forward_only"_json_pointer) ||
+                        identity.contains("/model/decisions_for"_json_pointer);
     entry.built = build_time(header);
     entry.backend = std::move(identity.at("backend"));
     entry.target = std::move(identity.at("target"));

@@ -33,6 +33,8 @@ struct ListedEntry {
   Json backend, target, platform;
   // Which of a generator's entries it is; else null.
   Json part;
+  // One of the many that a pipeline has under one name.
+  bool in_pipeline = false;
   int64_t built = 0;
   // Of the weights, plugin libraries and graph files.
   std::vector<std::string> digests;

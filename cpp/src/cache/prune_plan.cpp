@@ -22,6 +22,7 @@ std::set<const ListedEntry*> superseded_entries(const std::vector<ListedEntry>& 
   std::map<std::tuple<std::string, Json, Json, Json, Json>, uint64_t> seen;
   std::set<const ListedEntry*> superseded;
   for (const ListedEntry* entry : latest_first) {
+    if (entry->in_pipeline) continue;
     if (++seen[{entry->name, entry->part, entry->backend, entry->target, entry->platform}] > keep)
       superseded.insert(entry);
   }

@@ -318,6 +318,14 @@ def test_keep_leaves_the_last_built_of_each_name_however_they_were_used(build, c
             cache.prune(keep=wrong)
 
 
+@pytest.mark.parametrize("fact", ["forward_only", "decisions_for"])
+def test_keep_leaves_the_entries_of_a_pipeline(build, cache, monkeypatch, fact):
+    monkeypatch.setattr("tensoracle.runtime.graphs.function.FunctionGraph.identify", lambda _: {fact: True})
+    for batch in (2, 3):
+        build("m", batch=batch)
+    assert not [item for item in cache.plan_prune(keep=1).remove if item.key]
+
+
 @pytest.mark.parametrize(("field", "part"), [("backend", "version"), ("platform", "cpu")])
 def test_keep_leaves_what_only_other_machines_can_load(build, cache, field, part):
     moved, old, _ = (build("m", batch=batch) for batch in (2, 3, 4))

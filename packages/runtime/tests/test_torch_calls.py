@@ -282,7 +282,7 @@ class Faulty(nn.Module):
             return x
         if self.fault == "onnx":
             return torch.linalg.qr(x)[0]
-        return x.nonzero()
+        return torch.linalg.det(x)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,7 @@ class Faulty(nn.Module):
     [
         ("values", "torch.where or torch.cond", "x.sum"),
         ("onnx", "aten.linalg_qr", "linalg.qr"),
-        ("tensorrt", "no NonZero", "x.nonzero"),
+        ("tensorrt", "no Det", "linalg.det"),
     ],
 )
 def test_an_operator_at_fault_is_named_with_its_module_and_line_and_the_way_out(
