@@ -55,6 +55,15 @@ CASES = {
     "last_two": ("float[m, 4]", "y = Slice(k, back, far, a0)"),
     "as_many_of_all": ("float[n, 4]", f"{_COUNT} y = Slice(x, a0, n1, a0)"),
     "last_of_more": ("float[1, 4]", "c = Concat<axis = 0>(row, k) y = Gather(c, last)"),
+    "repeated": ("float[m, 8]", "r = Concat<axis = 0>(a3, a2) y = Tile(k, r)"),
+    "padded_to_four": (
+        "float[m, 4]",
+        f"{_COUNT} rest = Sub(a4, n1) p = Concat<axis = 0>(a1, a0, rest, a0) y = Pad(k, p, half)",
+    ),
+    "the_others_as_zeros": (
+        "float[m]",
+        f"{_COUNT} all = Shape(s) rest = Sub(all, n1) z = ConstantOfShape(rest) y = Concat<axis = 0>(t, z)",
+    ),
     "joined": ("float[m, 4]", f"{_OTHERS} y = Concat<axis = 0>(others, row, k)"),
     "all_pairs": ("float[n, m]", f"{_OTHERS} o = Transpose(others) y = MatMul(k, o)"),
     "product": ("float[n, 2]", "y = Gemm(k, w)"),

@@ -95,7 +95,7 @@ def test_the_true_rows_are_the_models_and_no_shape_depends_on_the_data(name):
         ("y = Squeeze(k)", "name the axes to drop"),
         ("y, z = Split<num_outputs = 2>(k)", "take slices instead"),
         ('y = Einsum<equation = "ij->ji">(k)', "keep the rows past the true size out"),
-        ("n = Shape(k) m = Sub(nine, n) y = ConstantOfShape(m)", "has no upper bound"),
+        ("n = Shape(k) m = Div(nine, n) y = ConstantOfShape(m)", "has no upper bound"),
     ],
 )
 def test_a_node_that_cannot_run_at_a_bound_is_named_with_the_cause(nodes, why):

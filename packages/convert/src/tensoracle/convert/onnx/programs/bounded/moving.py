@@ -252,24 +252,42 @@ def split(step: Step) -> None:
 
 
 def pad(step: Step) -> None:
-    value = step.input()
-    pads, axes = step.integers("pads", 1) or [], step.integers("axes", 3) or range(step.rank(value))
-    if any(
-        pads[at] or pads[at + len(axes)]
-        for at, axis in enumerate(axes)
-        if axis % step.rank(value) in step.lengths(value)
-    ):
-        raise UnboundableError("it pads an axis whose size depends on the data; use a concatenation")
-    step.give(step.lengths(value))
+    value, add, pads = step.input(), step.add, operand(step.node, 1)
+    axes = [axis % step.rank(value) for axis in step.integers("axes", 3) or range(step.rank(value))]
+    pads = pads or add.constant(step.attribute("pads"), INT64)
+    sizes, known = step.known.sizes.get(pads), _known_elements(pads) or [None] * 2 * len(axes)
+    lengths, padded = dict(step.lengths(value)), []
+    for before, axis in enumerate(axes):
+        after = before + len(axes)
+        if sizes and sizes.lengths[before]:
+            raise UnboundableError("what it adds before an axis depends on the data; use a concatenation")
+        if (axis in lengths and (known[before], known[after]) != (0, 0)) or (sizes and sizes.lengths[after]):
+            added = add("ReduceSum", add("Gather", step.true(pads), [before, after]))
+            lengths[axis] = add("Max", add("Add", step.true_size(value, axis), added), [0])
+            padded.append(axis)
+    if padded and step.attribute("mode", "constant") != "constant":
+        raise UnboundableError(
+            "it repeats the edge of an axis whose size depends on the data; use a concatenation"
+        )
+    step.use(0, step.filled(value, operand(step.node, 2) or step.attribute("value", 0), padded))
+    step.give(lengths)
 
 
 def tile(step: Step) -> None:
-    value, repeats = step.input(), step.input(1)
-    lengths, elements = dict(step.lengths(value)), _known_elements(repeats) or []
-    sizes = step.known.sizes.get(repeats)
+    value, repeats, add = step.input(), step.input(1), step.add
+    sizes, known = step.known.sizes.get(repeats), _known_elements(repeats) or []
+    lengths, wrapped = dict(step.lengths(value)), []
     for axis in range(step.rank(value)):
-        count = sizes.lengths[axis] if sizes else None
-        if (axis in lengths and elements[axis : axis + 1] != [1]) or (count and size(value, axis) != 1):
-            raise UnboundableError("it repeats an axis whose size depends on the data")
-        lengths |= {axis: count} if count else {}
-    step.give(lengths)
+        if (axis in lengths and known[axis : axis + 1] != [1]) or (sizes and sizes.lengths[axis]):
+            wrapped += [axis] * (axis in lengths)
+            lengths[axis] = add("Mul", step.true_size(value, axis), add("Gather", step.true(repeats), [axis]))
+    (result,) = add.repeat([value, repeats])
+    step.note(result, lengths, step.node.outputs[0])
+    for axis in wrapped:
+        positions, count = (
+            step.positions(step.upper(result, axis)),
+            add("Max", step.lengths(value)[axis], [1]),
+        )
+        rest = add("Sub", positions, add("Mul", add("Div", positions, count), count))
+        result = step.taken(result, axis, rest, lengths[axis])
+    step.replace(result, lengths)

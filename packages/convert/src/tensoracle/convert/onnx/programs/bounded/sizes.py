@@ -1,19 +1,20 @@
 """Tensors that hold sizes. Each is computed twice: the upper bounds for shapes, and the true sizes for arithmetic."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.graph.inserting import INT32, INT64
-from tensoracle.convert.onnx.graph.matching import constant, is_op, operands
+from tensoracle.convert.onnx.graph.matching import constant, is_op, operands, rank
 from tensoracle.convert.onnx.programs.bounded.step import Sizes, Step
 
 Elements = list[ir.Value | None]
 _KEEPING = ("Identity", "Squeeze", "Unsqueeze", "Reshape", "Flatten", "Abs")
 # With sizes, which are not negative, the upper bounds of the operands give that of the result.
-_RISING = ("Add", "Mul", "Min", "Max")
-_RISING_WITH_THE_FIRST = ("Sub", "Div")
+_RISING = ("Add", "Sub", "Mul", "Min", "Max", "ReduceProd")
 
 
 def shape(step: Step) -> None:
@@ -41,27 +42,46 @@ def _elements(step: Step, value: ir.Value) -> Elements | None:
     return [None] * math.prod(value.shape.numpy())
 
 
-def _moved_elements(step: Step) -> Elements | None:
-    """For a node that only picks or joins them."""
-    node, given = step.node, operands(step.node)
-    first = _elements(step, given[0])
-    if node.op_type == "Concat":
-        pieces = [_elements(step, value) for value in given]
-        return None if None in pieces else [element for piece in pieces for element in piece or ()]
-    if first is None or any(value in step.known.sizes for value in given[1:]):
-        return None
-    if node.op_type in _KEEPING or (node.op_type == "Cast" and step.attribute("to") in (INT32, INT64)):
+def _moved_places(step: Step, places: list[NDArray[Any]]) -> NDArray[Any] | None:
+    """What a node that only picks or joins elements makes of these arrays, one for each operand that has sizes."""
+    op, first = step.node.op_type, places[0]
+    if op == "Concat":
+        return np.concatenate(places, step.attribute("axis"))
+    if op in _KEEPING or (op == "Cast" and step.attribute("to") in (INT32, INT64)):
         return first
-    if any(constant(value) is None for value in given[1:]):
+    if op == "Transpose":
+        return first.transpose(step.attribute("perm"))
+    if any(constant(value) is None for value in operands(step.node)[1:]):
         return None
-    if node.op_type == "Gather":
-        return [first[index] for index in step.integers("indices", 1) or ()]
-    if node.op_type == "Slice":
-        start, end, stride = (
-            step.integers(*one) or [1] for one in (("starts", 1), ("ends", 2), ("steps", 4))
-        )
-        return first[start[0] : end[0] : stride[0]]
-    return None
+    if op == "Gather":
+        return np.take(first, step.integers("indices", 1) or [], step.attribute("axis", 0))
+    if op != "Slice":
+        return None
+    starts, ends = step.integers("starts", 1) or [], step.integers("ends", 2) or []
+    axes, strides = (
+        step.integers("axes", 3) or range(len(starts)),
+        step.integers("steps", 4) or [1] * len(starts),
+    )
+    for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        first = np.take(first, np.arange(first.shape[axis])[start:end:stride], axis)
+    return first
+
+
+def _moved_elements(step: Step) -> Elements | None:
+    given, count = operands(step.node), len(step.node.inputs) if step.node.op_type == "Concat" else 1
+    if any(value in step.known.sizes for value in given[count:]):
+        return None
+    every: Elements = []
+    places = []
+    for value in given[:count]:
+        elements, is_fixed = _elements(step, value), value.shape is not None and value.shape.is_static()
+        if elements is None or not (is_fixed or rank(value) == 1 or step.node.op_type in _KEEPING):
+            return None
+        own = np.arange(len(elements)) + len(every)
+        places.append(own.reshape(value.shape.numpy()) if is_fixed and value.shape is not None else own)
+        every += elements
+    moved = _moved_places(step, places)
+    return None if moved is None else [every[place] for place in moved.ravel()]
 
 
 def _rises(step: Step) -> bool:
@@ -71,11 +91,7 @@ def _rises(step: Step) -> bool:
     # Any other operand that depends on the data would make the bound depend on it too.
     if any(value not in step.known.sizes and value in step.known.data for value in given):
         return False
-    return (
-        op in _RISING
-        or op == "ReduceProd"
-        or (op in _RISING_WITH_THE_FIRST and given[1] not in step.known.sizes)
-    )
+    return op in _RISING or (op == "Div" and given[1] not in step.known.sizes)
 
 
 def _replaces_minus_one(step: Step) -> bool:
@@ -114,5 +130,11 @@ def follow_sizes(step: Step) -> bool:
             add("Gather", flat, [index]) if any(len(own) != count or own[index] for own in pieces) else None
             for index in range(count)
         ]
+    if node.op_type == "Sub" and (taken := known.sizes.get(step.input(1))):
+        # A difference is largest where nothing is taken away.
+        kept = np.array([length is None for length in taken.lengths]).reshape(
+            (-1,) * min(step.rank(step.input(1)), 1)
+        )
+        step.use(1, add("Mul", step.input(1), add.constant(kept, step.input(1).dtype)))
     known.sizes[node.outputs[0]] = Sizes(true, elements)
     return True
