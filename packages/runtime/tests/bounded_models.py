@@ -72,6 +72,17 @@ CASES = {
     "sorted": ("float[n]", f"{_COUNT} y, order = TopK(t, n1)"),
     "written_back": ("float[N, 4]", "i = Transpose(at2) d = Exp(k) y = ScatterND(x, i, d)"),
     "written_elements": ("float[N]", "d = Neg(t) y = ScatterElements(s, at, d)"),
+    "nms_unless_empty": (
+        "int64[m]",
+        f"""{_COUNT} none = Equal(n, i0) y = If(none) <
+            then_branch = empty () => (int64[0] e) {{ e = Slice(a0, a0, a0) }},
+            else_branch = some () => (int64[m] which) {{ {_NMS} }}>""",
+    ),
+    "expanded_as_of_old": (
+        "float[n, 4]",
+        """shape = Shape(k) axes = Shape(shape) ones = ConstantOfShape<value = int64[1] {1}>(axes)
+        minus = Mul(ones, last) same = Equal(shape, minus) to = Where(same, ones, shape) y = Expand(row, to)""",
+    ),
     "nms": ("float[m, 4]", f"{_NMS} y = Gather(k, which)"),
     "nms_best_two": ("int64[m]", f"{_NMS} y = Slice(which, a0, a2)"),
 }

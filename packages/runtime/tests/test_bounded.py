@@ -1,5 +1,7 @@
 """What follows a size that depends on the data runs at its upper bound, and gives onnxruntime's answers."""
 
+import types
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -13,6 +15,7 @@ from tensoracle.convert.onnx import rewrite
 from tensoracle.convert.onnx.programs.bounded import run_at_upper_bounds
 from tensoracle.core import BuildError
 from tensoracle.runtime import from_onnx, open_engine
+from tensoracle.runtime.graphs.onnx import forms
 
 SUPPRESSION = """g (float[1, N, 4] b, float[1, 1, N] s, int64[1] most, float[1] overlap) => (int64[n, 3] y)
     { y = NonMaxSuppression(b, s, most, overlap) }"""
@@ -113,3 +116,14 @@ def test_an_engine_gives_the_models_answers_at_their_true_length(name):
     engine = open_engine(from_onnx(model), name=name, dims={"N": (1, 8, 12)})
     for inputs in [*bounded_inputs()] * 2:
         np.testing.assert_allclose(engine(inputs)["y"], answers(model, inputs)[0], 1e-4, 1e-5, strict=True)
+
+
+def test_full_tensorrt_is_left_what_cannot_run_at_a_bound(monkeypatch):
+    model = model_of(
+        """g (float[4, 4] x, bool[4] m) => (float[4] y) { k = Compress<axis = 0>(x, m) y = Einsum<equation = "ij->j">(k) }"""
+    )
+    parsed = []
+    monkeypatch.setattr(forms, "active_backend", lambda: types.SimpleNamespace(is_rtx=False))
+    monkeypatch.setattr(forms, "parse_model", lambda _, path, source: parsed.extend(ir.load(path).graph))
+    from_onnx(model)(None)
+    assert [node.op_type for node in parsed] == ["Compress", "Einsum"]

@@ -55,16 +55,18 @@ def needs_program(model: ir.Model, find: FindOperator) -> bool:
     return has_bounded_results(model) or bool(declared_nodes(model, find) or reducing_scatters(model))
 
 
-def lower_operators(model: ir.Model, find: FindOperator, origins: Mapping[str, str]) -> Lowered:
+def lower_operators(
+    model: ir.Model, find: FindOperator, origins: Mapping[str, str], *, bounds_sizes: bool = True
+) -> Lowered:
     """Leaves a model that TensorRT's parser takes, and that only the runtime can make an engine of.
 
-    Raises BuildError, with the node's place from `origins`.
+    Without `bounds_sizes`, NonZero and its like stay. Raises BuildError, with the node's place from `origins`.
     """
     if not needs_program(model, find):
         return Lowered((), {}, ())
     half = half_named(model.graph.metadata_props.get(ASKED_TYPE) or coarsest_type(model))
     passes, lengths = [], {}
-    if has_bounded_results(model):
+    if bounds_sizes and has_bounded_results(model):
         lengths = run_at_upper_bounds(model, origins)
         passes.append(run_at_upper_bounds.__name__)
         common.RemoveUnusedNodesPass()(model)

@@ -1,10 +1,11 @@
 """What an ONNX model and a module share once they are rewritten: the forms that the graph can be built in."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tensoracle.core import ArgumentError
+from tensoracle.core import ArgumentError, BackendError, BuildError
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.graphs.onnx.operators import add_calls, kernels_of
@@ -13,6 +14,7 @@ from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 if TYPE_CHECKING:
     from tensoracle.convert.onnx import Model, Target
 
+_log = logging.getLogger("tensoracle")
 DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
 FORMS = (DEFAULT_FORM, AS_WRITTEN, "joined", "fp32_sums")
@@ -79,7 +81,18 @@ class Rewritten:
         from tensoracle.convert.onnx import lower_operators, save_model
 
         model, passes = self._in_form(form)
-        lowered = lower_operators(model, kernels_of(network).specs, self.source.origins)
+        find, origins = kernels_of(network).specs, self.source.origins
+        try:
+            lowered = lower_operators(model, find, origins)
+        except (BuildError, BackendError) as error:
+            # Full TensorRT has layers of its own for these, which serve while no output's size depends on the data.
+            if error.kind not in ("data_dependent", "not_installed") or active_backend().is_rtx:
+                raise
+            _log.info(
+                "TensorRT's own layers are left to run the sizes that depend on the data, since %s", error
+            )
+            model, passes = self._in_form(form)
+            lowered = lower_operators(model, find, origins, bounds_sizes=False)
         with scratch_folder() as folder:
             parser = parse_model(network, save_model(model, folder), self.source)
         add_calls(network, lowered)

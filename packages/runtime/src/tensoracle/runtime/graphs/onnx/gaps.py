@@ -86,7 +86,7 @@ def explain_operators(
             "export the model with other operators",
         ]
     if lacking.keys() <= _NOT_IN_RTX:
-        ways.append("move it out of its If or Loop, so that tensoracle's own kernel can run it")
+        ways.append("move it out of its loop, so that tensoracle's own kernel can run it")
     else:
         ways.append("declare your own kernel for it as an operator, and give its bundle as kernels=")
     if any(node.domain == "com.microsoft" for nodes in lacking.values() for node in nodes):

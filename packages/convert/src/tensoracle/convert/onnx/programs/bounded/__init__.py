@@ -16,11 +16,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.graph.dataflow import from_inputs
-from tensoracle.convert.onnx.graph.dependence import subgraphs
+from tensoracle.convert.onnx.graph.dependence import Dataflow, subgraphs
 from tensoracle.convert.onnx.graph.editing import Editor
-from tensoracle.convert.onnx.graph.matching import is_op
+from tensoracle.convert.onnx.graph.folding import Folder
+from tensoracle.convert.onnx.graph.inserting import INT64
+from tensoracle.convert.onnx.graph.matching import is_constant, is_op, operands
 from tensoracle.convert.onnx.graph.origins import describe_node
-from tensoracle.convert.onnx.programs.bounded import computing, indexing, moving, selecting, sizes
+from tensoracle.convert.onnx.programs.bounded import branches, computing, indexing, moving, selecting, sizes
 from tensoracle.convert.onnx.programs.bounded.packing import packed
 from tensoracle.convert.onnx.programs.bounded.step import Known, Step, UnboundableError
 from tensoracle.core import BuildError
@@ -84,16 +86,27 @@ _SHAPING = {
 
 def has_bounded_results(model: ir.Model) -> bool:
     """Or a RoiAlign, which needs a kernel too."""
-    return any(is_op(node, *_ALWAYS) for node in model.graph)
+    return any(map(_needs_kernel, model.graph))
+
+
+def _needs_kernel(node: ir.Node) -> bool:
+    in_branches = is_op(node, "If") and any(_needs_kernel(own) for graph in subgraphs(node) for own in graph)
+    return in_branches or is_op(node, *_ALWAYS)
+
+
+def _body_reads_bounded(node: ir.Node, known: Known) -> bool:
+    inner = [value for graph in subgraphs(node) for own in graph.all_nodes() for value in own.inputs]
+    return any(value in known.lengths or value in known.sizes for value in inner)
 
 
 def _follow(step: Step, computed_from_sizes: set[ir.Value]) -> None:
     node, known = step.node, step.known
-    inner = [value for graph in subgraphs(node) for own in graph.all_nodes() for value in own.inputs]
-    if any(value in known.lengths or value in known.sizes for value in inner if value is not None):
+    if _body_reads_bounded(node, known):
         raise UnboundableError("its body reads a tensor whose size depends on the data")
     is_bounded = any(value in known.lengths for value in node.inputs)
     has_sizes = any(value in known.sizes for value in node.inputs)
+    if is_op(node, "Shape", "Size") and not is_bounded:
+        return
     if has_sizes and not is_bounded and not node.domain and sizes.follow_sizes(step):
         return
     shaping = () if node.domain else _SHAPING.get(node.op_type, ())
@@ -134,14 +147,39 @@ def _finish_outputs(model: ir.Model, editor: Editor, known: Known) -> dict[str, 
     return found
 
 
+def _fold_integers(model: ir.Model, editor: Editor) -> None:
+    """An older exporter computes even a Slice's axes."""
+    folder = Folder(model, Dataflow(model))
+    for node in model.graph.all_nodes():
+        if is_op(node, "Unsqueeze", "Squeeze", "Concat", "Reshape", "Cast") and all(
+            map(is_constant, operands(node))
+        ):
+            result = node.outputs[0]
+            if (
+                result.dtype == INT64
+                and not result.is_graph_output()
+                and (array := folder.value_of(result)) is not None
+            ):
+                result.replace_all_uses_with(editor.constant(ir.tensor(array), f"{result.name}_folded"))
+
+
 def run_at_upper_bounds(model: ir.Model, origins: Mapping[str, str]) -> dict[str, list[tuple[int, str]]]:
     """Returns each bounded output's axes, with the new outputs that have their lengths. Raises BuildError."""
     common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     editor, known = Editor(model), Known(data=from_inputs(model))
+    _fold_integers(model, editor)
     computed_from_sizes: set[ir.Value] = set()
-    for node in list(model.graph):
+    waiting = list(model.graph)[::-1]
+    while waiting:
+        node = waiting.pop()
         try:
-            _follow(Step(editor, known, node), computed_from_sizes)
+            if is_op(node, "If") and (_needs_kernel(node) or _body_reads_bounded(node, known)):
+                earlier = set(model.graph)
+                branches.run_both(Step(editor, known, node))
+                known.data.update(from_inputs(model))
+                waiting += [own for own in reversed(model.graph) if own not in earlier]
+            else:
+                _follow(Step(editor, known, node), computed_from_sizes)
         except UnboundableError as error:
             way = "compile the submodules before it" if origins else "cut the model before it with outputs="
             raise BuildError(
