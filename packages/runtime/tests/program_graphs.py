@@ -107,3 +107,34 @@ def model_of(text, opset=18):
     return parser.parse_model(
         f'<ir_version: 9, opset_import: ["" : {opset}, "mylib" : 1, "example" : 1]>\n{text}'
     )
+
+
+def attending(network, weights):
+    """Two attentions over x [rows, 2, 16, 64], with the example's layer norm between them."""
+
+    def attend(x):
+        keys, values = (
+            network.add_unary(x, op).get_output(0) for op in (trt.UnaryOperation.NEG, trt.UnaryOperation.ABS)
+        )
+        return network.add_attention(x, keys, values, trt.AttentionNormalizationOp.SOFTMAX, False).get_output(
+            0
+        )
+
+    x = network.add_input("x", trt.float16, (-1, 2, 16, 64))
+    x.set_dimension_name(0, "rows")
+    gamma = np.full(64, 0.25, np.float16)
+    mark(
+        network,
+        y=attend(add_operator(network, "example::residual_layer_norm", attend(x), x, gamma, 0 * gamma)),
+    )
+
+
+# Control flow on both sides of two calls that have no names.
+LOOPING = """g (float[rows, 8] x, bool c) => (float[rows, 8] y) <int64 turns = {3}, bool yes = {1}> {
+    r = Relu(x)
+    l = Loop(turns, yes, r) <body = b (int64 i, bool k, float[rows, 8] u) => (bool go, float[rows, 8] v) {
+        go = Identity(k) v = Add(u, r) }>
+    s = mylib.scale<factor = 2.0>(l)
+    chosen = If(c) <then_branch = t () => (float[rows, 8] p) { p = Add(s, r) },
+        else_branch = e () => (float[rows, 8] q) { q = Neg(l) }>
+    y = mylib.scale<factor = 3.0>(chosen) }"""

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from program_graphs import (
     LAYER_NORM,
+    LOOPING,
     ROWS,
     SOURCES,
     WEIGHTS,
     WIDTH,
     alone,
+    attending,
     between,
     between_answer,
     build_bundle,
@@ -291,3 +293,20 @@ def test_debug_finds_a_kernel_that_differs_from_its_local_function():
         <domain: "mylib", opset_import: ["" : 18]> scale <factor> (x) => (y) { y = Neg(x) }"""
     )
     assert debug(from_onnx(model), {"x": rows_of(4)}, kernels=bundle()).faults[0].operator == "scale"
+
+
+def test_attentions_run_on_both_sides_of_a_kernel(torch):
+    def attend(x):
+        return (-x @ x.mT).softmax(-1) @ x.abs()
+
+    engine = open_program(attending, kernels=bundle(LAYER_NORM))
+    for rows in (1, 5):
+        x = (torch.randn(rows, 2, 16, 64, device="cuda") / 4).half()
+        expected = attend(torch.nn.functional.layer_norm(attend(x.float()) + x, (64,)) / 4)
+        torch.testing.assert_close(engine(x=x)["y"].float(), expected, rtol=0.02, atol=0.01)
+
+
+def test_loops_and_conditionals_run_on_both_sides_of_a_kernel():
+    engine, x = open_program(from_onnx(model_of(LOOPING)), verify=False), rows_of(3)
+    for condition, factor in [(True, 27), (False, -12)] * 4:
+        np.testing.assert_array_equal(engine(x=x, c=condition)["y"], factor * x.clip(0))

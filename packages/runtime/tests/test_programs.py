@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from program_graphs import (
     LAYER_NORM,
+    LOOPING,
     ROWS,
     SOURCES,
     WIDTH,
     alone,
+    attending,
     between,
     build_bundle,
     bundle,
@@ -222,3 +224,16 @@ def test_a_program_cannot_be_refittable(monkeypatch):
     )
     with pytest.raises(BuildError, match="cannot be refittable: it launches 'mylib::scale'"):
         build(between, refittable=True)
+
+
+def test_an_attention_may_come_before_a_cut_whose_sizes_vary():
+    assert steps_of(build(attending, kernels=bundle(LAYER_NORM))) == [
+        "plan",
+        "example::residual_layer_norm",
+        "plan",
+    ]
+
+
+def test_loops_and_conditionals_go_whole_into_one_plan():
+    built = build(from_onnx(model_of(LOOPING)), verify=False)
+    assert steps_of(built) == ["plan", "mylib::scale", "plan", "mylib::scale 2"]

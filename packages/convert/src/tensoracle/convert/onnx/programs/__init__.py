@@ -55,6 +55,14 @@ def needs_program(model: ir.Model, find: FindOperator) -> bool:
     return has_bounded_results(model) or bool(declared_nodes(model, find) or reducing_scatters(model))
 
 
+def _make_names_unique(model: ir.Model) -> None:
+    """A node with no name keeps none, so that a message speaks of its result."""
+    unnamed = [node for node in model.graph.all_nodes() if not node.name]
+    common.NameFixPass()(model)
+    for node in unnamed:
+        node.name = None
+
+
 def lower_operators(
     model: ir.Model, find: FindOperator, origins: Mapping[str, str], *, bounds_sizes: bool = True
 ) -> Lowered:
@@ -85,6 +93,6 @@ def lower_operators(
         calls.append(cut_out(editor, node, call))
     if calls:
         common.RemoveUnusedNodesPass()(model)
-        common.NameFixPass()(model)
+        _make_names_unique(model)
         passes.append(lower_operators.__name__)
     return Lowered(calls, lengths, passes)

@@ -85,8 +85,7 @@ def add_operator(network: Any, name: str, /, *inputs: Any, **named: Any) -> Any:
     overload, bound = bind_call(calls.kernels, name, tensors, attributes, label)
     stand_ins = _StandIns(network, tensors)
     zeros = [network.add_identity(stand_ins.make(bound.results[key])) for key in bound.spec.outputs]
-    earlier = sum(call.overload.spec.name == name for call in calls.made)
-    title = f"{name} {earlier + 1}" if earlier else name
+    title = calls.title(name)
     for layer, key in zip(zeros, bound.spec.outputs, strict=True):
         layer.name = layer.get_output(0).name = f"{title}: {key}"
     results = [layer.get_output(0) for layer in zeros]

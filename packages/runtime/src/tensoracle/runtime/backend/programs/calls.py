@@ -34,6 +34,13 @@ class Calls:
     lengths: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
     """For each output whose size depends on the data, those axes, each with the output that has its true size."""
 
+    def title(self, name: str) -> str:
+        """For the next call: `name`, with a number behind it if another call has that."""
+        taken = {call.name for call in self.made}
+        return next(
+            own for own in (name, *(f"{name} {n}" for n in range(2, len(taken) + 2))) if own not in taken
+        )
+
     def add(self, network: Any, call: OperatorCall) -> None:
         """Each operand gets an identity layer. So the call is in the network's record, and follows its later edits."""
         layers = list(map(network.add_identity, call.operands))

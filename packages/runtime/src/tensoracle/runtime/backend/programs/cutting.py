@@ -17,7 +17,7 @@ from tensoracle.runtime.backend.constants import constant
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 from tensoracle.runtime.backend.network_editing import connect
-from tensoracle.runtime.backend.programs.flow import NetworkFlow
+from tensoracle.runtime.backend.programs.flow import FlowLayer, NetworkFlow
 from tensoracle.runtime.backend.programs.stages import Stage
 
 BOUNDS = ("min", "opt", "max")
@@ -112,6 +112,37 @@ class NetworkCutter:
             same = self._network.add_elementwise(tensor, tensor, trt.ElementWiseOperation.EQUAL)
             self._network.add_assertion(same.get_output(0), tensor.name)
 
+    def _shaped_like_attention(self, layer: FlowLayer, earlier: Mapping[int, Any]) -> Any:
+        """Its result has the query's shape, with the values' width."""
+        flow, network = self._flow, self._network
+        query, _, values = flow.layers[flow.producer[layer.reads[0]]].reads[:3]
+        result, rank = flow.tensors[layer.outputs[0]], len(flow.tensors[query].shape)
+        sizes = [
+            network.add_slice(
+                network.add_shape(earlier.get(one, flow.tensors[one])).get_output(0), start, count, (1,)
+            )
+            for one, start, count in ((query, (0,), (rank - 1,)), (values, (rank - 1,), (1,)))
+        ]
+        zeros = constant(network, np.zeros((1,) * rank, np.float32), dtype_name(result.dtype))
+        spread = network.add_slice(zeros, (0,) * rank, (1,) * rank, (0,) * rank)
+        spread.set_input(2, network.add_concatenation([own.get_output(0) for own in sizes]).get_output(0))
+        return spread.get_output(0)
+
+    def _bypasses(self, stage: Stage) -> dict[int, Any]:
+        """What stands for the results of other plans' attentions and cache updates.
+
+        TensorRT-RTX fails on an attention that is needed for its shape alone. A cache is updated in place.
+        """
+        found: dict[int, Any] = {}
+        for index, layer in enumerate(self._flow.layers):
+            if index in stage.layers:
+                continue
+            if layer.kind == "KV_CACHE_UPDATE":
+                found[layer.outputs[0]] = self._flow.tensors[layer.reads[0]]
+            elif layer.kind == "ATTENTION_OUTPUT":
+                found[layer.outputs[0]] = self._shaped_like_attention(layer, found)
+        return found
+
     @contextlib.contextmanager
     def _idle_caches(self, stage: Stage) -> Iterator[None]:
         """TensorRT builds every update of a KV cache, needed or not. Those of other plans update a tiny stand-in."""
@@ -121,9 +152,7 @@ class NetworkCutter:
             for index, layer in enumerate(flow.layers)
             if layer.kind == "KV_CACHE_UPDATE" and index not in stage.layers
         ]
-        caches = {flow.layers[index].outputs[0]: flow.tensors[flow.layers[index].reads[0]] for index in idle}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._reading(caches, range(len(flow.layers))))
             for index in idle:
                 layer, updated = flow.layers[index], flow.tensors[flow.layers[index].outputs[0]]
                 cache = stack.enter_context(self._input(updated.dtype, (1, 1, 2, 8)))
@@ -144,7 +173,7 @@ class NetworkCutter:
         self._spare.setdefault(dtype.name, []).append(tensor)
 
     @contextlib.contextmanager
-    def _in_place_of(self, original: Any) -> Iterator[tuple[Any, Any]]:
+    def _in_place_of(self, original: Any, shaped: Any) -> Iterator[tuple[Any, Any]]:
         """A new input, and the same with sizes that TensorRT knows to be tied to those of the other inputs."""
         shape = tuple(original.shape)
         with self._input(original.dtype, shape) as given:
@@ -153,7 +182,7 @@ class NetworkCutter:
                 return
             tied = self._network.add_shuffle(given)
             tied.zero_is_placeholder = False
-            tied.set_input(1, self._network.add_shape(original).get_output(0))
+            tied.set_input(1, self._network.add_shape(shaped).get_output(0))
             yield given, tied.get_output(0)
             tied.set_input(0, original)
 
@@ -171,8 +200,13 @@ class NetworkCutter:
         profiles = [dict(ranges) for ranges in self._profiles]
         outputs, replaced = {}, {}
         with contextlib.ExitStack() as stack:
+            bypasses = self._bypasses(stage)
+            stack.enter_context(self._reading(bypasses, range(len(flow.layers))))
             for number in sorted(stage.inputs):
-                given, replaced[number] = stack.enter_context(self._in_place_of(flow.tensors[number]))
+                original = flow.tensors[number]
+                given, replaced[number] = stack.enter_context(
+                    self._in_place_of(original, bypasses.get(number, original))
+                )
                 inputs[given.name] = number
                 for ranges, own in zip(profiles, extents[number], strict=True):
                     ranges[given.name] = own

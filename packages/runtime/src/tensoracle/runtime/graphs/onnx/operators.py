@@ -28,5 +28,5 @@ def add_calls(network: Any, lowered: "Lowered") -> None:
         for tensor in (*operands, *results):
             network.unmark_output(tensor)
         overload, bound = bind_call(calls.kernels, cut.operator, operands, cut.attributes, cut.label)
-        calls.add(network, OperatorCall(cut.node, overload, bound, operands, results))
+        calls.add(network, OperatorCall(calls.title(cut.node), overload, bound, operands, results))
     calls.lengths.update(lowered.lengths)
