@@ -127,6 +127,9 @@ def measure_detector(folder: Path) -> dict[str, Any]:
     assert min(matched.values()) > 0.9, matched
     candidates = sorted(int((network(image)[1].amax(1) > detector.THRESHOLD).sum()) for image in images)
     times = _in_turns(calls, images)
+    with calls["module"].engine.create_execution() as execution:  # type: ignore[attr-defined]
+        layers = execution.profile({"image": images[0]}).layers
+    first = next(number for number, layer in enumerate(layers) if layer.kind == "kernel")
     medians = {name: statistics.median(own) for name, own in times.items()}
     return {
         "boxes over the threshold: least, median, most": [
@@ -135,6 +138,7 @@ def measure_detector(folder: Path) -> dict[str, Any]:
             candidates[-1],
         ],
         "share of the fp32 module's detections found": matched,
+        "the module's last layers": {one.name: one.microseconds for one in layers[first - 4 :]},
         "median": medians,
         "added": {
             name: medians[name] - medians[f"{name}, network alone"] for name in ("module", "ONNX file")

@@ -47,8 +47,13 @@ class list_flags(StandIn):
 
 
 class select_boxes(StandIn):
-    def _run(self, boxes, scores, valid, most, overlap, least, **attributes):
-        given = {"b": boxes[:, : valid[0]], "s": scores[..., : valid[0]], "most": most, "overlap": overlap}
+    def _run(self, boxes, scores, valid, most, overlap, least, bound, **attributes):
+        given = {
+            "b": boxes[:, : valid[0]],
+            "s": scores[..., : valid[0]],
+            "most": np.minimum(most, bound),
+            "overlap": overlap,
+        }
         chosen = answers(model_of(SUPPRESSION), given)[0][:, 2]
         return np.pad(chosen, (0, scores.size - chosen.size)), np.array([chosen.size])
 

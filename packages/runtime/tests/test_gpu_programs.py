@@ -283,7 +283,7 @@ def overflowing(network, _):
 
 def test_debug_follows_a_graph_function_through_its_kernel():
     diagnosis = debug(overflowing, {"x": rows_of(2).astype(np.float16)}, kernels=bundle(LAYER_NORM))
-    assert diagnosis.faults[0].node == "square"
+    assert diagnosis.faults[0].node == "square", str(diagnosis)
 
 
 def test_debug_finds_a_kernel_that_differs_from_its_local_function():

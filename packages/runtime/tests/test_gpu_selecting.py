@@ -114,6 +114,7 @@ def test_the_raw_level_gives_the_bound_and_the_length(torch):
     }
     tensors, stream = {name: tensor.cuda() for name, tensor in tensors.items()}, torch.cuda.Stream()
     with engine.create_execution() as execution:
+        execution.set_input_shapes({"x": (4,)})
         execution.enqueue({name: tensor.data_ptr() for name, tensor in tensors.items()}, stream)
         stream.synchronize()
     assert tensors["y"][: tensors["y.length"]].tolist() == [1, 3]

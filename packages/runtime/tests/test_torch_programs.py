@@ -57,7 +57,7 @@ def build(module, x, **options):
 
 
 def test_a_custom_operator_becomes_a_launch_in_the_modules_type():
-    entry = build(Computes(normalised), torch.randn(3, 4), dtype="float16", kernels=bundle(LAYER_NORM))
+    entry = build(Computes(normalised), torch.randn(3, 2, 4), dtype="float16", kernels=bundle(LAYER_NORM))
     assert len(entry.launches) == 1
     assert "residual_layer_norm" in entry.launches[0]
 

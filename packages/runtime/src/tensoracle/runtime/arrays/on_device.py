@@ -9,6 +9,11 @@ from tensoracle.core import _native
 from tensoracle.core.dtypes import dtype_code
 
 
+def with_room(output: Any) -> Any:
+    """For a NumPy result of `run`, an array that `out=` takes. One of true length is a view of its upper bound's."""
+    return output if output.base is None else output.base
+
+
 def to_host(array: Any) -> Any:
     """A torch, CuPy or JAX array as NumPy's. Anything else stays as it is."""
     if hasattr(array, "detach"):

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tensoracle.core import ArgumentError, _native, describe_gpu
 from tensoracle.core.frame import Outcome, UsageError
 from tensoracle.core.gpu import DeviceScope
-from tensoracle.runtime.arrays.on_device import to_device
+from tensoracle.runtime.arrays.on_device import to_device, with_room
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.commands.engine_argument import add_engine_arguments, load_named_engine
 from tensoracle.runtime.commands.input_files import INPUTS_HELP, list_inputs, read_inputs
@@ -138,7 +138,8 @@ def _measure(
 
         _log.info("warming up")
         outputs = execution.run(inputs)
-        call = functools.partial(execution.run, place(inputs), out=place(outputs))
+        room = {name: with_room(array) for name, array in outputs.items()}
+        call = functools.partial(execution.run, place(inputs), out=place(room))
         time_calls(call, 0, _SETTLING_CALLS)
         time_calls(call, options.warmup, 0)
         _log.info("measuring")

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.core.gpu import DeviceScope
-from tensoracle.runtime.arrays.on_device import to_device, to_host
+from tensoracle.runtime.arrays.on_device import to_device, to_host, with_room
 from tensoracle.runtime.backend.layer_timer import UNSTALLED_RUNS, LayerTimer
 from tensoracle.runtime.profiling.layers import LayerProfile
 from tensoracle.runtime.profiling.records import layers_of
@@ -48,7 +48,7 @@ def time_call(
             else array
             for name, array in inputs.items()
         }
-        out = {name: to_device(np.asarray(array), device) for name, array in outputs.items()}
+        out = {name: to_device(with_room(np.asarray(array)), device) for name, array in outputs.items()}
         seconds = []
         for _ in range(_SETTLING_CALLS + runs):
             replays, start = execution.statistics.replays, time.perf_counter()

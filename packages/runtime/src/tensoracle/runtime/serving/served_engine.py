@@ -66,7 +66,10 @@ class ServedEngine:
             raise SignatureError(
                 f"input {engine.shape_inputs[0]!r} is a shape tensor, which a Batcher cannot join"
             )
-        self._router = Router(engine.inputs, engine.outputs, engine.profiles, pad, max_batch)
+        # Outputs whose size depends on the data cannot be shared out or cut back, so each request runs as it is.
+        self._passes_on = bool(engine.lengths)
+        outputs, pad = ({}, {}) if self._passes_on else (engine.outputs, pad)
+        self._router = Router(engine.inputs, outputs, engine.profiles, pad, max_batch)
         engine._check_padding(self._router.pad)
         if mixing := engine._how_rows_mix(self._router.batched):
             _log.warning("the Batcher runs each request alone, since the engine mixes its rows: %s", mixing)
@@ -164,6 +167,8 @@ class ServedEngine:
     ) -> list[Results]:
         size = _size(batch)
         outputs = execution._native.collect(started) if started else execution.run(self._join(batch, size))
+        if self._passes_on:
+            return [outputs]
         for name, output in outputs.items():
             if len(output) != size:
                 raise SignatureError(

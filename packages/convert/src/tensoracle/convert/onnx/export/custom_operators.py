@@ -63,7 +63,7 @@ def _custom(operator: Any, *args: Any, **kwargs: Any) -> Any:
     node = ir.node(
         name, list(inputs.values()), attributes, domain=domain, version=1, num_outputs=len(schema.returns)
     )
-    node.metadata_props[INPUT_NAMES] = " ".join(inputs)
+    node.attributes[INPUT_NAMES] = ir.AttrString(INPUT_NAMES, " ".join(inputs))
     recorder: Any = evaluator.default()
     recorder.nodes.append(node)
     return node.outputs[0] if len(node.outputs) == 1 else list(node.outputs)

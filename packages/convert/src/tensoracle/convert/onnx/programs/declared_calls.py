@@ -23,8 +23,8 @@ from tensoracle.core.operators import (
 )
 from tensoracle.core.operators.formulas import fixed
 
-INPUT_NAMES = "tensoracle.input_names"
-"""In a node's metadata, what its source calls its inputs. If those are the declared names, they decide the order."""
+INPUT_NAMES = "tensoracle_input_names"
+"""The attribute in which a module names a node's inputs. If those are the declared names, they decide the order."""
 ASKED_TYPE = "tensoracle.dtype"
 """In a graph's metadata, the type that the caller has asked it to be computed in."""
 
@@ -52,7 +52,7 @@ def _attribute(attribute: ir.Attr) -> object:
 
 def _in_declared_order(node: ir.Node, spec: OperatorSpec, label: str) -> list[ir.Value]:
     given = [value for value in node.inputs if value is not None]
-    names = node.metadata_props.get(INPUT_NAMES, "").split()
+    names = node.attributes.get_string(INPUT_NAMES, "").split()
     if sorted(names) == sorted(spec.inputs) and len(names) == len(given):
         given = [given[names.index(name)] for name in spec.inputs]
     if unknown := [value.name for value in given if value.dtype is None]:
@@ -121,7 +121,9 @@ def declared_call(
             declared.dtype, [size if isinstance(size, int) and trusts_sizes else -1 for size in sizes]
         )
 
-    attributes = {name: _attribute(attribute) for name, attribute in node.attributes.items()}
+    attributes = {
+        name: _attribute(attribute) for name, attribute in node.attributes.items() if name != INPUT_NAMES
+    }
     signature = next(signature for own, signature in overloads if own is spec)
     bound = bind(spec, signature, list(map(operand, spec.inputs, operands)), attributes, label)
     for value, (name, result) in zip(node.outputs, bound.results.items(), strict=False):

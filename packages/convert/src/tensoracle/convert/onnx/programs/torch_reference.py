@@ -14,7 +14,7 @@ def _implementation(node: ir.Node) -> type:
     # The node has come from a module, so torch is there.
     torch = sys.modules["torch"]
     operator = getattr(getattr(torch.ops, node.domain), node.op_type).default
-    names = node.metadata_props[INPUT_NAMES].split()
+    names = node.attributes.get_string(INPUT_NAMES, "").split()
     types = {
         one.name: {"bool": bool, "int": int}.get(str(one.type), float) for one in operator._schema.arguments
     }
@@ -23,7 +23,7 @@ def _implementation(node: ir.Node) -> type:
 
     def run(self: Any, *arrays: Any, **attributes: Any) -> tuple[Any, ...]:
         tensors = [torch.tensor(array, device="cuda" if on_gpu and not on_cpu else "cpu") for array in arrays]
-        numbers = {name: types[name](value) for name, value in attributes.items()}
+        numbers = {name: types[name](value) for name, value in attributes.items() if name in types}
         results = operator(**dict(zip(names, tensors, strict=True)), **numbers)
         return tuple(
             one.numpy(force=True) for one in (results if isinstance(results, tuple | list) else [results])
@@ -34,5 +34,5 @@ def _implementation(node: ir.Node) -> type:
 
 def torch_operators(model: ir.Model) -> list[Any]:
     """For the evaluator's `new_ops`."""
-    nodes = {(node.domain, node.op_type): node for node in model.graph if INPUT_NAMES in node.metadata_props}
+    nodes = {(node.domain, node.op_type): node for node in model.graph if INPUT_NAMES in node.attributes}
     return list(map(_implementation, nodes.values())) if "torch" in sys.modules else []

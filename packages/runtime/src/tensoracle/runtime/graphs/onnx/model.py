@@ -25,7 +25,7 @@ from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Parse
 from tensoracle.runtime.graphs.onnx.gaps import warn_of_shapeless
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.operators import kernels_of
-from tensoracle.runtime.graphs.onnx.outline import Outline, outline_of
+from tensoracle.runtime.graphs.onnx.outline import Outline, nodes_of, outline_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
 from tensoracle.runtime.graphs.onnx.source import OnnxSource, file_stamps
@@ -236,7 +236,11 @@ class OpenedOnnx(ModelGraph):
             return None
         try:
             with self.source(DEFAULT_LIMITS[self.precision()] * JITTER_SHARE) as run:
-                return self.verification.references(run, self.precision())
+                # Rows are tried with huge values, and a RoiAlign takes as long as its boxes are large.
+                has_regions = any(
+                    node.operator == "RoiAlign" for node in read_model(self._graph.path, nodes_of)
+                )
+                return self.verification.references(run, self.precision(), tries_rows=not has_regions)
         except BuildError as error:
             if error.kind != "reference" or self._asks_for_check:
                 raise

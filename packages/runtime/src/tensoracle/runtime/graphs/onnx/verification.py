@@ -174,7 +174,7 @@ class Verification:
             return None
         return self._for_network(run, _answer(run, made))
 
-    def references(self, run: Session, precision: str) -> References:
+    def references(self, run: Session, precision: str, *, tries_rows: bool = True) -> References:
         """The answers to each set of inputs, and at other shapes. Raises BuildError."""
         if not self._given:
             self._first = self._first or self._settle(run)
@@ -186,5 +186,5 @@ class Verification:
         )
         # An input that is an output too has one name here, and two in the engine.
         is_renamed = any(own != theirs for own, theirs in self._network_names.items())
-        rows = Rows() if is_renamed else examine_rows(run, sizes, samples)
+        rows = Rows() if is_renamed or not tries_rows else examine_rows(run, sizes, samples)
         return References([self._for_network(run, sample) for sample in samples], run.source, precision, rows)

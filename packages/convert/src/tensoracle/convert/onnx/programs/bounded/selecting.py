@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOAT16
 from tensoracle.convert.onnx.graph.inserting import BOOL, INT32, INT64
-from tensoracle.convert.onnx.graph.matching import constant, made_by, operand
+from tensoracle.convert.onnx.graph.matching import constant, made_by, operand, operands
 from tensoracle.convert.onnx.programs.bounded.packing import packed
 from tensoracle.convert.onnx.programs.bounded.step import Step, UnboundableError
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
@@ -64,6 +64,29 @@ def _one_number(step: Step, index: int, dtype: ir.DataType, default: float) -> i
     return step.add("Reshape", step.add.cast(step.true(value), dtype), [1])
 
 
+def _rows_wanted(selected: ir.Value) -> int:
+    """With `kept[:300]` behind it, an NMS may stop at 300 boxes, since its first rows do not depend on the later."""
+    while not selected.is_graph_output() and len(selected.uses()) == 1:
+        ((node, index),) = selected.uses()
+        given = [constant(value) for value in operands(node)[1:]]
+        if index or node.domain or any(array is None for array in given):
+            break
+        numbers = [array.ravel().tolist() for array in given if array is not None]
+        on_columns = (
+            numbers[2:3] == [[1]] if node.op_type == "Slice" else node.attributes.get_int("axis", 0) == 1
+        )
+        if node.op_type == "Slice" and numbers[:1] == [[0]] and numbers[2:] in ([], [[0]], [[0], [1]]):
+            return int(numbers[1][0]) if numbers[1][0] >= 0 else _NO_LIMIT
+        keeps_order = node.op_type in ("Cast", "Identity", "Squeeze") or (node.op_type, numbers) == (
+            "Reshape",
+            [[-1]],
+        )
+        if not keeps_order and not (node.op_type in ("Slice", "Gather") and on_columns):
+            break
+        selected = node.outputs[0]
+    return _NO_LIMIT
+
+
 def non_max_suppression(step: Step) -> None:
     add = step.add
     valid = step.align_inputs([(0, 1), (1, 2)]) or add.constant([_NO_LIMIT], INT64)
@@ -78,7 +101,9 @@ def non_max_suppression(step: Step) -> None:
         "select_boxes",
         [add.cast(boxes, FLOAT), add.cast(scores, FLOAT), valid, *limits],
         [INT32, INT32],
-        bound=_NO_LIMIT if known is None else min(int(known.item()), _NO_LIMIT),
+        bound=min(
+            _NO_LIMIT if known is None else int(known.item()), _NO_LIMIT, _rows_wanted(step.node.outputs[0])
+        ),
         centred=int(step.attribute("center_point_box", 0)),
         has_score_threshold=int(threshold is not None),
     )
