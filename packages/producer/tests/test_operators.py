@@ -116,4 +116,4 @@ def test_a_call_is_worked_out_as_far_as_its_sizes_are_fixed(tmp_path):
 def test_a_change_to_our_own_operators_is_noticed():
     """Raise _REPAIRS_VERSION in tensoracle.runtime.graphs.onnx.rewrites, and then put the new digest here."""
     every = [(spec.to_manifest(), operators.source_digest(spec.kernel)) for spec in operators.own_operators()]
-    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "dedff7c7f5cabb91"
+    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "87d1f5ce96b30580"

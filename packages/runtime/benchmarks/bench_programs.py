@@ -30,7 +30,7 @@ extern "C" __global__ void twice(half* y, const half* x) {
 def _in_turns(calls: dict[str, Callable[[Any], object]], inputs: Sequence[Any]) -> dict[str, list[float]]:
     """Each call and its wait, on each input."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for given in [*inputs[:1] * 50, *inputs]:
+    for given in [*[inputs[0]] * 50, *inputs]:
         for name, call in calls.items():
             start = time.perf_counter()
             call(given)
@@ -70,7 +70,7 @@ def measure_cut(folder: Path) -> dict[str, Any]:
     weights = (np.random.default_rng(0).standard_normal((2, WIDTH, WIDTH)) / 16).astype(np.float16)
     x = torch.randn(8, WIDTH, device="cuda").half()
     first, second = torch.from_numpy(weights).cuda().float()
-    calls = {}
+    calls: dict[str, Callable[..., Any]] = {}
     for name, cut in (("one plan", False), ("program", True)):
         engine = open_engine(
             _products(weights, cut=cut), name="cut", kernels=folder / "bundle", cache_dir=folder

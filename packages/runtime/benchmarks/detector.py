@@ -1,7 +1,7 @@
 """A detector of YOLO's shape, with random weights: 640 pixels, 8,400 boxes and 80 classes."""
 
 import torch
-import torchvision
+import torchvision  # type: ignore[import-not-found, unused-ignore]
 from torch import nn
 
 PIXELS, CLASSES, THRESHOLD, OVERLAP, MOST = 640, 80, 0.25, 0.45, 300
@@ -85,7 +85,7 @@ def image_of(seed: int, device: str) -> torch.Tensor:
 
 def make_network(device: str) -> Network:
     torch.manual_seed(0)
-    network = Network().eval().requires_grad_(False).to(device)
+    network: Network = Network().eval().requires_grad_(False).to(device)
     image, start = image_of(0, device), 0
     logits = network.logits(image)
     for head, stride in zip(network.heads, STRIDES, strict=True):

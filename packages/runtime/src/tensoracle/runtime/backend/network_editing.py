@@ -14,6 +14,7 @@ from tensoracle.runtime.backend.layer_record import LayerRecorder
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
 from tensoracle.runtime.backend.programs.calls import calls_of
+from tensoracle.runtime.backend.programs.flow import connect
 
 _HALVES = ("float16", "bfloat16")
 # Their types are not theirs to change: a plugin has its kernels, a cache is the caller's memory, and so on.
@@ -40,15 +41,6 @@ class LayerOutline:
     outputs: tuple[str, ...]
     is_narrow: bool
     """Whether it takes or gives a 16-bit float, and could compute in fp32."""
-
-
-def connect(layer: Any, kind: str, index: int, tensor: Any) -> None:
-    if kind != "ATTENTION_INPUT":
-        layer.set_input(index, tensor)
-    elif layer.attention.mask is layer.get_input(index):
-        layer.attention.mask = tensor
-    else:
-        layer.attention.set_input(index, tensor)
 
 
 class NetworkEditor:

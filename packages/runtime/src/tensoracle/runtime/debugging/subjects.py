@@ -25,7 +25,13 @@ from tensoracle.runtime.declaring.extras import needs_extra
 from tensoracle.runtime.declaring.options import EngineOptions, Profile, Range
 from tensoracle.runtime.graphs.function import FunctionGraph
 from tensoracle.runtime.graphs.onnx.files import read_model
-from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Rewritten, active_target, parse_tune
+from tensoracle.runtime.graphs.onnx.forms import (
+    AS_WRITTEN,
+    DEFAULT_FORM,
+    Rewritten,
+    active_target,
+    parse_tune,
+)
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.operators import kernels_of

@@ -16,8 +16,7 @@ from tensoracle.runtime.arrays.dtypes import dtype_name
 from tensoracle.runtime.backend.constants import constant
 from tensoracle.runtime.backend.library import trt
 from tensoracle.runtime.backend.log import COMPLAINTS, Errors
-from tensoracle.runtime.backend.network_editing import connect
-from tensoracle.runtime.backend.programs.flow import FlowLayer, NetworkFlow
+from tensoracle.runtime.backend.programs.flow import FlowLayer, NetworkFlow, connect
 from tensoracle.runtime.backend.programs.stages import Stage
 
 BOUNDS = ("min", "opt", "max")

@@ -69,3 +69,12 @@ def _flow_layer(layer: Any, fields: Mapping[str, Any]) -> FlowLayer:
     group = next((f"{name} {fields[name]}" for name in ("loop", "conditional") if name in fields), None)
     # The layer's own type, for which an activation or a pooling gives its function.
     return FlowLayer(trt.ILayer.type.fget(layer).name, fields["inputs"], fields["outputs"], group, fields)
+
+
+def connect(layer: Any, kind: str, index: int, tensor: Any) -> None:
+    if kind != "ATTENTION_INPUT":
+        layer.set_input(index, tensor)
+    elif layer.attention.mask is layer.get_input(index):
+        layer.attention.mask = tensor
+    else:
+        layer.attention.set_input(index, tensor)
