@@ -145,21 +145,46 @@ def _unmatched_detections(found: Any, expected: Any) -> float:
     return float(torch.cat(missing).float().mean())
 
 
+def _give_unit_outputs(module: Any, run: Callable[[], object], kinds: tuple[type, ...]) -> None:
+    """Scales each such layer to outputs of unit size, as training would. A fresh network's fade or grow with depth."""
+    done: set[Any] = set()
+
+    def scale(layer: Any, inputs: object, output: Any) -> Any:
+        if layer in done:
+            return output
+        done.add(layer)
+        # A normalised weight has its size in a parameter of its own.
+        weight = (
+            layer.parametrizations.weight.original0 if hasattr(layer, "parametrizations") else layer.weight
+        )
+        weight.div_(output.std())
+        return output / output.std()
+
+    with contextlib.ExitStack() as hooks:
+        layers: list[Any] = [layer for layer in module.modules() if isinstance(layer, kinds)]
+        for layer in layers:
+            if layer.bias is not None:
+                layer.bias.zero_()
+            hooks.enter_context(layer.register_forward_hook(scale))
+        run()
+
+
 def _detection() -> Case:
     detection = importlib.import_module("torchvision.models.detection")
-    model = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None).cuda()
+    model = detection.fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None).eval().cuda()
     seen, *later = torch.nn.functional.interpolate(
         torch.rand(9, 3, 15, 20), (480, 640), mode="bicubic"
     ).cuda()
-    # As after training: the norms fit their inputs, the residual branches are small, and some scores stand out.
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-            module.weight.fill_(0.2 if name.endswith("bn3") else 1)
-    model.backbone.train()(model.eval().transform(later[:2])[0].tensors)
-    model.roi_heads.box_predictor.cls_score.weight.mul_(8)
+        if name.endswith("bn3"):
+            module.weight.fill_(0.2)
+    _give_unit_outputs(model, lambda: model([seen]), (torch.nn.Conv2d, torch.nn.Linear))
+    # Boxes stay near their anchors, and a few scores stand out.
+    model.rpn.head.bbox_pred.weight.mul_(0.1)
+    model.roi_heads.box_predictor.cls_score.weight.mul_(1.5)
+    model.roi_heads.box_predictor.cls_score.bias[0] = 5
     return Case(
-        model.eval(),
+        model,
         lambda model: model([seen]),
         lambda model: [model([image])[0] for image in later],
         [model.backbone, model.rpn.head, model.roi_heads.box_head],
@@ -173,11 +198,15 @@ def _codec() -> Case:
     transformers = importlib.import_module("transformers")
     model = transformers.EncodecModel(transformers.EncodecConfig()).eval().cuda()
     seen, *later = 0.3 * torch.randn(5, 1, 1, 48000).cuda()
-    # A fresh model's codebooks are zeros. Each gets vectors of the size of what it must encode.
-    rest = model.encoder(torch.cat([0.3 * torch.randn_like(seen) for _ in range(8)]))
+    kinds = (torch.nn.Conv1d, torch.nn.ConvTranspose1d)
+    _give_unit_outputs(model, lambda: model.decoder(model.encoder(seen)), kinds)
+    # A fresh model's codebooks are zeros. Each gets vectors like those that it must encode.
+    rest = model.encoder(seen)
     for layer in model.quantizer.layers:
         vectors = rest.transpose(1, 2).flatten(0, 1)
-        layer.codebook.embed.copy_(vectors.mean(0) + vectors.std(0) * torch.randn_like(layer.codebook.embed))
+        layer.codebook.embed.copy_(
+            vectors.mean(0) + 0.3 * vectors.std(0) * torch.randn_like(layer.codebook.embed)
+        )
         rest = rest - layer.decode(layer.encode(rest))
     return Case(
         model,

@@ -53,6 +53,11 @@ def test_an_image_varies_only_where_it_was_seen_to_or_is_asked_to():
     assert not asked.takes(((2, 3, 81, 64), ()))
 
 
+def test_a_list_of_images_has_no_batch():
+    assert declare(["images.0"], [((3, 48, 64),)]).shapes == [[3, 48, 64]]
+    assert declare(["images.0"], [((3, 48, 64),), ((3, 48, 80),)]).shapes == [[3, 48, "width"]]
+
+
 def test_a_block_knows_its_length_from_the_text_of_its_caller():
     declared = declare(["hidden", "bias"], [((2, 9, 64), (2, 1, 9, 9))], outer_lengths={9})
     assert declared.shapes == [["batch", "length", 64], ["batch", 1, "length", "length"]]

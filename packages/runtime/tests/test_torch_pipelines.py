@@ -7,7 +7,7 @@ import logging
 import types
 
 import pytest
-from torch_engines import close, device, exports, onnxruntime_for_a_gpu, timings  # noqa: F401
+from torch_engines import Does, close, device, exports, onnxruntime_for_a_gpu, timings  # noqa: F401
 from torch_models import library, torch
 
 from tensoracle import compile_pipeline
@@ -201,6 +201,18 @@ def test_a_module_with_effects_stays_in_pytorch_and_strides_are_kept(device):
     assert parts[0](x + 1)["draw"] is parts[0].last
     assert parts[2](x)["transposed"].t().view(-1).shape == (32,)
     assert served(compiled)["2"] == (1, 1, 0)
+
+
+def test_choices_that_rounding_would_decide_stay_in_pytorch(device):
+    model, x = (
+        Does(lambda self, x: (self.block(x) + 1000).argmax(-1), block=Block()).to(device),
+        rows(64, device),
+    )
+    with compile_pipeline(model, lambda model: model(x), dims={"batch": 64}) as compiled:
+        assert [one.reason for one in compiled.modules] == [
+            "its choices hang on near ties, which rounding would decide",
+            "64x16",
+        ]
 
 
 def test_strict_raises_and_leaves_the_target_as_it_was(device):

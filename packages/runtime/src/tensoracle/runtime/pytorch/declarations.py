@@ -125,6 +125,14 @@ def _role(seen: Seen, place: Place, main: int) -> str | None:
     """What an axis is, if it may vary."""
     shape, sizes, axis = seen.first[place[0]], seen.sizes_at(place), place[1]
     varies = len(set(sizes)) > 1
+    # A detector takes a list of images, each of (channels, height, width).
+    if (
+        len(shape) == 3
+        and shape[0] == 3
+        and seen.is_floating[place[0]]
+        and re.search(r"\.\d+$", seen.names[place[0]])
+    ):
+        return (None, HEIGHT, WIDTH)[axis] if varies else None
     if axis == 0 and sizes == seen.sizes_at((main, 0)):
         return BATCH
     # A width of features is never a length, but the keys of an attention mask are.

@@ -11,6 +11,7 @@ _BY_KIND = {
     "unsteady": "its result varies in more than its tensors' values",
     "writes": "it changes an argument in a way that an engine cannot",
     "branch": "it branches on a size",
+    "ties": "its choices hang on near ties, which rounding would decide",
     "float64": "it computes in float64",
     "reference": "it fails on made-up inputs",
     "too_large": "it runs out of memory in its check",
@@ -29,6 +30,11 @@ def is_lasting(error: Exception) -> bool:
 
 
 def may_depend_on_sizes(error: Exception) -> bool:
+    # The first sample has the example's shapes.
+    if isinstance(error, SampleCheckError) and (
+        "in sample 0" in str(error) or "caller's example" in str(error)
+    ):
+        return False
     return getattr(error, "kind", "") not in _WHATEVER_THE_SIZES
 
 

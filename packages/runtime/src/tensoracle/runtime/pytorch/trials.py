@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from tensoracle.core import BuildError, CacheMissError, FileError
+from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, JITTER_SHARE
+from tensoracle.runtime.graphs.torch.effects import Effects
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
-from tensoracle.runtime.graphs.torch.in_fp32 import plain_inference
+from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.operators import OperatorMode
 from tensoracle.runtime.graphs.torch.replica import own_tensors, replicate
 from tensoracle.runtime.graphs.torch.structure import Named, flatten
@@ -33,6 +35,8 @@ from tensoracle.runtime.pytorch.serving import Declined, ResultLayout, ServingEn
 _log = logging.getLogger("tensoracle")
 # A shape has its own kernels and CUDA graph after so many calls.
 _ENGINE_WARM_UPS = 6
+# The share of an integer output that noise may change, if it has enough elements to tell.
+_MOST_TIED, _LEAST_CHOICES = 0.15, 16
 
 Opener = Callable[[Declaration], ServingEngine]
 
@@ -97,6 +101,37 @@ def time_in_pytorch(calls: Calls, device: int) -> InPyTorch:
             kind="state",
         )
     return dataclasses.replace(found, seconds=seconds)
+
+
+def refuse_near_ties(calls: Calls, dtype: str | None) -> None:
+    """The check allows for choices, such as an argmax, that rounding may decide. Where most are so, it shows little,
+    and it is better to leave the choosing to PyTorch. Raises BuildError.
+    """
+
+    def integers(jitter: float) -> list[torch.Tensor]:
+        results: Named = []
+        with export_lock(), in_fp32():
+            replica = replicate(calls.module, for_answers=True)
+            tensors = calls.tensors()
+            args, kwargs = calls.arguments(tensors)
+            with Effects(set(), jitter=jitter).observe(
+                replica, dict(zip(calls.input_names(), tensors, strict=True))
+            ):
+                flatten(replica.forward(*args, **kwargs), "", results)
+        return [tensor for _, tensor in results if not tensor.is_floating_point()]
+
+    halves = (weight.dtype for weight in calls.module.parameters() if weight.itemsize == 2)
+    precision = dtype or str(calls.form.autocast or next(halves, torch.float32)).removeprefix("torch.")
+    moved = integers(JITTER_SHARE * DEFAULT_LIMITS.get(precision, 0))
+    for one, other in zip(moved, integers(0), strict=False):
+        if (
+            one.shape == other.shape
+            and one.numel() >= _LEAST_CHOICES
+            and (one != other).float().mean() > _MOST_TIED
+        ):
+            raise BuildError(
+                f"most of the choices of {type(calls.module).__name__} are near ties", kind="ties"
+            )
 
 
 def seen_in(calls: Calls, lengths: Collection[int], dims: Mapping[str, Any] | None = None) -> Seen:

@@ -20,6 +20,7 @@ from tensoracle.runtime.graphs.torch.views import Viewed
 _MAX_THREADS = 8
 # Elements. For fewer, passing the GIL among threads takes longer than the copy and the digest.
 _WORTH_A_THREAD = 1 << 16
+_LEAST_WORDS = 1024
 _TOP = "(top)"
 _PUBLIC = ("None", "True", "False", "a tensor")
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -81,6 +82,14 @@ def describe_tensors(module: torch.nn.Module, live: Iterable[torch.Tensor] = ())
     }
 
 
+def _is_vocabulary(value: Any) -> bool:
+    """A tokenizer that the module holds has one, and to describe it word by word would take a second."""
+    if type(value) not in (dict, list) or len(value) < _LEAST_WORDS:
+        return False
+    kinds = {*map(type, value), *map(type, value.values() if isinstance(value, dict) else ())}
+    return kinds <= {str, int, float}
+
+
 def _describe_argument(describer: Describer, structure: Structure, name: str, facts: dict[str, str]) -> None:
     if isinstance(structure, Branch):
         children = structure.items + structure.attributes
@@ -129,6 +138,8 @@ def _describe_code(
             return f"the module's {paths.get(id(value)) or names[id(value)]}"
         if isinstance(value, torch.Tensor):
             return describe_tensor(value)
+        if _is_vocabulary(value):
+            return digest_text(repr(value))
         if isinstance(value, GeneratedCode):
             return digest_text(value.text)
         if isinstance(value, StandIn):

@@ -219,6 +219,8 @@ class Chooser:
         if found.seconds < _LEAST_SECONDS and not options.strict:
             outcome = Outcome(reason="it is too quick to gain from an engine", is_too_small=True)
             return outcome, {"reason": outcome.reason, "is_too_small": True, "elements": _elements(calls)}
+        if not options.strict and any("int" in dtype for dtype, _ in found.results):
+            trials.refuse_near_ties(calls, options.settings.rewrites.dtype)
         open_one = functools.partial(self._open, calls, view=view, results=found.results, alike=alike)
         earlier = [engine.declaration for engine in self._earlier.get(calls, Outcome()).engines]
         engines = trials.open_engines(calls, seen, found, open_one, earlier)
