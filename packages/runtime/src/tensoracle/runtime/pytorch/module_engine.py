@@ -9,6 +9,7 @@ import torch
 
 from tensoracle.core import ArgumentError, StaleGraphError
 from tensoracle.runtime.graphs.torch.bound_weights import misplaced
+from tensoracle.runtime.graphs.torch.counters import with_numbers
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.graphs.torch.opening import OpenedModule
 from tensoracle.runtime.graphs.torch.structure import rebuild
@@ -48,6 +49,7 @@ class ModuleEngine:
         self._graph = graph if self._bound else None
         self._following = threading.Lock()
         self.call, self.layout, self.label = opened.call, opened.layout, opened.label
+        self._has_counters = opened.has_counters
         self.captured: set[object] = set()
         """What the caller's own CUDA graphs point into."""
         # The engine has float32 for these.
@@ -153,7 +155,8 @@ class ModuleEngine:
         forbid_backward(inputs, outputs)
         if layout.written or layout.updated:
             update_arguments(layout, self.call.by_name(args, kwargs), inputs, outputs)
-        return rebuild(layout.result, map(outputs.__getitem__, layout.returned))
+        result = with_numbers(layout.result, inputs) if self._has_counters else layout.result
+        return rebuild(result, map(outputs.__getitem__, layout.returned))
 
     def close(self) -> None:
         self.engine.close()

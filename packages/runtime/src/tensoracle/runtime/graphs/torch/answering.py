@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from tensoracle.runtime.arrays.torch_tensors import to_array, to_tensor
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.call import Call, flatten_result
+from tensoracle.runtime.graphs.torch.counters import Counter, with_formulas
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
 from tensoracle.runtime.graphs.torch.replica import replicate
@@ -98,6 +99,8 @@ class Answerer:
         self._dtypes = {name: array.dtype for name, array in example.items()}
         self.written: set[str] = set()
         """The inputs that the module is known to write to."""
+        self.counters: dict[str, Counter] = {}
+        """The integers in its result that are known to follow from sizes."""
 
     def tensors(self, module: torch.nn.Module, inputs: Arrays) -> dict[str, torch.Tensor]:
         """Copies in the example's types, where the module's weights are now."""
@@ -132,6 +135,7 @@ class Answerer:
             layout, outputs = call_for_outputs(self.call, replica, tensors, self.written)
         for observer in observers:
             observer.conclude(outputs)
+        layout = replace(layout, result=with_formulas(layout.result, self.counters, inputs))
         return Answer(layout, output_arrays(outputs))
 
 

@@ -59,7 +59,7 @@ def _plain_module(module: Any) -> Any:
 
         module = as_module(getattr(module, "_torchdynamo_orig_callable", module))
     # What torch.compile returns.
-    module = module._modules.get("_orig_mod", module)
+    module = dict(module.named_children()).get("_orig_mod", module)
     for path, child in module.named_modules():
         if isinstance(child, torch.jit.ScriptModule):
             raise ArgumentError(
@@ -93,8 +93,10 @@ def from_torch(
     The module is exported only on a miss, which needs the `torch` extra. Raises ArgumentError.
     """
     module, rewrites = _plain_module(module), Rewrites.parse(dtype, keep_fp32, accumulate)
+    from tensoracle.runtime.graphs.torch.exported import in_training_mode
+
     graph = module_graph(module, args, kwargs, axes, rewrites, View())
-    if training := [path for path, child in module.named_modules() if child.training]:
+    if training := in_training_mode(module):
         _log.warning(
             "%s is in training mode; the engine computes what it does in evaluation mode, with no dropout and with "
             "the running statistics. Call .eval() first.",

@@ -24,8 +24,15 @@ _LEAST_WORDS = 1024
 _TOP = "(top)"
 _PUBLIC = ("None", "True", "False", "a tensor")
 _FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# transformers installs these on a model's first call. They change no result, and record what a call asks for.
+_RECORDING_HOOKS = "transformers.utils.output_capturing"
 # nn.Module's own: the tensors, children and forward hooks are listed apart, and the rest is for training and saving.
-_NOT_ATTRIBUTES = {*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile"}
+_NOT_ATTRIBUTES = {
+    *vars(torch.nn.Module()),
+    "_compiled_call_impl",
+    "_is_torch_compile",
+    "_output_capturing_hooks_installed",
+}
 
 # They tell like blocks, or adapters, apart. With live weights those share an entry, unless their traces differ.
 _LABELS = re.compile(r"(layer|block)_(idx|index|id|num|number)|_?active_adapter|peft_config")
@@ -152,7 +159,8 @@ def _describe_code(
     facts: dict[str, dict[str, str]] = {"modules": {}, "attributes": {}, "hooks": {}, "example": {}}
 
     def describe_hooks(hooks: Mapping[int, Any], name: str) -> None:
-        for index, hook in enumerate(hooks.values()):
+        own = (hook for hook in hooks.values() if getattr(hook, "__module__", None) != _RECORDING_HOOKS)
+        for index, hook in enumerate(own):
             describer.describe(hook, f"{name}.{index}", facts["hooks"])
 
     for path, child in module.named_modules():

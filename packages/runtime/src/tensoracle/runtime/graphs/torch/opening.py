@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tensoracle.core import ArgumentError, BuildError, Weights, WeightsError, _native
+from tensoracle.core import ArgumentError, BuildError, TensoracleError, Weights, WeightsError, _native
 from tensoracle.runtime.arrays.torch_tensors import to_tensor
 from tensoracle.runtime.backend.live_inputs import LiveInputs
 from tensoracle.runtime.backend.progress import show_stage
@@ -28,8 +28,10 @@ from tensoracle.runtime.graphs.references import (
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
 from tensoracle.runtime.graphs.torch.axes import complete_axes
 from tensoracle.runtime.graphs.torch.bound_weights import BoundWeights
+from tensoracle.runtime.graphs.torch.counters import Counter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_module
+from tensoracle.runtime.graphs.torch.own_rounding import explain_own_rounding
 from tensoracle.runtime.graphs.torch.replica import start_libraries
 from tensoracle.runtime.graphs.torch.source import ModuleSource
 from tensoracle.runtime.graphs.torch.stored_call import module_notes, repeat_stored_call
@@ -112,6 +114,7 @@ class OpenedModule(ModelGraph):
 
     def _take_layout(self, answer: Answer, write_places: Mapping[str, str]) -> None:
         layout = self.layout = answer.layout
+        self.has_counters = bool(self._answerer.counters)
         self.output_dtypes = {name: array.dtype for name, array in answer.outputs.items()}
         known = {*layout.returned, *self._example}
         changed = [
@@ -134,7 +137,7 @@ class OpenedModule(ModelGraph):
             from tensoracle.runtime.graphs.torch.sampling import ModuleSampler
 
             module = self._module
-            self._answerer.written = set()
+            self._answerer.written, self._answerer.counters = set(), {}
             sampler = ModuleSampler(module, self._answerer, self._sizes, self._example, self._verify)
             self._take_layout(sampler.example_answer, sampler.effects.write_places)
             self._exporter = ModuleExporter(
@@ -172,10 +175,25 @@ class OpenedModule(ModelGraph):
         trace = self.exporter().sampler.trace
         own: dict[str, object] = {"trace": trace.stored(), "without_tables": trace.digest_without_tables()}
         own |= {"written": sorted(self._answerer.written)} | ({"live": True} if self._viewed.live else {})
+        if counters := self._answerer.counters:
+            own["counters"] = {path: vars(counter) for path, counter in counters.items()}
         return {**super().notes(), "module": own}
 
+    def _take_notes(self, entry: _native.Entry) -> None:
+        notes = module_notes(entry)
+        self._answerer.written = set(notes.get("written", ()))
+        self._answerer.counters = {path: Counter(**own) for path, own in notes.get("counters", {}).items()}
+
+    def explain(self, error: TensoracleError, entry: _native.Entry | None) -> str:
+        if entry is None:
+            return super().explain(error, entry)
+        own = explain_own_rounding(
+            self._answerer, self._graph.module, self._example, entry, self.rewrites.dtype
+        )
+        return f"{error} {own}".rstrip()
+
     def difference_from(self, entry: _native.Entry) -> str | None:
-        self._answerer.written = set(module_notes(entry).get("written", ()))
+        self._take_notes(entry)
         outcome = repeat_stored_call(entry, self._answerer, self._module)
         if isinstance(outcome, str):
             return f"the module has changed in a way that its key cannot show: {outcome}"
@@ -196,7 +214,7 @@ class OpenedModule(ModelGraph):
 
     def adopt(self, watch: ModuleWatch, entry: _native.Entry) -> None:
         """For loading `entry` again without a key: `watch` has found that it is still the module's."""
-        self._answerer.written = set(module_notes(entry).get("written", ()))
+        self._take_notes(entry)
         self._watch = entry, watch
 
     def live_source(self, entry: _native.Entry) -> LiveSource:

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from tensoracle.runtime.graphs.torch.fast_paths import answer_as_in_inference
+from tensoracle.runtime.graphs.torch.packed_weights import unpack_weights
+
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -77,7 +80,10 @@ def replicate(module: torch.nn.Module, *, for_answers: bool = False, shares: boo
         state["training"] = False
         state.pop("_compiled_call_impl", None)
     replica: torch.nn.Module = copies[id(module)]
+    if not shares:
+        unpack_weights(replica, tells=not for_answers)
     for child in () if shares else replica.modules():
+        answer_as_in_inference(child)
         if isinstance(child, torch.nn.RNNBase) and for_answers:
             # Its first call would do this on a GPU alone, and so have another trace there.
             child._init_flat_weights()

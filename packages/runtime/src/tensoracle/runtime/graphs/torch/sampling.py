@@ -20,6 +20,7 @@ from tensoracle.runtime.graphs.references import (
 )
 from tensoracle.runtime.graphs.rows import examine_rows
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayout
+from tensoracle.runtime.graphs.torch.counters import find_counters
 from tensoracle.runtime.graphs.torch.effects import Effects
 from tensoracle.runtime.graphs.torch.like_example import choose_values
 from tensoracle.runtime.graphs.torch.steadiness import steady_answer
@@ -66,6 +67,14 @@ class ModuleSampler:
                 kind="reference",
             )
         self.values = values or {name: values_like(array) for name, array in verify[0].items()}
+        answerer.counters = find_counters(
+            self.example_answer.layout.result,
+            self._shapes,
+            sizes,
+            lambda shapes: self._run(self.made_up(shapes).inputs).layout.result,
+        )
+        if answerer.counters:
+            self.example_answer = self._run(example)
         made = self.made_up(self._shapes)
         first, self.trace, self.effects = steady_answer(answerer, module, made.inputs)
         self.layout = first.layout
