@@ -214,6 +214,13 @@ def torch_operators(session: nox.Session) -> None:
 
 
 @nox.session
+def model_types(session: nox.Session) -> None:
+    """Take a tiny model of each type of transformers and timm through from_torch, and list those that fail."""
+    needs = [part for name in ("torch", "onnxscript", "transformers", "timm") for part in ("--with", name)]
+    session.run(UV, "run", *needs, "tests/model_types/run_model_types.py", *session.posargs)
+
+
+@nox.session
 def soak(session: nox.Session) -> None:
     """Have threads open, run, close, drop and interrupt at random on the GPU, for 300 seconds or those given."""
     session.run("python", "-c", _FIND_GPU)
