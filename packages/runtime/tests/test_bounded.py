@@ -128,7 +128,7 @@ def test_full_tensorrt_is_left_what_cannot_run_at_a_bound(monkeypatch):
         """g (float[4, 4] x, bool[4] m) => (float[4] y) { k = Compress<axis = 0>(x, m) y = Einsum<equation = "ij->j">(k) }"""
     )
     parsed = []
-    monkeypatch.setattr(forms, "active_backend", lambda: types.SimpleNamespace(is_rtx=False))
+    monkeypatch.setattr(forms, "active_backend", lambda: types.SimpleNamespace(is_rtx=False, version="11.0"))
     monkeypatch.setattr(forms, "parse_model", lambda _, path, source: parsed.extend(ir.load(path).graph))
     from_onnx(model)(None)
     assert [node.op_type for node in parsed] == ["Compress", "Einsum"]
