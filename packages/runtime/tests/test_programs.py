@@ -25,6 +25,7 @@ from program_graphs import (
     rows_input,
 )
 
+from tensoracle.cache import Cache, Remote
 from tensoracle.core import ArgumentError, BuildError, CorruptCubinError, SignatureError
 from tensoracle.runtime import add_operator, build_engine, from_onnx, trt
 
@@ -61,6 +62,16 @@ def test_a_kernel_runs_between_two_plans_in_a_file_of_version_2(entry):
     )
     for cubin in bundle().glob("*.cubin"):
         assert sections[f"bundle/0/{cubin.name}"] == cubin.read_bytes()
+
+
+def test_a_program_is_fetched_from_the_remote(entry, tmp_path, monkeypatch):
+    pytest.importorskip("fsspec")
+    monkeypatch.setenv("TENSORACLE_REMOTE", str(tmp_path / "remote"))
+    (tmp_path / "remote").mkdir()
+    Remote().push(Cache(entry.path.parents[1]), entry.key)
+    fetched = build(between, cache_dir=tmp_path / "other")
+    assert (fetched.reason, fetched.launches) == ("fetched", entry.launches)
+    assert fetched.path.read_bytes() == entry.path.read_bytes()
 
 
 def test_an_engine_that_calls_no_operator_stays_a_plan_of_version_1():

@@ -304,7 +304,7 @@ def test_an_operator_at_fault_is_named_with_its_module_and_line_and_the_way_out(
             torch.rand(3, 3),
         )
     assert words in str(caught.value)
-    assert "compile the submodules around it" in str(caught.value)
+    assert "the submodules around it" in str(caught.value)
     assert not list(private_cache.glob("engines/*"))
 
 

@@ -44,6 +44,7 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
     class Engine:
         _plan = _activations = None
         activation_bytes = 0
+        lengths = ()
 
         def __init__(self, native, device, io, graph):
             self.entry, self.device, self._native = describe_entry(native), device, self

@@ -1,5 +1,6 @@
 """NVRTC, and the CUDA headers beside it."""
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -58,10 +59,23 @@ def _fetch(program: object, size_of: Callable[..., Any], copy: Callable[..., Any
     return bytes(content)
 
 
+def _wheel_folders() -> list[Path]:
+    wheels = importlib.util.find_spec("nvidia")
+    return [Path(folder, "cu13") for folder in (wheels and wheels.submodule_search_locations) or ()]
+
+
+def _load_wheels_nvrtc() -> None:
+    """cuda-bindings takes one that is loaded, but looks for a wheel only in site-packages, and not along sys.path."""
+    libraries = (folder / "lib/libnvrtc.so.13" for folder in _wheel_folders())
+    if library := next(filter(Path.is_file, libraries), None):
+        # NVRTC opens its builtins by name alone.
+        for path in (*library.parent.glob("libnvrtc-builtins.so.13*"), library):
+            ctypes.CDLL(str(path))
+
+
 @functools.cache
 def header_folders() -> list[Path]:
-    wheels = importlib.util.find_spec("nvidia")
-    roots = [Path(folder, "cu13") for folder in (wheels and wheels.submodule_search_locations) or ()]
+    roots = _wheel_folders()
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     folders = [
         root / part for root in [*roots, Path("/usr/local/cuda")] for part in ("include", "include/cccl")
@@ -85,6 +99,7 @@ def describe_compiler() -> dict[str, str | int]:
     """The versions that shape the output. Raises CompileError if NVRTC 13 cannot be loaded."""
     advice = "Install nvidia-cuda-nvrtc 13 and cuda-bindings 13."
     try:
+        _load_wheels_nvrtc()
         major = nvrtc.nvrtcVersion()[1]
     except (RuntimeError, OSError) as error:
         raise CompileError(f"NVRTC could not be loaded ({error}). {advice}") from None

@@ -19,6 +19,8 @@ class SpareOutputs:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        # A call that reads a true length has waited for the GPU, so nothing would hide an allocation.
+        self._waits = bool(engine.lengths)
         self._last: Hashable = None
         # The outputs and their stream, by whether inference mode, which marks a tensor for good, was on.
         self._spare: dict[bool, tuple[dict[str, Any], int]] = {}
@@ -29,6 +31,8 @@ class SpareOutputs:
         spares, made_on = self._spare.pop(mode, _NONE)
         execution = self._engine._execution_for_thread()
         outputs: dict[str, Any] = execution._native.run_module(inputs, spares, made_on)
+        if self._waits:
+            return outputs
 
         # From here on the GPU is at work.
         stream = _native.current_stream_of(next(iter(outputs.values())))
