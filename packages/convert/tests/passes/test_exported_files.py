@@ -52,6 +52,14 @@ def test_the_graph_that_tensorrt_is_given(tmp_path, name):
         build_engine(from_onnx(path), name="m", dims=case.dims, verify=False)
 
 
+def test_a_loop_over_experts_builds_and_says_what_it_costs(tmp_path, caplog):
+    nodes = """best = ReduceMax<keepdims=0>(x, last)  mine = Greater(best, one)  at = NonZero(mine)  rows = Transpose(at)
+        picked = GatherND(x, rows)  h = MatMul(picked, w)  y = ScatterND<reduction="add">(x, rows, h)"""
+    case = File("float[t,8] x", nodes, {"w": noise(8, 8), "last": [1], "one": np.float32(1)})
+    build_engine(from_onnx(case.write(tmp_path)), name="m", dims=case.dims, compute_capabilities=[89])
+    assert "every expert for every token" in caplog.text
+
+
 def test_a_large_scatter_becomes_a_program(tmp_path):
     case = SCATTERS["ScatterND add float"]
     entry = build_engine(from_onnx(case.write(tmp_path)), name="m", dims=case.dims, compute_capabilities=[89])

@@ -1,11 +1,21 @@
 """Everyday modules give PyTorch's answers, at two sizes other than the example's."""
 
 import pytest
-from ordinary_modules import CASES, EXAMPLE, OTHER_SIZES, flat, torch
+from ordinary_modules import CASES, EXAMPLE, OTHER_SIZES, Holder, flat, nn, torch
 
 from tensoracle import compile_module
-from tensoracle.convert.onnx import export_module, reference_session
+from tensoracle.convert.onnx import export_module, reference_session, reform
 from tensoracle.runtime.graphs.torch.replica import replicate
+
+
+def exported(module, example, axes, dtype=None):
+    def call(replica, tensors):
+        return flat(replica(*tensors))
+
+    with torch.no_grad():
+        outputs = [f"output.{index}" for index in range(len(call(module, example.values())))]
+        rewrites = {"dtype": dtype, "keep_fp32": (), "outputs": ()}
+        return export_module(replicate(module), call, example, axes, outputs, rewrites, id, id).model
 
 
 def assert_right(case, module, run, tolerance, device="cpu"):
@@ -22,34 +32,40 @@ def assert_right(case, module, run, tolerance, device="cpu"):
     "name",
     [name for name, case in CASES.items() if case.in_ci],
 )
-def test_the_graph_that_tensorrt_is_given(name):
+def test_the_graph_that_tensorrt_is_given(name, caplog):
     case = CASES[name]
     module, example = (
         case.module(),
         {f"inputs.{index}": own for index, own in enumerate(case.inputs(EXAMPLE))},
     )
-    with torch.no_grad():
-        outputs = [f"output.{index}" for index in range(len(flat(module(*example.values()))))]
-        exported = export_module(
-            replicate(module),
-            lambda replica, tensors: flat(replica(*tensors)),
-            example,
-            case.options().get("axes", {}),
-            outputs,
-            {"dtype": None, "keep_fp32": (), "outputs": ()},
-            lambda _: None,
-            lambda _: None,
-        )
-    for node in exported.model.graph.all_nodes():
+    model = exported(module, example, case.options().get("axes", {}))
+    assert ("every expert for every token" in caplog.text) == (name == "masks")
+    for node in model.graph.all_nodes():
         assert node.op_type not in ("NonZero", "DFT", "Col2Im")
         assert node.attributes.get_string("reduction", "none") == "none"
-    with reference_session(exported.model) as session:
+    with reference_session(model) as session:
 
         def run(*inputs):
             answers = session({name: own.numpy() for name, own in zip(example, inputs, strict=True)})
             return list(map(torch.from_numpy, answers.values()))
 
         assert_right(case, module, run, 1e-4)
+
+
+def test_layers_that_share_their_weights_have_one_copy_of_them():
+    def twice(parts, x):
+        for norm in parts.norms:
+            q, k, v = (layer(norm(x)).unflatten(2, (2, 16)).transpose(1, 2) for layer in parts.layers)
+            x = x + torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return x
+
+    layers = nn.ModuleList(nn.Linear(32, 32) for _ in "qkv")
+    module = Holder(
+        twice, {"layers": layers, "norms": nn.ModuleList([nn.Identity(), nn.LayerNorm(32)])}
+    ).eval()
+    model = exported(module, {"x": torch.randn(2, 3, 32)}, {}, "float16")
+    reform(model, "default")
+    assert sum(value.shape == [32, 32] for value in model.graph.initializers.values()) == 3
 
 
 @pytest.mark.gpu

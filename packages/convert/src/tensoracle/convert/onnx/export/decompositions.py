@@ -109,6 +109,7 @@ def decompose_mistranslated(
     for applies, edit in _EDITS if edits else ():
         for node in list(filter(applies, calls(program))):
             edit(node)
+    masking.warn_of_unpicked_rows(calls(program))
     for part in program.graph_module.modules() if edits else ():
         if isinstance(part, torch.fx.GraphModule):
             part.recompile()

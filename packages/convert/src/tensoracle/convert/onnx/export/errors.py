@@ -93,7 +93,7 @@ def explain_export(error: BaseException, module: torch.nn.Module, inputs: Sequen
     return f"{heading}, in {place}:\n  {words}\n  Write that part with tensor operations alone; or {_AROUND}."
 
 
-def _place_of_call(node: torch.fx.Node) -> str:
+def place_of_call(node: torch.fx.Node) -> str:
     paths = ["", *(path for path, _ in (node.meta.get("nn_module_stack") or {}).values())]
     return describe_place(own_path(paths[-1]), parse_stack(node.meta.get("stack_trace") or ""))
 
@@ -106,14 +106,14 @@ def explain_counted_size(node: torch.fx.Node, module: torch.nn.Module) -> str:
         )
     else:
         how, way = _READS_A_NUMBER, _USE_A_MASK
-    return _explain_counted(type(module).__name__, _place_of_call(node), how, way)
+    return _explain_counted(type(module).__name__, place_of_call(node), how, way)
 
 
 def _describe_call(node: torch.fx.Node) -> str:
     name = (
         node.target if isinstance(node.target, torch._ops.OperatorBase) else node.name.rstrip("_0123456789")
     )
-    return f"operator {name}, in {_place_of_call(node)}"
+    return f"operator {name}, in {place_of_call(node)}"
 
 
 def explain_refusal(node: torch.fx.Node, module: torch.nn.Module, cause: str) -> str:

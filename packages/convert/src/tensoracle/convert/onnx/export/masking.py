@@ -7,15 +7,20 @@
 PyTorch lists the places where the mask is true, and their number is known only while it runs.
 """
 
+import logging
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from tensoracle.convert.onnx.export.errors import place_of_call
 from tensoracle.convert.onnx.export.standing_in import stands_in
 
+_log = logging.getLogger("tensoracle")
 aten = torch.ops.aten
+_PRODUCTS, _WAS_PICKED = ("linear", "matmul", "mm", "addmm"), "tensoracle.was_picked"
 # If the rows' axis is still in the result, these have computed each row alone. So have the pointwise operators.
 _BY_ROW = {
     *(
@@ -147,6 +152,7 @@ def _for_all_rows(node: Node, mask: Node, copies: dict[Node, Node | None]) -> No
         return None
     copy = copies[node] = node.graph.node_copy(node, lambda one: copies[one] if one in picked else one)
     copy.meta.pop("val")
+    copy.meta[_WAS_PICKED] = name in _PRODUCTS
     return copy
 
 
@@ -182,6 +188,17 @@ def write_with_where(node: Node) -> None:
     if values is not None:
         adds = any(accumulate) or node.kwargs.get("accumulate", False)
         node.target, node.args, node.kwargs = _put, (x, mask, axis, values, adds, bool(axes)), {}
+
+
+def warn_of_unpicked_rows(nodes: Iterable[Node]) -> None:
+    """After `write_with_where`."""
+    if layers := [node for node in nodes if node.meta.get(_WAS_PICKED)]:
+        _log.warning(
+            "the layer in %s runs on every row in the engine, and not only on those that its mask picks%s. In a "
+            "mixture of experts, that is every expert for every token.",
+            place_of_call(layers[0]),
+            f", as do {len(layers) - 1} more" if layers[1:] else "",
+        )
 
 
 @stands_in("masked_scatter")

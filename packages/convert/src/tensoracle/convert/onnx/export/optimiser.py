@@ -10,7 +10,7 @@ from onnxscript import rewriter
 from onnxscript.rewriter.rules.common import _fuse_relus_clips, _min_max_to_clip, _no_op
 
 from tensoracle.convert.onnx.graph.editing import Editor
-from tensoracle.convert.onnx.graph.matching import is_op, only_reader, operands, rank, scalar
+from tensoracle.convert.onnx.graph.matching import is_op, only_reader, operands, permutation, rank, scalar
 from tensoracle.convert.onnx.repairs.fourier import hide_false_dft_shapes
 from tensoracle.convert.onnx.repairs.quantised_constants import is_quantised_constant
 
@@ -85,6 +85,21 @@ def _unshare_normalised_weights(model: ir.Model) -> None:
                     node.replace_input_with(index, editor.constant(own, f"{value.name}/copy"))
 
 
+def _transpose_shared_weights_once(model: ir.Model) -> None:
+    """Each layer that shares a matrix transposes it, and the optimiser would make a copy for each."""
+    first: dict[object, ir.Value] = {}
+    for node in model.graph:
+        if (
+            is_op(node, "Transpose")
+            and operands(node)[0].is_initializer()
+            and not node.outputs[0].is_graph_output()
+        ):
+            own = first.setdefault((operands(node)[0], *permutation(node)), node.outputs[0])
+            if own is not node.outputs[0]:
+                node.outputs[0].replace_all_uses_with(own)
+                model.graph.remove(node, safe=True)
+
+
 def _keeps_weights_quantised(node: ir.Node) -> bool | None:
     """False keeps the node, and None leaves that to the optimiser. A later pass widens those weights, and says so."""
     return False if is_op(node, "Cast") and is_quantised_constant(node.inputs[0]) else None
@@ -92,6 +107,7 @@ def _keeps_weights_quantised(node: ir.Node) -> bool | None:
 
 def optimise(model: ir.Model) -> None:
     """The exporter's own clean-up also makes RotaryEmbedding nodes, which TensorRT refuses with a varying batch."""
+    _transpose_shared_weights_once(model)
     _unshare_normalised_weights(model)
     hide_false_dft_shapes(model)
     with mock.patch.object(rewriter, "_DEFAULT_REWRITE_RULES", _exact_rules()):

@@ -191,10 +191,19 @@ def _attend_by_token(
     return turned
 
 
+def _with_shared_weights(model: ir.Model) -> set[ir.Node]:
+    """Products as ALBERT's are. Each would fold its bias into a copy of its own, since their norms differ."""
+    products = nodes_of(model, "MatMul")
+    return {node for node in products if is_constant(own := operands(node)[1]) and len(own.uses()) > 1}
+
+
 def fuse_qkv_projections(model: ir.Model, *, on_three_axes: bool = True) -> bool:
     editor = Editor(model)
     shifter, turned = Shifter(editor), []
+    shared = _with_shared_weights(model)
     for attention in filter(None, map(_attention_of, nodes_of(model, "Softmax"))):
+        if any(part.layer.bias and part.layer.product in shared for part in attention.parts):
+            continue
         if not (products := _products(editor, shifter, attention)):
             continue
         if on_three_axes and (result := _joined_result(attention, products)):

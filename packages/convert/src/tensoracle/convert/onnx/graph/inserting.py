@@ -113,4 +113,5 @@ class Inserter:
         copy = self.node(served.op_type, operands, results, **dict(served.attributes) | changed)
         # Errors and profiles find a node's place in a module by its name.
         copy.name = served.name
+        copy.meta.update(served.meta)
         return results

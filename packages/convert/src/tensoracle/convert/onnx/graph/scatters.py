@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.graph.layout import Size, count_to, cut, length, reshape, unsqueeze
-from tensoracle.convert.onnx.graph.matching import all_nodes_of, is_op, rank, size
+from tensoracle.convert.onnx.graph.matching import all_nodes_of, is_op, operands, rank, size
 from tensoracle.convert.onnx.graph.replacing import Replacement
 from tensoracle.convert.onnx.graph.terms import INT64, Term, where
+
+_AXES = "tensoracle.scatter_axes"
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,25 @@ def combining_type(dtype: ir.DataType) -> ir.DataType:
     )
 
 
+def _axes(node: ir.Node) -> tuple[int | None, int | None]:
+    """How many the table has, and how many of them the indices decide."""
+    data, indices = operands(node)[:2]
+    if is_op(node, "ScatterND"):
+        return rank(data), size(indices, -1)
+    count = rank(data) or rank(indices)
+    return count, count
+
+
+def remember_axes(model: ir.Model) -> None:
+    """Before a pass that gives the scatters operands of unknown shapes."""
+    for node in reducing_scatters(model):
+        node.meta[_AXES] = _axes(node)
+
+
 def by_rows(new: Replacement) -> RowScatter | None:
     """None if a rank, or the number of indices in a tuple, is unknown."""
     data, indices, updates = new[0], new[1].cast(INT64), new[2]
-    count = rank(data.value) or rank(indices.value) if is_op(new.old, "ScatterElements") else rank(data.value)
-    indexed = count if is_op(new.old, "ScatterElements") else size(indices.value, -1)
+    count, indexed = new.old.meta.get(_AXES) or _axes(new.old)
     if not count or not indexed:
         return None
     sizes = [length(data, axis) for axis in range(count)]

@@ -17,7 +17,7 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import coarsest_type
 from tensoracle.convert.onnx.graph.origins import describe_node
 from tensoracle.convert.onnx.graph.passes import run_passes
-from tensoracle.convert.onnx.graph.scatters import reducing_scatters
+from tensoracle.convert.onnx.graph.scatters import reducing_scatters, remember_axes
 from tensoracle.convert.onnx.programs.bounded import has_bounded_results, run_at_upper_bounds
 from tensoracle.convert.onnx.programs.declared_calls import (
     ASKED_TYPE,
@@ -26,7 +26,7 @@ from tensoracle.convert.onnx.programs.declared_calls import (
     type_operators,
 )
 from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
-from tensoracle.convert.onnx.programs.scatters import scatter_with_kernels
+from tensoracle.convert.onnx.programs.scatters import scatter_with_kernels, warn_of_looped_experts
 from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
 from tensoracle.core import BuildError
 
@@ -75,6 +75,8 @@ def lower_operators(
     half = half_named(model.graph.metadata_props.get(ASKED_TYPE) or coarsest_type(model))
     passes, lengths = [], {}
     if bounds_sizes and has_bounded_results(model):
+        warn_of_looped_experts(model, origins)
+        remember_axes(model)
         lengths = run_at_upper_bounds(model, origins)
         passes.append(run_at_upper_bounds.__name__)
         common.RemoveUnusedNodesPass()(model)
