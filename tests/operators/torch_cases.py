@@ -185,8 +185,9 @@ def variants(case):
     changes = (
         _float_changes(generator, extreme) if case.dtype.is_floating_point else _integer_changes(generator)
     )
-    if resamples(case.info) or convolves(case.info):
+    if resamples(case.info) or convolves(case.info) or case.info.name.startswith(("fft.", "stft", "istft")):
         # Whether padding and weights of zero are multiplied at all differs even among PyTorch's own kernels.
+        # So does which bins of a Fourier transform an infinity or a NaN reaches.
         changes |= dict.fromkeys(["partly infinite", "partly NaN"], torch.clone)
     return {"sample": case.tensors} | {
         name: [change(tensor) if tensor.dtype == case.dtype else tensor for tensor in case.tensors]

@@ -57,12 +57,18 @@ def test_compile_pipeline_takes_what_is_around_such_a_line(device, timings):  # 
 
 def test_the_line_that_fixes_a_size_is_named_and_one_size_builds():
     def looping(self, x):
-        count = len(x)
+        count = int(x.shape[0])
         return x * count
 
     assert "fixes 'batch' at 2, at" in (text := refusal(looping, torch.randn(2, 4)))
-    assert "count = len(x)" in text
+    assert "count = int(x.shape[0])" in text
     assert build_engine(from_torch(Does(looping), torch.randn(2, 4)), name="m", dims={"batch": 2}).built
+
+
+def test_len_of_a_tensor_does_not_fix_its_size(device):  # noqa: F811
+    module, x = Does(lambda _, x: x.reshape(len(x), -1) / len(x)), torch.randn(3, 2, 2, device=device)
+    assert close(compile_module(module, x[:2], dims=BATCH)(x), module(x))
+    assert "len" not in globals()
 
 
 def test_a_function_of_torch_that_fixes_a_size_is_blamed_for_it():

@@ -313,6 +313,9 @@ FILES = {
     "an inverse real transform": dft(
         "float[b,u,2] x", "<inverse=1, onesided=1>", answer=by_numpy(np.fft.irfft)
     ),
+    "a short-time transform": File(
+        "float[b,t,2] x, float[2] w", "y = STFT<onesided=0>(x, step, w)", {"step": 3}
+    ),
     "overlapping blocks": File(
         "float[b,12,20] x",
         "y = Col2Im<strides=[2,1], dilations=[1,2], pads=[1,0,1,1]>(x, image, block)",

@@ -26,6 +26,11 @@ def _always(_: Arguments) -> bool:
     return True
 
 
+def _reduces_wrongly(given: Arguments) -> bool:
+    table = given["self"].meta["val"] if isinstance(given["self"], torch.fx.Node) else given["self"]
+    return bool(given["reduce"] == "mean" or (not given["include_self"] and table.is_floating_point()))
+
+
 def _product_alone(product: Callable[[Any, Any], Any]) -> _Rule:
     """With beta=0, PyTorch does not read the first operand, which is often uninitialised. 0 * NaN would be NaN."""
 
@@ -42,7 +47,7 @@ _UPDATES_STATISTICS = _Rule(
 _RULES: dict[Any, _Rule] = {
     aten.avg_pool2d.default: _Rule(lambda given: given["divisor_override"], replacements.sum_pool(2)),
     aten.avg_pool3d.default: _Rule(lambda given: given["divisor_override"], replacements.sum_pool(3)),
-    aten.scatter_reduce.two: _Rule(lambda given: given["reduce"] == "mean", replacements.scatter_mean),
+    aten.scatter_reduce.two: _Rule(_reduces_wrongly, replacements.scatter_reduce),
     aten.addmm.default: _product_alone(torch.mm),
     aten.addmv.default: _product_alone(torch.mv),
     aten.baddbmm.default: _product_alone(torch.bmm),

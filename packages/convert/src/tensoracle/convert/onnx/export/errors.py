@@ -63,7 +63,7 @@ def _explain_fixed(error: SizeWasFixed, label: str, place: str) -> str:
         )
     return (
         f"{label} {fixing}, {f'at {error.line}' if error.line else f'in or just before {place}'}:\n  The code needs a "
-        f"Python number there, as len(), int(), a loop or a test for equality does. {one_size}; or write that code "
+        f"Python number there, as int(), a loop or a test for equality does. {one_size}; or write that code "
         "with x.shape and tensor operations."
     )
 

@@ -1,6 +1,9 @@
 """Finds the line at which tracing takes a size that should vary for a constant, or lets a value decide a size."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +22,43 @@ _COUNTING = (
 )
 # They read only the shape of their first operand.
 _MEASURING = ("sym_size", "sym_numel", "zeros_like", "ones_like", "full_like", "empty_like", "new_")
+
+
+def _length(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
+@contextlib.contextmanager
+def varying_len(module: torch.nn.Module) -> Iterator[None]:
+    """Python's len() must give an int, and so would fix a size. The files of the module's code get one that need not.
+
+    To other threads it gives what len() does.
+    """
+    scopes = [
+        vars(sys.modules.get(kind.__module__, torch))
+        for own in module.modules()
+        for kind in type(own).__mro__
+    ]
+    scopes += [
+        value.__globals__
+        for own in module.modules()
+        for value in vars(own).values()
+        if inspect.isfunction(value)
+    ]
+    changed = []
+    for scope in scopes:
+        if "len" not in scope and str(scope.get("__name__")).partition(".")[0] not in (
+            "torch",
+            "builtins",
+            "tensoracle",
+        ):
+            scope["len"] = _length
+            changed.append(scope)
+    try:
+        yield
+    finally:
+        for scope in changed:
+            del scope["len"]
 
 
 class SizeWatch:

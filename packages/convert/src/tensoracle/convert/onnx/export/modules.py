@@ -16,7 +16,7 @@ from tensoracle.convert.onnx.export.custom_operators import count_elements, tran
 from tensoracle.convert.onnx.export.decompositions import calls, decompose_mistranslated
 from tensoracle.convert.onnx.export.errors import explain_export, explain_translation
 from tensoracle.convert.onnx.export.experts import expert_translations
-from tensoracle.convert.onnx.export.fixed_sizes import SizeWatch, refuse_counted_sizes
+from tensoracle.convert.onnx.export.fixed_sizes import SizeWatch, refuse_counted_sizes, varying_len
 from tensoracle.convert.onnx.export.guards import Shapes, guards_of
 from tensoracle.convert.onnx.export.lines import note_line
 from tensoracle.convert.onnx.export.optimiser import optimise
@@ -125,7 +125,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         )
         try:
             # Copies, since the module may change an input in place, or return one, or return a tensor twice.
-            with _OwnFunctions(sizes):
+            with varying_len(module), _OwnFunctions(sizes):
                 results = self._call(module, [tensor.clone() for tensor in tensors])
             sizes.check()
         # It is explained here, since torch.export would print its graph so far.

@@ -25,7 +25,15 @@ def sum_pool(axes: int) -> Callable[..., Any]:
     return pool
 
 
-def scatter_mean(self: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool) -> Any:
+def scatter_reduce(self: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool) -> Any:
+    """Without include_self, the translation keeps a NaN that it should replace, and takes no infinity for a bound."""
+    if reduce == "mean":
+        return _scatter_mean(self, dim, index, src, include_self)
+    neutral = {"sum": 0, "prod": 1, "amax": -torch.inf, "amin": torch.inf}[reduce]
+    return self.scatter(dim, index, torch.full_like(src, neutral)).scatter_reduce(dim, index, src, reduce)
+
+
+def _scatter_mean(self: Any, dim: int, index: Any, src: Any, include_self: bool) -> Any:
     """The translation keeps one of the values in place of their mean."""
     zeros = torch.zeros_like(self)
     counts = zeros.scatter_add(dim, index, torch.ones_like(src))

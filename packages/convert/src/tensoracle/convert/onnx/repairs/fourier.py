@@ -3,6 +3,8 @@
     before:  DFT(x [..., n, 2])
     after:   x @ W, for W[j, k] = exp(-2 pi i j k / n)                     for a fixed n of up to 1,024
 
+An STFT is that of its frames; TensorRT's own takes only a real signal and a constant window.
+
 A longer transform is split into two of about sqrt(n), as Cooley and Tukey do. A length that varies, or has no such
 factors, becomes a convolution of a length that has them: Bluestein's algorithm. So no matrix is n x n for a large n.
 """
@@ -26,6 +28,7 @@ from tensoracle.convert.onnx.graph.layout import (
     length,
     reshape,
     squeeze,
+    take,
     transpose,
     unsqueeze,
     vector,
@@ -188,6 +191,29 @@ def _dft(new: Replacement) -> Term | None:
     return transpose(shaped, *np.argsort(order).tolist(), count - 1).cast(x.dtype)
 
 
+def _stft(new: Replacement) -> Term | None:
+    """The signal is [B, samples, 1 or 2], and the result [B, frames, bins, 2]."""
+    x, window, given = new[0], new.optional(2), new.optional(3)
+    parts, step = 1 if rank(x.value) == 2 else size(x.value, -1), reshape(new[1].cast(INT64))
+    if parts is None or not (window or given):
+        return None
+    known = None if given is None else constant(given.value)
+    n = length(window, 0) if window else reshape(new[3].cast(INT64)) if known is None else int(known.item())
+    frames = (integers(x, length(x, 1)) - n) / step + 1
+    places = unsqueeze(count_to(x, frames), 1) * step + count_to(x, n)
+    signal = reshape(x.cast(FLOAT), 0, 0, parts)
+    re, im = (
+        take(take(signal, integers(x, part), 2), places, 1) if part < parts else None for part in (0, 1)
+    )
+    assert re is not None
+    rows = _Complex(re, im).moved(Term.__mul__, window.cast(FLOAT) if window else 1).moved(reshape, -1, n)
+    bins = _half(n) if new.attribute("onesided", 1) else n
+    found = _transform(rows, n, bins)
+    assert found.im is not None
+    joined = concat([unsqueeze(found.re, 2), unsqueeze(found.im, 2)], 2)
+    return reshape(joined, length(x, 0), -1, bins, 2).cast(x.dtype)
+
+
 def hide_false_dft_shapes(model: ir.Model) -> None:
     """For a length that is computed, onnx infers the operand's. So a Slice to that length follows, of which it infers
     nothing. Call it before any inference.
@@ -208,4 +234,8 @@ def hide_false_dft_shapes(model: ir.Model) -> None:
 
 
 def write_out_fourier_transforms(model: ir.Model) -> bool:
-    return replace_each(model, all_nodes_of(model, "DFT"), _dft, [PART_OF_A_FORMULA])
+    changes = [
+        replace_each(model, all_nodes_of(model, op), formula, [PART_OF_A_FORMULA])
+        for op, formula in (("DFT", _dft), ("STFT", _stft))
+    ]
+    return any(changes)

@@ -14,7 +14,7 @@ _VERSIONS = {"dtype": 4, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
 # An entry with the caller's own `graph_version` stays a hit in every release, so its key keeps these.
 _VERSIONS_UNDER_OWN = {"dtype": 3, "keep_fp32": 1, "accumulate": 1, "outputs": 1}
 # That of the repairs, which every model gets.
-_REPAIRS_VERSION = 1
+_REPAIRS_VERSION = 2
 AUTO = "auto"
 _SPELLINGS = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 
