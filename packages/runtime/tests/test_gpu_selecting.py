@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import onnxruntime
 import pytest
+from onnx_models import tensoracle
 from program_graphs import model_of
 
 from tensoracle.core import StateError
@@ -118,6 +119,13 @@ def test_the_raw_level_gives_the_bound_and_the_length(torch):
         execution.enqueue({name: tensor.data_ptr() for name, tensor in tensors.items()}, stream)
         stream.synchronize()
     assert tensors["y"][: tensors["y.length"]].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-transfers"], ["--layers"]])
+def test_bench_times_an_output_of_true_length(flags):
+    open_engine(from_onnx(model_of(POSITIVE)), name="m", dims={"n": 64})
+    done = tensoracle("bench", "m", "--iterations", 5, "--warmup", 0, *flags)
+    assert done.status == 0, done
 
 
 def test_run_refuses_a_capture_since_it_must_wait_for_the_length(torch):

@@ -91,6 +91,8 @@ def cast(array: Any, dtype: str, label: str) -> Any:
 
 def trim(array: Any, shape: tuple[int, ...]) -> Any:
     """An output of true length, whose elements are packed at the start of `array`. It is a view where it can be."""
+    if not hasattr(array, "reshape"):
+        return array, shape
     if shape[1:] == tuple(array.shape[1:]):
         return array[: shape[0]]
     return array.reshape(-1)[: math.prod(shape)].reshape(shape)

@@ -8,7 +8,12 @@ import numpy as np
 from tensoracle.core import ArgumentError, BuildError
 from tensoracle.runtime.backend.constants import constant, tensorrt_dtype
 from tensoracle.runtime.backend.library import trt
-from tensoracle.runtime.backend.programs.calls import OperatorCall, bind_call, required_calls
+from tensoracle.runtime.backend.programs.calls import (
+    OperatorCall,
+    bind_call,
+    named_identities,
+    required_calls,
+)
 
 if TYPE_CHECKING:
     from tensoracle.core.operators import Result, Size
@@ -83,11 +88,11 @@ def add_operator(network: Any, name: str, /, *inputs: Any, **named: Any) -> Any:
         key: value.item() if isinstance(value, np.generic) else value for key, value in named.items()
     }
     overload, bound = bind_call(calls.kernels, name, tensors, attributes, label)
-    stand_ins = _StandIns(network, tensors)
-    zeros = [network.add_identity(stand_ins.make(bound.results[key])) for key in bound.spec.outputs]
-    title = calls.title(name)
-    for layer, key in zip(zeros, bound.spec.outputs, strict=True):
-        layer.name = layer.get_output(0).name = f"{title}: {key}"
-    results = [layer.get_output(0) for layer in zeros]
-    calls.add(network, OperatorCall(title, overload, bound, tensors, results))
+    title, stand_ins = calls.title(name), _StandIns(network, tensors)
+    # The debugger takes the layers' order for one in which they can run.
+    operands = named_identities(network, title, dict(zip(bound.spec.inputs, tensors, strict=True)))
+    results = named_identities(
+        network, title, {key: stand_ins.make(bound.results[key]) for key in bound.spec.outputs}
+    )
+    calls.made.append(OperatorCall(title, overload, bound, operands, results))
     return results[0] if len(results) == 1 else tuple(results)

@@ -5,7 +5,7 @@ every later layer has its true shape, and the build replaces each stand-in with 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError, BuildError
@@ -41,13 +41,6 @@ class Calls:
             own for own in (name, *(f"{name} {n}" for n in range(2, len(taken) + 2))) if own not in taken
         )
 
-    def add(self, network: Any, call: OperatorCall) -> None:
-        """Each operand gets an identity layer. So the call is in the network's record, and follows its later edits."""
-        layers = list(map(network.add_identity, call.operands))
-        for layer, name in zip(layers, call.bound.spec.inputs, strict=True):
-            layer.name = layer.get_output(0).name = f"{call.name}: {name}"
-        self.made.append(replace(call, operands=[layer.get_output(0) for layer in layers]))
-
     def describe(self) -> str:
         """For the network's record."""
         return "; ".join(
@@ -67,6 +60,14 @@ class Calls:
             marked(tensor, self.lengths[tensor["name"]]) if tensor["name"] in self.lengths else tensor
             for tensor in tensors
         ]
+
+
+def named_identities(network: Any, title: str, tensors: Mapping[str, Any]) -> list[Any]:
+    """A layer for each of a call's tensors. So the call is in the network's record, and follows its later edits."""
+    layers = list(map(network.add_identity, tensors.values()))
+    for layer, name in zip(layers, tensors, strict=True):
+        layer.name = layer.get_output(0).name = f"{title}: {name}"
+    return [layer.get_output(0) for layer in layers]
 
 
 def allow_operators(network: RetainingNetwork, kernels: Kernels) -> None:

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensoracle.runtime.backend.programs.calls import OperatorCall, bind_call, calls_of, required_calls
+from tensoracle.runtime.backend.programs.calls import (
+    OperatorCall,
+    bind_call,
+    calls_of,
+    named_identities,
+    required_calls,
+)
 from tensoracle.runtime.declaring.kernels import Kernels
 
 if TYPE_CHECKING:
@@ -28,5 +34,7 @@ def add_calls(network: Any, lowered: "Lowered") -> None:
         for tensor in (*operands, *results):
             network.unmark_output(tensor)
         overload, bound = bind_call(calls.kernels, cut.operator, operands, cut.attributes, cut.label)
-        calls.add(network, OperatorCall(calls.title(cut.node), overload, bound, operands, results))
+        title = calls.title(cut.node)
+        operands = named_identities(network, title, dict(zip(bound.spec.inputs, operands, strict=True)))
+        calls.made.append(OperatorCall(title, overload, bound, operands, results))
     calls.lengths.update(lowered.lengths)
