@@ -229,6 +229,14 @@ def test_a_local_function_of_an_operators_name_is_its_reference(caplog):
     assert "not checked" not in caplog.text
 
 
+def test_tensorrts_own_selecting_layer_is_told_of_our_kernels():
+    def graph(network, _):
+        mark(network, y=network.add_non_zero(rows_input(network)).get_output(0))
+
+    with pytest.raises((BuildError, SignatureError), match="ONNX"):
+        build(graph)
+
+
 def test_a_program_cannot_be_refittable(monkeypatch):
     monkeypatch.setattr(
         "tensoracle.runtime.resolving.entries.DeviceScope", lambda _: contextlib.nullcontext()

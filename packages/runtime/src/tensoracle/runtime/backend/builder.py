@@ -79,6 +79,11 @@ def _require_sound_refit(backend: Mapping[str, str]) -> None:
         )
 
 
+def _has_selecting_layer(trt: Any, network: Any) -> bool:
+    kinds = {trt.ILayer.type.fget(network.get_layer(index)).name for index in range(network.num_layers)}
+    return not kinds.isdisjoint(("NON_ZERO", "NMS"))
+
+
 def _configure(trt: Any, builder: Any, network: Any, identity: dict[str, Any], profiles: Profiles) -> Any:
     """Reads only the identity and what follows from it, so no setting can shape the plan without being in its key."""
     settings = identity["settings"]
@@ -247,6 +252,11 @@ class Build:
             errors.messages.append(
                 "This build compiles on the GPU, and the driver is older than its CUDA. Update the driver, or "
                 "install tensorrt-rtx-cu12 in place of tensorrt-rtx-cu13."
+            )
+        if plan is None and self._backend.is_rtx and _has_selecting_layer(self._backend.module, network):
+            errors.messages.append(
+                "TensorRT-RTX builds no NonZero or NMS layer. Give the model as an ONNX file or a PyTorch module, and "
+                "tensoracle's own kernels run them."
             )
         if plan is None:
             raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"), kind="builder")
