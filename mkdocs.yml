@@ -7,7 +7,9 @@ nav:
   - A model in:
       - A first engine: index.md
       - PyTorch modules: pytorch.md
+      - How PyTorch code is translated: translation.md
       - Pipelines and torch.compile: pipelines.md
+      - Text and speech: generation.md
       - ONNX: onnx.md
       - C++: cpp.md
       - Converting checkpoints: convert.md

@@ -9,14 +9,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tensoracle.compare import OutputComparison as OutputComparison
     from tensoracle.compare import compare_outputs as compare_outputs
+    from tensoracle.runtime import build_generator as build_generator
     from tensoracle.runtime import compile_module as compile_module
     from tensoracle.runtime import compile_pipeline as compile_pipeline
+    from tensoracle.runtime import load_generator as load_generator
 
 _HOMES = {
     "OutputComparison": "compare",
     "compare_outputs": "compare",
     "compile_module": "runtime",
     "compile_pipeline": "runtime",
+    "build_generator": "runtime",
+    "load_generator": "runtime",
 }
 
 

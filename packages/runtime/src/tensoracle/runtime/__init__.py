@@ -19,12 +19,16 @@ if TYPE_CHECKING:
     from tensoracle.runtime.debugging.diagnosis import Diagnosis
     from tensoracle.runtime.debugging.entry_point import debug
     from tensoracle.runtime.debugging.findings import Cure, Fault, Reading
+    from tensoracle.runtime.generation.generator import Generator
+    from tensoracle.runtime.generation.loading import load_generator
+    from tensoracle.runtime.generation.request import GenerateOptions
     from tensoracle.runtime.graphs.onnx.files import OnnxError
     from tensoracle.runtime.graphs.onnx.model import OnnxGraph, from_onnx
     from tensoracle.runtime.graphs.torch.graph import TorchGraph, from_torch
     from tensoracle.runtime.profiling.layers import LayerProfile, LayerTime
     from tensoracle.runtime.pytorch.compiled_module import CompiledModule as CompiledModule
     from tensoracle.runtime.pytorch.compiling import compile_module
+    from tensoracle.runtime.pytorch.generation.building import build_generator
     from tensoracle.runtime.pytorch.pipeline.compiled_pipeline import CompiledPipeline as CompiledPipeline
     from tensoracle.runtime.pytorch.pipeline.entry_point import compile_pipeline
     from tensoracle.runtime.pytorch.pipeline.report import ModuleReport
@@ -45,6 +49,10 @@ _LATE = {
     "debugging.diagnosis": ("Diagnosis",),
     "debugging.findings": ("Cure", "Fault", "Reading"),
     "debugging.entry_point": ("debug",),
+    "generation.generator": ("Generator",),
+    "generation.loading": ("load_generator",),
+    "generation.request": ("GenerateOptions",),
+    "pytorch.generation.building": ("build_generator",),
     "graphs.onnx.files": ("OnnxError",),
     "graphs.onnx.model": ("OnnxGraph", "from_onnx"),
     "graphs.torch.graph": ("TorchGraph", "from_torch"),
@@ -74,6 +82,8 @@ __all__ = [
     "Execution",
     "ExecutionStatistics",
     "Fault",
+    "GenerateOptions",
+    "Generator",
     "LayerProfile",
     "LayerTime",
     "ModuleReport",
@@ -93,6 +103,7 @@ __all__ = [
     "add_operator",
     "as_weights",
     "build_engine",
+    "build_generator",
     "check_plugin",
     "compile_module",
     "compile_pipeline",
@@ -101,6 +112,7 @@ __all__ = [
     "from_onnx",
     "from_torch",
     "load_engine",
+    "load_generator",
     "load_plan",
     "open_engine",
     "register_plugins",

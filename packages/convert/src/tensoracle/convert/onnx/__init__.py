@@ -60,10 +60,12 @@ if TYPE_CHECKING:
     from tensoracle.convert.onnx.export.guards import run_program as run_program
     from tensoracle.convert.onnx.export.modules import Export as Export
     from tensoracle.convert.onnx.export.modules import export_module as export_module
+    from tensoracle.convert.onnx.export.steps import finish_step as finish_step
 else:
     _IN_EXPORT = {
         "guards_of": "guards",
         "run_program": "guards",
+        "finish_step": "steps",
         "Export": "modules",
         "export_module": "modules",
     }

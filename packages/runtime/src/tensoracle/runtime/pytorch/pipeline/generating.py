@@ -1,7 +1,6 @@
 """A model whose `generate` the run has called. Its token loop is compiled as a whole."""
 
 import functools
-import importlib
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -52,12 +51,23 @@ class GeneratingModule:
         finally:
             self._is_timing = False
 
+    def gpu_bytes(self) -> int:
+        """Beside the engines' own: the KV cache, and the token loop's other tensors."""
+        return 0 if self.compiled is None else int(self.compiled.buffer_bytes)
+
+    def sizes(self) -> str:
+        """What the engines take, in words."""
+        return "" if self.compiled is None else str(self.compiled.describe())
+
     def _compile(self) -> Any:
+        # It imports transformers, which only a program with such a model has.
+        from tensoracle.runtime.pytorch.generation.compiled import CompiledGeneration
+
         options, dims = self._options, self._options.dims_of(self._path)
         given = {
             name: value for name, value in options.settings.rewrites.declared().items() if name != "outputs"
         }
-        return importlib.import_module("tensoracle.runtime.pytorch.generation").CompiledGeneration(
+        return CompiledGeneration(
             self._module,
             list(self._calls),
             dims={name: dims[name] for name in ("batch", *GENERATION_SIZES) if name in dims},

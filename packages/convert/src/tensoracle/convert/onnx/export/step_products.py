@@ -1,0 +1,97 @@
+"""A decoder's linear layers, written so that each profile of its plan reads the same copy of the weights.
+
+    before:  q, k = x [B, T, C] @ Wq [C, M], x @ Wk [C, N]
+    after:   q, k = Slices of Gemm(x as [B * T, C], Concat(Wq^T, Wk^T) [M + N, C], transB=1)
+
+TensorRT wants one layout of a matrix for a single row and another for more, unless it is given [outputs, inputs]. It
+also joins the products of one input in some profiles only. Either way the plan would hold the weights twice. A weight
+that is an input stays apart, and as a Gemm's operand it is not copied on each run.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.matching import (
+    is_constant,
+    is_op,
+    made_by,
+    operands,
+    permutation,
+    rank,
+    size,
+)
+
+INT64 = ir.DataType.INT64
+
+
+@dataclass(frozen=True)
+class _Linear:
+    node: ir.Node
+    weight: ir.Value
+    is_transposed: bool
+    """Whether the weight is [outputs, inputs]."""
+
+    @property
+    def width(self) -> int:
+        return size(self.weight, 0 if self.is_transposed else 1) or 0
+
+
+def _linear_of(node: ir.Node) -> _Linear | None:
+    weight, is_transposed = operands(node)[1], False
+    while before := made_by(weight, "Cast", "Transpose"):
+        is_transposed ^= is_op(before, "Transpose") and permutation(before) != [0, 1]
+        weight = operands(before)[0]
+    is_input = weight.is_graph_input() and weight.dtype == node.outputs[0].dtype
+    return (
+        _Linear(node, weight, is_transposed)
+        if rank(weight) == 2 and (is_input or is_constant(weight))
+        else None
+    )
+
+
+def _joined(editor: Editor, layers: Sequence[_Linear], dtype: ir.DataType) -> ir.Value:
+    tensors = [(ir.convenience.get_const_tensor(own.weight), own.is_transposed) for own in layers]
+
+    def join() -> ir.TensorProtocol:
+        parts = [
+            tensor.numpy() if is_so else tensor.numpy().T for tensor, is_so in tensors if tensor is not None
+        ]
+        return ir.tensor(np.ascontiguousarray(np.concatenate([part.astype(dtype.numpy()) for part in parts])))
+
+    shape = ir.Shape([sum(own.width for own in layers), size(layers[0].weight, int(layers[0].is_transposed))])
+    return editor.constant(ir.LazyTensor(join, dtype, shape), f"{layers[0].weight.name}/joined")
+
+
+def _replace(editor: Editor, layers: Sequence[_Linear]) -> None:
+    first, x = layers[0].node, operands(layers[0].node)[0]
+    dtype, is_own = first.outputs[0].dtype, is_constant(layers[0].weight)
+    assert dtype is not None
+    weight = _joined(editor, layers, dtype) if is_own else layers[0].weight
+    rows = editor.add(first, "Flatten", [x], dtype, axis=-1)
+    product = editor.add(first, "Gemm", [rows, weight], dtype, transB=int(is_own or layers[0].is_transposed))
+    leading = editor.add(first, "Shape", [x], INT64, end=-1)
+    shape = editor.apply(first, "Concat", leading, [sum(own.width for own in layers)], axis=0)
+    whole, start = editor.apply(first, "Reshape", product, shape), 0
+    for own in layers:
+        part = (
+            editor.apply(first, "Slice", whole, [start], [start + own.width], [-1]) if layers[1:] else whole
+        )
+        editor.replace(own.node.outputs[0], part)
+        start += own.width
+
+
+def share_weights_among_profiles(model: ir.Model) -> None:
+    editor = Editor(model)
+    groups: dict[object, list[_Linear]] = defaultdict(list)
+    for node in model.graph:
+        if is_op(node, "MatMul") and node.outputs[0].dtype and (layer := _linear_of(node)):
+            groups[node.inputs[0] if is_constant(layer.weight) else node].append(layer)
+    for layers in groups.values():
+        _replace(editor, layers)
+    common.RemoveUnusedNodesPass()(model)

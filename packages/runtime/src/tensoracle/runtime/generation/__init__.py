@@ -1,0 +1,1 @@
+"""The token loop of a language or speech model, with no torch."""
