@@ -31,6 +31,7 @@ _LLAMA = (
     "num_key_value_heads",
 )
 _WHISPER = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+_SMOLLM2 = {"rope_theta": 100000, "rms_norm_eps": 1e-5, "max_position_embeddings": 8192}
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "t5-small": ("t5", {"decoder_start_token_id": 0}),
     "whisper-small": (
@@ -38,7 +39,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         {"d_model": 768}
         | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _WHISPER.items()},
     ),
-    "llama-135m": ("llama", dict(zip(_LLAMA, (49152, 576, 1536, 30, 9, 3), strict=True))),
+    "llama-135m": ("llama", dict(zip(_LLAMA, (49152, 576, 1536, 30, 9, 3), strict=True)) | _SMOLLM2),
     "llama-1b": ("llama", dict(zip(_LLAMA, (128256, 2048, 8192, 16, 32, 8), strict=True))),
 }
 Generate = Callable[..., Any]
@@ -50,7 +51,7 @@ def _make(case: str) -> tuple[Any, torch.Tensor]:
     config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=True, **sizes)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = getattr(transformers, f"AutoModelFor{family}").from_config(config).half().eval()
+        model = getattr(transformers, f"AutoModelFor{family}").from_config(config, dtype=torch.float16).eval()
         rows = BATCHES[-1]
         inputs = (
             torch.randn(rows, 80, 3000).half()

@@ -71,7 +71,7 @@ class GeneratingModule:
             self._module,
             list(self._calls),
             dims={name: dims[name] for name in ("batch", *GENERATION_SIZES) if name in dims},
-            options={**options.settings.options, **given},
+            options={**options.settings.options, **given, "device": options.device},
             note=self._note,
         )
 
