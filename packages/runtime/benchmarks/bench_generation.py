@@ -114,6 +114,8 @@ def _figures(case: str, contender: str, folder: str) -> Iterator[dict[str, float
     """It prepares until its first result, and measures for its second."""
     model, inputs = _make(case)
     torch.cuda.synchronize()
+    if contender == AGAIN:
+        yield {}
     start = time.perf_counter()
     generate = _generate_with(
         model, inputs, **({"cache_implementation": "static"} if contender == RIVAL else {})
@@ -130,7 +132,7 @@ def _figures(case: str, contender: str, folder: str) -> Iterator[dict[str, float
     figures = {"preparing, s": time.perf_counter() - start}
     yield figures | {"regret": max(_largest_regret(model, inputs[: len(own)], own) for own in results)}
     for batch in BATCHES:
-        generate(batch)
+        _seconds(generate, batch, runs=2)
         figures[f"batch {batch}, us a token"] = (
             1e6 * _seconds(generate, batch, runs=3 if contender == EAGER else 5) / TOKENS
         )
@@ -176,19 +178,20 @@ def main(options: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.cache_dir or temporary
+        # The second process waits with its model, until the first has been timed.
+        contenders = [*options.contenders, *[AGAIN] * (OURS in options.contenders)]
         preparing: dict[Any, tuple[str, str]] = {
-            start(case, name): (case, name) for case in options.cases for name in options.contenders
+            start(case, name): (case, name) for case in options.cases for name in contenders
         }
         ready: dict[Any, tuple[str, str]] = {}
         deadline = time.monotonic() + options.patience
         while preparing and (pipes := wait(list(preparing), max(deadline - time.monotonic(), 0))):
             for pipe, names in [item for item in preparing.items() if item[0] in pipes]:
                 ready |= {pipe: names} if receive(pipe, *preparing.pop(pipe)) else {}
-        for pipe, names in ready.items():
-            pipe.send(None)
-            receive(pipe, *names)
-        for case in (case for case in options.cases if OURS in results[case]):
-            receive(start(case, AGAIN), case, AGAIN)
+        for pipe, (case, name) in sorted(ready.items(), key=lambda item: item[1][1] == AGAIN):
+            if name != AGAIN or OURS in results[case]:
+                pipe.send(None)
+                receive(pipe, case, name)
     print(json.dumps(results, indent=1))
     for figure in (f"batch {batch}, us a token" for batch in BATCHES):
         both = {

@@ -207,8 +207,8 @@ def test_new_weights_are_never_answered_with_the_old(compile_model):
     # On a GPU the steps read the model's own weights.
     pair.both("own" if pair.model.device.type == "cuda" else "'model.norm.weight' has other values", **batch)
     for model in (pair.model, pair.eager):
-        model.lm_head.weight.data = model.lm_head.weight.data.flip(0)
-    pair.both("has", **batch)
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+    pair.both("'lm_head.weight' has|its torch call", **batch)
     pair.compiled.update()
     pair.both("own", **batch)
 

@@ -108,7 +108,8 @@ def _attend(
         shape=(*query.shape[:3], value.shape[3]),
         version=1,
     )
-    return result.transpose(1, 2), None
+    # The node's result is traced as if it were on the CPU.
+    return result.to(query.device).transpose(1, 2), None
 
 
 AttentionInterface.register(NAME, _attend)

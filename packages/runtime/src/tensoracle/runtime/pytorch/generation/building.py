@@ -37,7 +37,8 @@ class Resolved:
 
     def to_push(self) -> list[Entry]:
         found = [describe_entry(own) for own in (self.encoder, self.steps) if own is not None]
-        return [entry for entry in found if self.remote is not None and self.remote.will_push(entry)]
+        # Steps are of no use without their encoder.
+        return found if self.remote is not None and any(map(self.remote.will_push, found)) else []
 
     def push(self) -> None:
         for entry in self.to_push():

@@ -1,12 +1,13 @@
 """A model's `generate`, served by its steps wherever they can serve it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tensoracle.core import BuildError
+from tensoracle.runtime.backend.live_inputs import LIVE_PREFIX
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO
 from tensoracle.runtime.pytorch.call_forms import Arguments
 from tensoracle.runtime.pytorch.generation import buffers
@@ -21,6 +22,12 @@ from tensoracle.runtime.running.engine import Engine
 _FOR_OTHER_MODULES = ("accumulate", "tune", "refittable")
 
 
+def _places_of(model: torch.nn.Module, inputs: Container[str]) -> dict[str, object]:
+    """Where those of its weights are that the steps read."""
+    named = ((LIVE_PREFIX + name, weight) for name, weight in model.named_parameters(remove_duplicate=False))
+    return {name: (weight.data_ptr(), weight.stride()) for name, weight in named if name in inputs}
+
+
 class _Opened:
     """The steps of the model as it was at one time."""
 
@@ -29,18 +36,17 @@ class _Opened:
         self.steps, self.sampler = resolved.open(device)
         self.buffers = buffers.Buffers(self.steps, self.sampler)
         self._guard, self._watch = CallGuard(subject.model), subject.watch(resolved.steps)
-        self._bound = {name: weight.detach() for name, weight in self._watch.live.items()}
-        self._live = self._watch.live
+        self._model, self._live = subject.model, self._watch.live
+        self._places = _places_of(subject.model, subject.live_weights())
         resolved.push()
 
     def change(self) -> str | None:
         if change := self._watch.change():
             return f"it has changed: {change}"
         if self._watch.live is not self._live:
-            live = self._watch.live
-            for name, own in self._bound.items():
-                if (live[name].data_ptr(), live[name].stride()) != (own.data_ptr(), own.stride()):
-                    return f"its weight {name!r} has moved"
+            live, places = self._watch.live, _places_of(self._model, self._places)
+            if moved := [name for name, place in self._places.items() if places.get(name) != place]:
+                return f"its weight {moved[0].removeprefix(LIVE_PREFIX)!r} has moved"
             self._live = live
         return None
 

@@ -1,7 +1,7 @@
 """The graphs of a generator's entries: its steps, and its encoder if it has one."""
 
 import itertools
-import logging
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from tensoracle.convert.onnx import Model
     from tensoracle.runtime.pytorch.generation.subject import Subject
 
-_log = logging.getLogger("tensoracle")
 _BATCH, _LENGTH, _PARTS = "batch", "length", "parts"
 Ports = dict[str, tuple[torch.dtype, tuple[int | str, ...]]]
 
@@ -119,7 +118,7 @@ class _Part(Graph):
             from tensoracle.convert.onnx import export_module
 
         subject = self._subject
-        # torch.export takes a size of 1 as fixed, and equal sizes as one.
+        # torch.export takes a size of 1 as fixed.
         sizes = {_BATCH: 2, _LENGTH: 5, _PARTS: 2} | {
             name: own[0] for name, own in self._sizes.items() if len(own) == 1
         }
@@ -160,8 +159,8 @@ class _Part(Graph):
             done.model.graph.inputs.remove(value)
         return done.model, Source(f"the module {subject.label}", None, done.origins)
 
-    def export(self) -> tuple["Model", Source]:
-        raise NotImplementedError
+    @abstractmethod
+    def export(self) -> tuple["Model", Source]: ...
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         model, source = self.export()
