@@ -134,6 +134,7 @@ def test_a_function_compiles_with_the_modules_that_it_names(device):
     live = compile_module(functools.partial(embed, power=1), x, live_weights=True)
     assert fast.engine.entry.name == "embed"
     assert close(fast(x[:2], power=2), embed(x[:2]))
+    assert close(torch.compile(lambda x: fast(x + 1) * 2, backend="eager")(x), embed(x + 1) * 2)
     offset.add_(1)
     assert close(live(x), embed(x, power=1))
     with pytest.raises(StaleGraphError, match="'offset' has other values"):

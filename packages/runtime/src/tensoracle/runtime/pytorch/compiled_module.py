@@ -77,6 +77,8 @@ class CompiledModule(torch.nn.Module):  # type: ignore[misc]
         """Raises ArgumentError for a call that differs from the example in more than its tensors' values and axes,
         StaleGraphError if the module has changed, and SampleCheckError at a shape that the engine gets wrong.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._current.run)(args, kwargs)
         return self._current.run(args, kwargs)
 
     def update(self) -> None:

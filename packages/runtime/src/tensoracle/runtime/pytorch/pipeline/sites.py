@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tensoracle.runtime.pytorch.methods import MethodStandIn, is_being_traced
+from tensoracle.runtime.pytorch.module_engine import is_capturing
 from tensoracle.runtime.pytorch.obstacles import CallGuard
 from tensoracle.runtime.pytorch.serving import Declined, ServingEngine, Tally, first_that_takes
 
@@ -31,7 +32,7 @@ class Site(MethodStandIn):
             engine, inputs = first_that_takes(self.engines, args, kwargs)
         except Declined as declined:
             obstacle = guard.obstacle(())
-            if obstacle is None and declined.can_be_learnt:
+            if obstacle is None and declined.can_be_learnt and not is_capturing():
                 self._note_missed(self.module, args, kwargs)
                 declined.reason += "; update() takes that up"
             raise declined if obstacle is None else Declined(obstacle, obstacle) from None
