@@ -17,6 +17,16 @@ struct ScratchMemory {
   std::unique_ptr<cuda::Buffer> buffer = std::make_unique<cuda::Buffer>(cuda::Buffer::Place::device);
 };
 
+// TensorRT-RTX can leave the zeroing of an LSTM's state out of a graph. Then only the first replay is right.
+constexpr int kCheckedReplays = 2;
+
+// Null for an engine that is never replayed.
+cuda::GraphExec graph_of(Context& context, const Addresses& addresses) {
+  const cuda::Stream stream = cuda::make_stream();
+  const std::optional<Capture> capture = context.capture(addresses, stream.get());
+  return capture && capture->self_contained() ? capture->instantiate() : nullptr;
+}
+
 // A backend that compiles no kernels has one kind, which the entry's samples run too.
 bool is_specialized(const ContextPool& pool, tensoracle_strategy strategy) {
   return strategy == TENSORACLE_STRATEGY_EAGER || !pool.engine->backend->compiles_kernels();
@@ -25,7 +35,7 @@ bool is_specialized(const ContextPool& pool, tensoracle_strategy strategy) {
 }  // namespace
 
 HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
-                      const std::vector<tensoracle_binding>& inputs) {
+                      const std::vector<tensoracle_binding>& inputs, bool replayed) {
   const tensoracle_signature& signature = *pool.signature;
   // The layout's own offsets leave state out.
   std::vector<size_t> offsets;
@@ -38,8 +48,6 @@ HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
   const CUstream stream = pool.order().own();
   const ScratchMemory memory{stream};
   char* const base = memory.buffer->reserve(total);
-  // A kernel that writes nothing must not pass on what the memory held.
-  TENSORACLE_CUDA(cuMemsetD8Async, cuda::address(base), 0xff, total, stream);
   Addresses addresses;
   for (const size_t home : signature.homes) addresses.push_back(base + offsets[home]);
   const auto copy = [&](void* destination, const void* source, size_t size) {
@@ -48,9 +56,19 @@ HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
   };
 
   HostRun run{layout.tensors, std::vector<std::vector<char>>(layout.tensors.size())};
-  for (size_t index = 0; index < inputs.size(); ++index)
-    copy(addresses[index], inputs[index].data, layout.sizes[index]);
+  const auto copy_inputs = [&] {
+    // A kernel that writes nothing must not pass on what the memory held.
+    TENSORACLE_CUDA(cuMemsetD8Async, cuda::address(base), 0xff, total, stream);
+    for (size_t index = 0; index < inputs.size(); ++index)
+      copy(addresses[index], inputs[index].data, layout.sizes[index]);
+  };
+  copy_inputs();
   context.enqueue(addresses, stream);
+  const cuda::GraphExec graph = replayed ? graph_of(context, addresses) : nullptr;
+  for (int replay = 0; graph && replay < kCheckedReplays; ++replay) {
+    copy_inputs();
+    TENSORACLE_CUDA(cuGraphLaunch, graph.get(), stream);
+  }
   for (size_t index = inputs.size(); index < run.tensors.size(); ++index) {
     run.memory[index].resize(layout.sizes[index]);
     run.tensors[index].data = run.memory[index].data();
@@ -62,10 +80,11 @@ HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
 }
 
 void check_context(ContextPool& pool, Context& context, const Layout& layout) {
-  pool.engine->shape_checks.require(*pool.signature, layout.extents, is_specialized(pool, context.strategy),
-                                    [&](const std::vector<tensoracle_binding>& inputs) {
-                                      return run_from_host(pool, context, layout, inputs);
-                                    });
+  const bool specialized = is_specialized(pool, context.strategy);
+  const auto run = [&](const std::vector<tensoracle_binding>& inputs) {
+    return run_from_host(pool, context, layout, inputs, specialized);
+  };
+  pool.engine->shape_checks.require(*pool.signature, layout.extents, specialized, run);
 }
 
 void check_raw_shapes(ContextPool& pool, const std::vector<Shape>& extents, int profile) {
@@ -75,7 +94,7 @@ void check_raw_shapes(ContextPool& pool, const std::vector<Shape>& extents, int 
                         pool.policy);
       const std::unique_ptr<Context> context = apart.take(strategy, profile);
       const Layout layout(*pool.signature, extents, profile, context->set_shapes(extents));
-      return run_from_host(apart, *context, layout, inputs);
+      return run_from_host(apart, *context, layout, inputs, is_specialized(pool, strategy));
     };
     pool.engine->shape_checks.require(*pool.signature, extents, is_specialized(pool, strategy), run);
   }

@@ -7,9 +7,9 @@
 namespace tensoracle::core {
 
 // `context` is one of `pool`, and is set to `layout`. Runs it once, after the pool's earlier calls, on inputs
-// in host memory.
+// in host memory. If `replayed`, the outputs are those of replaying its CUDA graph.
 HostRun run_from_host(ContextPool& pool, Context& context, const Layout& layout,
-                      const std::vector<tensoracle_binding>& inputs);
+                      const std::vector<tensoracle_binding>& inputs, bool replayed = false);
 
 // It may run the context so. Throws TENSORACLE_SAMPLE_CHECK_FAILED.
 void check_context(ContextPool& pool, Context& context, const Layout& layout);

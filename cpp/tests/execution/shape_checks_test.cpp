@@ -75,6 +75,15 @@ TEST(a_shape_is_checked_again_when_its_kernels_are_specialized) {
   CHECK_REFUSED(run(execution, rows_of(7, 0)), "gives wrong answers");
 }
 
+TEST(a_shape_is_checked_as_a_graph_before_it_is_replayed) {
+  Traits traits = wrong_at_seven(true);
+  traits.wrong_if_replayed = true;
+  TestEngine engine(traits);
+  const Execution execution = checked_execution(engine);
+  CHECK(answers_rightly(execution, 7) && answers_rightly(execution, 7));
+  CHECK_REFUSED(run(execution, rows_of(7, 0)), "gives wrong answers");
+}
+
 TEST(the_raw_level_checks_both_kinds_of_kernel_when_shapes_are_set) {
   Traits traits = wrong_at_seven(true);
   traits.wrong_if_specialized = true;

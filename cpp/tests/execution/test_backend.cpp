@@ -167,7 +167,8 @@ int TestEngine::issue(Context& context, void* const* addresses, void* stream, bo
   failed |= test_driver_affine(stream, context.activations, y, count, 1, shift);
   if (traits.mixes_rows && count) failed |= test_driver_affine(stream, y + count - kWidth, y, kWidth, 1, 0);
   const bool specialized = context.strategy == TENSORACLE_STRATEGY_EAGER;
-  if (context.rows == traits.wrong_rows && (specialized || !traits.wrong_if_specialized))
+  if (context.rows == traits.wrong_rows && (specialized || !traits.wrong_if_specialized) &&
+      (capturing || !traits.wrong_if_replayed))
     failed |= test_driver_affine(stream, y + count - kWidth, y + count - kWidth, kWidth, -1, 0);
   context.has_run = context.has_run || !failed;
   return !failed ? 0 : capturing ? TENSORACLE_NOT_CAPTURABLE : 1;

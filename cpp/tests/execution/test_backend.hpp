@@ -48,6 +48,7 @@ struct Traits {
   bool weights_bound = true;          // and the backend has been given them
   bool independent_rows = false;      // and says that each row is computed alone
   int64_t wrong_rows = -1;            // with so many, its last row is wrong
+  bool wrong_if_replayed = false;     // but only in a CUDA graph
   bool wrong_if_specialized = false;  // but only with the kernels that are compiled for that shape
 };
 
