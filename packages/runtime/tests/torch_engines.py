@@ -45,6 +45,7 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
         _plan = _activations = None
         activation_bytes = 0
         lengths = ()
+        _threads = types.SimpleNamespace()
 
         def __init__(self, native, device, io, graph):
             self.entry, self.device, self._native = describe_entry(native), device, self

@@ -67,8 +67,8 @@ class ModuleEngine:
         try:
             if running.activations is not None:
                 key = engine.entry.key
-                engine._activations = running.activations.get(key) or ActivationMemory(engine)
-                running.activations[key] = engine._activations
+                shared = running.activations.get(key) or ActivationMemory(engine)
+                engine._activations = running.activations.setdefault(key, shared)
             self.pads = running.pad is not None and self._pad(engine, running.pad)
             self.watch = opened.watch(self._entry)
         except BaseException:

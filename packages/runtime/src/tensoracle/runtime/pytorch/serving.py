@@ -135,7 +135,7 @@ class ServingEngine:
     ) -> None:
         """`results` are as PyTorch gives them. Raises what `compile_module` raises."""
         self.declaration, self.view, self._form = declaration, view, calls.form
-        self._names, self._widens = calls.input_names(), _widens(calls)
+        self.names, self._widens = calls.input_names(), _widens(calls)
         usual = {name: bounds[1] for profile in declaration.profiles[:1] for name, bounds in profile.items()}
         given = (tuple(tuple(tensor.shape) for tensor in example) for example in calls.examples)
         self.shapes = next(filter(declaration.takes, (*given, *calls.shapes)), None) or declaration.shapes_at(
@@ -146,7 +146,7 @@ class ServingEngine:
         args, kwargs = calls.arguments(list(map(_widened, tensors)) if self._widens else tensors)
         axes = {
             name: [axis if isinstance(axis, str) else None for axis in shape]
-            for name, shape in zip(self._names, declaration.shapes, strict=True)
+            for name, shape in zip(self.names, declaration.shapes, strict=True)
         }
         rewrites = settings.rewrites
         if calls.form.autocast is not None and rewrites.dtype is None:
@@ -182,8 +182,8 @@ class ServingEngine:
         return False
 
     def _judge(self, inputs: Mapping[str, torch.Tensor]) -> Declined | None:
-        tensors = [inputs[name] for name in self._names]
-        for name, tensor, (dtype, rank, device) in zip(self._names, tensors, self._form.tensors, strict=True):
+        tensors = [inputs[name] for name in self.names]
+        for name, tensor, (dtype, rank, device) in zip(self.names, tensors, self._form.tensors, strict=True):
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                 return Declined("type", f"{name!r} is a {type(tensor).__name__}")
             if (tensor.dtype, tensor.ndim, tensor.device) != (dtype, rank, device):
@@ -191,7 +191,7 @@ class ServingEngine:
                 return Declined("type", f"{name!r} is {found}, unlike the recorded calls", can_be_learnt=True)
         if self.declaration.takes(tuple(tuple(tensor.shape) for tensor in tensors)):
             return None
-        found = ", ".join(f"{name!r} {tuple(inputs[name].shape)}" for name in self._names[:3])
+        found = ", ".join(f"{name!r} {tuple(inputs[name].shape)}" for name in self.names[:3])
         words = f"the shapes {found} are outside its engine's ({self.declaration.describe()})"
         return Declined("shape", words, can_be_learnt=True)
 

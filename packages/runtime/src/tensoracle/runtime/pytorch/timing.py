@@ -23,7 +23,7 @@ def autocast_as(form: Form) -> contextlib.AbstractContextManager[object]:
     return context
 
 
-def _wait(device: int) -> None:
+def wait_for(device: int) -> None:
     # Not for the whole device, which would spoil another thread's capture.
     if torch.cuda.is_initialized():
         torch.cuda.current_stream(device).synchronize()
@@ -36,9 +36,9 @@ def seconds_of(
     times: list[float] = []
     while len(times) < warm_ups + most and sum(times[warm_ups:]) < _ENOUGH_SECONDS:
         call = prepare()
-        _wait(device)
+        wait_for(device)
         start = time.perf_counter()
         call()
-        _wait(device)
+        wait_for(device)
         times.append(time.perf_counter() - start)
     return statistics.median(times[warm_ups:])

@@ -10,7 +10,7 @@ from tensoracle.runtime.declaring.dims import BATCH
 from tensoracle.runtime.graphs.torch.identity import GeneratedCode
 from tensoracle.runtime.pytorch.declarations import HEIGHT, LENGTH, WIDTH, Place
 from tensoracle.runtime.pytorch.dynamo.cutting import Analysis, Region, Writer
-from tensoracle.runtime.pytorch.dynamo.nodes import tensors_of
+from tensoracle.runtime.pytorch.dynamo.nodes import tensors_of, value_of
 from tensoracle.runtime.pytorch.dynamo.symbols import as_text, expression_of, sources_in
 
 
@@ -67,6 +67,11 @@ class PieceCode:
             node, axis = analysis.sources[symbol]
             sizes += [[(symbol, _role(tensors_of(node)[0], axis or 0))]] if is_size else []
         self.axes, self.formulas = _name_axes(sizes)
+        values = list(map(value_of, others))
+        self.is_static = not region.symbols and all(
+            isinstance(value, torch.Tensor) and not value.requires_grad for value in values
+        )
+        """Whether every call that passes Dynamo's guards has the same form and shapes."""
 
     def arguments(self, given: Sequence[Any]) -> tuple[Any, ...]:
         """From the region's arguments without its weights, those of the module."""

@@ -64,6 +64,9 @@ class LazyPiece:
         self._count = len(self._code.weight_names)
         self._replacement: Callable[..., Any] | None = None
         self._by_weights: dict[tuple[int, ...], _ForWeights] = {}
+        self._key_of = id if options.settings.frozen else _DATA_PTR
+        self._usual: tuple[tuple[int, ...], ServingEngine] | None = None
+        """If Dynamo's guards leave only the weights to vary, and one set of those has been seen: it, and its engine."""
         self._lock = threading.RLock()
         self.tally = Tally(f"{options.settings.options['name']}'s piece of {len(region.nodes)} operators")
 
@@ -72,12 +75,11 @@ class LazyPiece:
         function: Callable[..., Any] = cut(self._analysis, self._region, (), 0, None).forward
         return function
 
-    def _for_weights(self, weights: Sequence[torch.Tensor]) -> _ForWeights:
-        key = tuple(map(id if self._options.settings.frozen else _DATA_PTR, weights))
+    def _for_weights(self, key: tuple[int, ...], weights: Sequence[torch.Tensor]) -> _ForWeights:
         if (found := self._by_weights.get(key)) is not None:
             return found
         with self._lock, torch.inference_mode(False):
-            identities = tuple(map(id, weights))
+            identities, self._usual = tuple(map(id, weights)), None
             # The same weights at other addresses.
             for earlier in [own for own, found in self._by_weights.items() if found.identities == identities]:
                 self._by_weights.pop(earlier, None)
@@ -86,25 +88,39 @@ class LazyPiece:
             module = Piece(self._code.code, self._code.weight_names, weights)
             return self._by_weights.setdefault(key, _ForWeights(module, identities))
 
-    def _serve(self, own: _ForWeights, args: tuple[Any, ...]) -> Any:
+    def _serve(self, key: tuple[int, ...], own: _ForWeights, args: tuple[Any, ...]) -> Any:
         engine, inputs = first_that_takes(own.engines, args, {})
-        if not torch.is_grad_enabled():
-            return engine.run(inputs, args, {})
         with torch.no_grad():
-            return engine.run(inputs, args, {})
+            result = engine.run(inputs, args, {})
+        if self._code.is_static and len(self._by_weights) == 1 and not engine.engine.layout.written:
+            self._usual = key, engine
+        return result
 
     def __call__(self, *arguments: Any) -> Any:
         if self._replacement is not None:
             return self._replacement(*arguments)
         if is_being_traced():
             return self._in_pytorch(*arguments)
-        own, args = (
-            self._for_weights(arguments[: self._count]),
-            self._code.arguments(arguments[self._count :]),
-        )
+        usual, given = self._usual, arguments[self._count :]
+        if usual is not None and not is_capturing():
+            # The weights are compared while the GPU works. A piece changes nothing, so a wrong guess does no harm.
+            try:
+                result = usual[1].run(dict(zip(usual[1].names, given, strict=True)), (), {})
+            except Declined:
+                self._usual = None
+            else:
+                if tuple(map(self._key_of, arguments[: self._count])) == usual[0]:
+                    self.tally.note_engine()
+                    return result
+        return self._call_after_looking(arguments)
+
+    def _call_after_looking(self, arguments: tuple[Any, ...]) -> Any:
+        weights = arguments[: self._count]
+        key = tuple(map(self._key_of, weights))
+        own, args = self._for_weights(key, weights), self._code.arguments(arguments[self._count :])
         for may_build in (True, False):
             try:
-                result = self._serve(own, args)
+                result = self._serve(key, own, args)
             except Declined as declined:
                 is_new = declined.can_be_learnt or declined.kind == "changed"
                 if not (may_build and is_new and own.builds < _MOST_BUILDS) or is_capturing():
@@ -216,6 +232,7 @@ class LazyPiece:
 def _forget(piece: "weakref.ref[LazyPiece]", key: tuple[int, ...]) -> None:
     if (alive := piece()) is not None:
         alive._by_weights.pop(key, None)
+        alive._usual = None
 
 
 def with_pieces(

@@ -5,7 +5,8 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from tensoracle.runtime.graphs.code_identity import digest_text
 from tensoracle.runtime.graphs.torch.bound_weights import can_be_live
 from tensoracle.runtime.graphs.torch.identity import describe_tensors
 from tensoracle.runtime.graphs.torch.views import View, possible_live_weights
-from tensoracle.runtime.pytorch import trials
+from tensoracle.runtime.pytorch import timing, trials
 from tensoracle.runtime.pytorch.call_forms import Calls
 from tensoracle.runtime.pytorch.decisions import Decisions
 from tensoracle.runtime.pytorch.declarations import Declaration, Seen
@@ -26,6 +27,7 @@ from tensoracle.runtime.pytorch.pipeline.options import PipelineOptions
 from tensoracle.runtime.pytorch.pipeline.recording import MOST_FORMS, Recording
 from tensoracle.runtime.pytorch.refusals import is_lasting, reason_for
 from tensoracle.runtime.pytorch.serving import ResultLayout, ServingEngine
+from tensoracle.runtime.running.execution import Execution
 
 _log = logging.getLogger("tensoracle")
 LEAST_GAIN = 1.05
@@ -33,6 +35,7 @@ LEAST_GAIN = 1.05
 _LEAST_SECONDS = 100e-6
 # A module that was too small or too slow is tried again once its inputs have grown by this factor.
 _GROWTH = 2
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Outcome:
     reason: str = ""
     is_too_small: bool = False
     """Then its children are too."""
+
+
+def _name_of(calls: Calls) -> str:
+    return f"{calls.path} {calls.form.digest()}"
 
 
 def _elements(calls: Calls) -> int:
@@ -79,18 +86,16 @@ class Chooser:
         prepare: Callable[[torch.nn.Module], object],
     ) -> None:
         """`prepare` is called with a module before its engines are opened."""
-        self._recording, self._decisions, self._options, self._earlier = (
-            recording,
-            decisions,
-            options,
-            earlier,
-        )
+        self._recording, self._decisions, self._options = recording, decisions, options
+        self._earlier = dict(earlier)
         self._prepare = prepare
         self.outcomes: dict[Calls, Outcome] = {}
         self._by_likeness: dict[object, dict[str, Any]] = {}
 
     def choose(self) -> None:
         """Raises only with `strict`."""
+        if not self._earlier:
+            self._open_side_by_side()
         for calls in list(self._recording.outermost):
             self._choose(calls, (), alike=False)
         for calls in list(self._recording.missed):
@@ -109,20 +114,64 @@ class Chooser:
         if calls.form.tensors:
             is_floating = [dtype.is_floating_point for dtype, _, _ in calls.form.tensors]
             lengths = Seen([], is_floating, calls.shapes, lengths).lengths()
-        # The blocks of a model may be children of its like layers, which have failed too.
+        for inner, is_alike in self._inner_of(calls):
+            self._choose(inner, lengths, alike=is_alike)
+
+    def _inner_of(self, calls: Calls) -> list[tuple[Calls, bool]]:
+        """The calls that it makes, and whether each is of a block that has like ones."""
+        # Those may be children of the like layers of `calls`, which have failed too.
         kinds = {type(inner.module) for inner in calls.inner}
-        kin = (
-            one
-            for known in self._recording.calls.values()
-            for one in known.values()
-            if type(one.module) in kinds
-        )
-        counts = Counter(map(_likeness, kin))
-        for inner in list(calls.inner):
-            self._choose(inner, lengths, alike=counts[_likeness(inner)] > 1)
+        every = (one for known in self._recording.calls.values() for one in known.values())
+        counts = Counter(_likeness(one) for one in every if type(one.module) in kinds)
+        return [(inner, counts[_likeness(inner)] > 1) for inner in calls.inner]
+
+    def _decided(self, calls: Calls, alike: bool) -> Iterator[tuple[Calls, bool]]:
+        """Those calls at or within `calls` that an earlier process gave engines."""
+        decision = self._decisions.known.get(_name_of(calls))
+        if decision and "engines" in decision:
+            yield from [(calls, alike)] * (self._holds(decision, calls) and not hook_in(calls.module))
+        elif decision and not decision.get("is_too_small"):
+            for inner, is_alike in self._inner_of(calls):
+                yield from self._decided(inner, is_alike)
+
+    def _open_side_by_side(self) -> None:
+        """Opens the engines that are hits. Most of that is hashing, loading and waiting, which threads can overlap."""
+        decided = dict(pair for calls in self._recording.outermost for pair in self._decided(calls, False))
+        if len(decided) < 2:
+            return
+        settings = self._options.settings
+        hits_only = dataclasses.replace(settings, options={**settings.options, "no_build": True})
+
+        def open_all(calls: Calls) -> list[tuple[ServingEngine, Execution]]:
+            decision, view = self._decisions.known[_name_of(calls)], self._view_of(calls, decided[calls])
+            engines = [
+                ServingEngine(
+                    calls,
+                    Declaration(**own),
+                    view,
+                    decision["results"],
+                    hits_only,
+                    shares_memory=decided[calls],
+                )
+                for own in decision["engines"]
+            ]
+            return [(engine, engine.engine.engine._execution_for_thread()) for engine in engines]
+
+        for calls in decided:
+            self._prepare(calls.module)
+        timing.wait_for(self._options.device)
+        with ThreadPoolExecutor(_MOST_THREADS, "tensoracle-open") as pool:
+            opening = {calls: pool.submit(open_all, calls) for calls in decided}
+        # What has failed is tried again in its turn, and is then built or explained.
+        for calls, opened in (
+            (calls, one.result()) for calls, one in opening.items() if one.exception() is None
+        ):
+            for engine, execution in opened:
+                engine.engine.engine._threads.execution = execution
+            self._earlier[calls] = Outcome([engine for engine, _ in opened])
 
     def _decide(self, calls: Calls, lengths: Collection[int], alike: bool) -> Outcome:
-        name, label = f"{calls.path} {calls.form.digest()}", self._options.label_of(calls.path)
+        name, label = _name_of(calls), self._options.label_of(calls.path)
         decision: dict[str, Any] | None = None
         try:
             self._refuse_obstacles(calls)

@@ -1,5 +1,6 @@
 """What `compile_pipeline` does, and what it returns."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -7,11 +8,12 @@ from typing import Any, Self
 
 import torch
 
-from tensoracle.core import ArgumentError, BuildError, NoGpuError, StateError, describe_gpu
+from tensoracle.core import ArgumentError, BuildError, NoGpuError, StateError, TensoracleError, describe_gpu
+from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.graphs.code_identity import digest_text
 from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
 from tensoracle.runtime.graphs.torch.identity import describe_classes
-from tensoracle.runtime.graphs.torch.replica import StandIn
+from tensoracle.runtime.graphs.torch.replica import StandIn, start_libraries
 from tensoracle.runtime.pytorch.call_forms import Calls
 from tensoracle.runtime.pytorch.decisions import Decisions
 from tensoracle.runtime.pytorch.pipeline.choosing import Chooser, Outcome
@@ -171,6 +173,18 @@ class CompiledPipeline:
         return format_reports(self.modules) + "\n(undone)" * self._is_undone
 
 
+def _start_libraries(modules: Mapping[str, torch.nn.Module]) -> None:
+    """Has other threads load TensorRT, cuBLAS and cuDNN while `run` works."""
+
+    def load_backend() -> None:
+        # A failure shows again when it is needed.
+        with contextlib.suppress(TensoracleError):
+            active_backend()
+
+    threading.Thread(target=load_backend, name="tensoracle-backend-start").start()
+    start_libraries(torch.nn.ModuleList(modules.values()))
+
+
 def _refuse_twice(modules: Mapping[str, torch.nn.Module]) -> None:
     for path, module in modules.items():
         if any(isinstance(vars(module).get(name), StandIn) for name in ("forward", "generate")):
@@ -202,6 +216,7 @@ def record_and_compile(
     parsed = PipelineOptions(settings, dims, live_weights, strict, loading.start_cuda(on_gpu))
     parsed.check(modules)
 
+    _start_libraries(modules)
     recording = Recording(modules)
     with recording.watching():
         run(target)
