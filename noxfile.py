@@ -110,7 +110,11 @@ def torch(session: nox.Session) -> None:
     # timm requires torchvision, whose wheel would bring a CUDA build of torch.
     session.install("--no-deps", pinned["timm"], pinned["torchvision"])
     oracles = ["packages/convert/tests/test_with_torch.py", "packages/compare/tests/test_frameworks.py"]
-    oracles += [*map(str, Path("packages").glob("*/tests/**/test_torch_*.py")), "examples/torch_model"]
+    oracles += [
+        *map(str, Path("packages").glob("*/tests/**/test_torch_*.py")),
+        "examples/torch_model",
+        "examples/speech",
+    ]
     session.run("python", "-c", "import torch")
     session.run("python", "-m", "pytest", "-q", *oracles, *session.posargs)
 

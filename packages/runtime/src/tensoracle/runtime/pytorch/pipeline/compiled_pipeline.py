@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -21,7 +22,7 @@ from tensoracle.runtime.pytorch.pipeline.finding import find_modules
 from tensoracle.runtime.pytorch.pipeline.generating import GeneratingModule
 from tensoracle.runtime.pytorch.pipeline.options import PipelineOptions
 from tensoracle.runtime.pytorch.pipeline.recording import Recording
-from tensoracle.runtime.pytorch.pipeline.report import ModuleReport, format_reports, gpu_bytes_of
+from tensoracle.runtime.pytorch.pipeline.report import ModuleReport, format_reports, report_of
 from tensoracle.runtime.pytorch.pipeline.sites import Site
 from tensoracle.runtime.pytorch.serving import Settings
 from tensoracle.runtime.pytorch.trials import same_random_numbers
@@ -131,12 +132,10 @@ class CompiledPipeline:
     def _reports(self) -> Iterator[ModuleReport]:
         counted: set[int] = set()
         for generating in self._generating:
-            engines, tally = (
-                tuple(generating.compiled.engines if generating.compiled else ()),
-                generating.tally,
-            )
-            counts = tally.by_engine, tally.by_pytorch, dict(tally.reasons), gpu_bytes_of(engines, counted)
-            yield ModuleReport(tally.label, engines, generating.reason, generating.gain, *counts)
+            engines = tuple(generating.compiled.engines if generating.compiled else ())
+            reason = generating.reason or generating.sizes()
+            report = report_of(generating.tally, engines, reason, generating.gain, counted)
+            yield replace(report, gpu_bytes=report.gpu_bytes + generating.gpu_bytes())
         by_module: dict[torch.nn.Module, list[Outcome]] = {}
         for calls, outcome in self._outcomes.items():
             by_module.setdefault(calls.module, []).append(outcome)
@@ -147,9 +146,8 @@ class CompiledPipeline:
             ]
             reason = "; ".join(dict.fromkeys(words)) or self._recording.unrecorded.get(module, "")
             gain = next((one.gain for one in sorted(outcomes, key=lambda one: not one.engines)), None)
-            engines, tally = tuple(engine.engine.engine for engine in site.engines), site.tally
-            counts = tally.by_engine, tally.by_pytorch, dict(tally.reasons), gpu_bytes_of(engines, counted)
-            yield ModuleReport(tally.label, engines, reason, gain, *counts)
+            engines = tuple(engine.engine.engine for engine in site.engines)
+            yield report_of(site.tally, engines, reason, gain, counted)
 
     @property
     def modules(self) -> tuple[ModuleReport, ...]:

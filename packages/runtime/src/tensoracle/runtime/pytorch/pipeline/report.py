@@ -1,13 +1,16 @@
 """The table that printing a compiled pipeline gives."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensoracle.core.terminal import format_size, printable
 from tensoracle.core.text_table import table
 from tensoracle.runtime.running.engine import Engine
+
+if TYPE_CHECKING:
+    from tensoracle.runtime.pytorch.serving import Tally
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,17 @@ class ModuleReport:
     """Its engines' weights, and their activation memory for one thread."""
 
 
-def gpu_bytes_of(engines: Iterable[Engine], counted: set[int]) -> int:
+def report_of(
+    tally: "Tally", engines: tuple[Engine, ...], reason: str, gain: float | None, counted: set[int]
+) -> ModuleReport:
     """`counted` has the shared activation memory that earlier modules have accounted for, and gains that of these."""
     total = 0
     for engine in engines:
         memory = id(engine._activations or engine)
         total += engine.entry.weight_bytes + engine.activation_bytes * (memory not in counted)
         counted.add(memory)
-    return total
+    calls = tally.by_engine, tally.by_pytorch, dict(tally.reasons)
+    return ModuleReport(tally.label, engines, reason, gain, *calls, total)
 
 
 def _joined(reports: Sequence[ModuleReport]) -> list[ModuleReport]:
