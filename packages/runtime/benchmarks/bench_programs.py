@@ -109,9 +109,12 @@ def measure_detector(folder: Path) -> dict[str, Any]:
         [detector.image_of(seed, "cuda") for seed in range(IMAGES)],
     )
     compiled = torch.compile(torch.autocast("cuda")(network.forward), mode="reduce-overhead")
+    half: dict[str, Any] = {"dtype": "float16", "cache_dir": folder}
     calls: dict[str, Callable[[Any], Any]] = {
-        "module, network alone": compile_module(network, images[0], dtype="float16", cache_dir=folder),
-        "module": compile_module(whole, images[0], dtype="float16", cache_dir=folder),
+        "module, network alone": compile_module(network, images[0], **half),
+        "module": compile_module(whole, images[0], **half),
+        "frozen module, network alone": compile_module(network, images[0], frozen=True, **half),
+        "frozen module": compile_module(whole, images[0], frozen=True, **half),
         "ONNX file, network alone": _from_file(network, images[0], folder / "network.onnx", "float16"),
         "ONNX file": _from_file(whole, images[0], folder / "detector.onnx", "float16"),
         "torch.compile, network alone": compiled,
@@ -141,7 +144,8 @@ def measure_detector(folder: Path) -> dict[str, Any]:
         "the module's last layers": {one.name: one.microseconds for one in layers[first - 4 :]},
         "median": medians,
         "added": {
-            name: medians[name] - medians[f"{name}, network alone"] for name in ("module", "ONNX file")
+            name: medians[name] - medians[f"{name}, network alone"]
+            for name in ("module", "frozen module", "ONNX file")
         },
         "slowest over median": {name: max(own) / medians[name] for name, own in times.items()},
     }
