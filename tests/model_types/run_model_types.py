@@ -2,7 +2,8 @@
 
 The batch varies, and so does the length of a text. Each engine is compared with its module at two sizes other than the
 example's. A type is right, refused (by the build or the check), wrong, failed (a raw exception, a dead process), or not
-made, if no tiny model of it runs in PyTorch. With no GPU, onnxruntime runs the graph that TensorRT was given.
+made, if no tiny model of it runs in PyTorch. One with near ties differs only where a top-k or its like decides.
+With no GPU, onnxruntime runs the graph that TensorRT was given.
 """
 
 import argparse
@@ -34,7 +35,7 @@ from engine_runner import Runner, has_gpu
 from run_torch_operators import keep_exporters_registry
 
 import tensoracle.convert.onnx as convert
-from tensoracle.core import TensoracleError
+from tensoracle.core import TensoracleError, _native
 from tensoracle.runtime import build_engine, from_torch, trt
 from tensoracle.runtime.graphs.references import distance
 from tensoracle.runtime.graphs.torch.call import flatten_result
@@ -89,6 +90,15 @@ def build(model, axes, example):
         return build_engine(from_torch(model, example, axes=axes), name="m", dims=dims), graphs[-1]
 
 
+def outputs_with_near_ties(entry):
+    """The check has widened their limits, since noise in the last digits changes the module's own answer."""
+    header = json.loads(
+        _native.open_entry(json.dumps({"path": str(entry.path), "will_load": False})).describe()
+    )
+    rules = (sample["rule"]["outputs"] for sample in header["samples"])
+    return {name for rule in rules for name, own in rule.items() if own["limit"] > 10 * LIMIT}
+
+
 def try_model(name):
     try:
         model, axes, ((example, _), *others) = make(name)
@@ -102,13 +112,17 @@ def try_model(name):
         return "failed", f"{gist(error)} {traceback.format_tb(error.__traceback__)[-1]}"
     feeds = [{key: tensor.numpy() for key, tensor in inputs.items()} for inputs, _ in others]
     outcome, answers = RUNNER.run(entry.path, graph, feeds)
+    unsteady = outputs_with_near_ties(entry)
     entry.path.unlink()
     if outcome != "ran":
         return outcome, answers
     for sizes, found, (_, expected) in zip(OTHER_SIZES, answers, others, strict=True):
         for key, tensor in expected.items():
             if (error := distance(found[key], tensor.numpy())) > LIMIT:
-                return "wrong", f"{key!r} is off by {error:.2g} at the sizes {sizes}"
+                return (
+                    "near ties" if key in unsteady else "wrong",
+                    f"{key!r} is off by {error:.2g} at the sizes {sizes}",
+                )
     return "right", ", ".join(example)
 
 

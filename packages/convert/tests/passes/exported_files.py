@@ -316,6 +316,11 @@ FILES = {
     "a short-time transform": File(
         "float[b,t,2] x, float[2] w", "y = STFT<onesided=0>(x, step, w)", {"step": 3}
     ),
+    "sums with an ellipsis": File(
+        "float[b,2,t,6] x, float[1,2,6,4] v",
+        'y = Einsum<equation="...si, ...iD -> ...sD">(x, v)  z = Einsum<equation="...ca,...ba">(x, x)',
+        outputs="float y, float z",
+    ),
     "overlapping blocks": File(
         "float[b,12,20] x",
         "y = Col2Im<strides=[2,1], dilations=[1,2], pads=[1,0,1,1]>(x, image, block)",
@@ -352,4 +357,10 @@ SCATTERS = {
         ("mul", "int64"),
     ]
 }
+SCATTERS["two in a row"] = File(
+    "float[4,t] x, int64[u,t] i, float[u,t] v",
+    """s = Shape(v)  low = Expand(least, s)  m = ScatterElements<reduction="min">(x, i, low)
+    y = ScatterElements<reduction="max">(m, i, v)""",
+    {"least": np.float32(-9)},
+)
 FILES["TensorFlow's nearest pixel"].constants = {"r": np.float32([]), "s": np.float32([1, 1, 2, 1.5])}

@@ -185,9 +185,9 @@ def bags(parts, ids, rows):
     return [(bag(ids, offsets), bag(rows)) for bag in parts.values()]
 
 
-@case(("b", 5, below(1 << 40)), ("b", 5, below(256, torch.uint8)), in_ci=False)
+@case(("b", 5, below(1 << 61)), ("b", 5, below(256, torch.uint8)), in_ci=False)
 def bits(_, x, small):
-    signed = x - (1 << 39)
+    signed = x - (1 << 60)
     return (
         signed & x.flip(1),
         signed | 77,

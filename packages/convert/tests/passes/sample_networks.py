@@ -81,7 +81,7 @@ def _for_repairs(folder):
             "attention with a mask",
         ),
         *("a squeeze of all axes", "an antialiased resize", "a camera's bytes", "a real transform"),
-        *("overlapping blocks", "bits", "a small scatter that adds", "a long sort"),
+        *("overlapping blocks", "bits", "sums with an ellipsis", "a small scatter that adds", "a long sort"),
     ):
         yield f"file: {name}", FILES[name].write(folder)
     parts = "r = Relu(x)  parts = SplitToSequence(r)  y = SequenceAt(parts, one)"

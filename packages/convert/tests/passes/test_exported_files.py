@@ -15,6 +15,7 @@ BUILT = [
     *(
         "fused layers",
         "bits",
+        "sums with an ellipsis",
         "a squeeze behind a test of its axis",
         "a squeeze of all axes",
         "TensorFlow's nearest pixel",

@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
-
 from tensoracle.convert.onnx.export.translating import elementwise
 from tensoracle.convert.onnx.graph import formulas
 from tensoracle.convert.onnx.graph.element_types import FLOAT
 from tensoracle.convert.onnx.graph.formulas import both, either, is_negative, log, log1p
-from tensoracle.convert.onnx.graph.layout import take
+from tensoracle.convert.onnx.graph.shifts import shift_left, shift_right
 from tensoracle.convert.onnx.graph.terms import Term, where
 
 # What PyTorch makes of the imaginary part of a conjugate.
@@ -136,35 +134,8 @@ def _divide(a: Term, b: Term, *, rounding_mode: str | None = None) -> Term:
     return where((whole * b).equals(a), whole, _trunc(a / b))
 
 
-def _power_of_two(exponent: Term) -> Term:
-    """In the exponent's type, in which the highest bit and all above it wrap around."""
-    table = np.array([*(1 << np.arange(64, dtype=np.uint64)).view(np.int64), 0]).astype(
-        exponent.dtype.numpy()
-    )
-    return take(exponent.like(table), where(exponent < 0, 64, exponent.apply("Min", 64)), 0)
-
-
-_SHIFTED = (
-    "__{}shift__.Scalar",
-    "__{}shift__.Tensor",
-    "bitwise_{}_shift.Tensor",
-    "bitwise_{}_shift.Tensor_Scalar",
-)
-
-
-@elementwise(
-    *(name.format("l" if name[0] == "_" else "left") for name in _SHIFTED), operands=2, integers=True
-)
-def _shift_left(x: Term, count: Term) -> Term:
-    """torch.onnx shifts unsigned integers, which TensorRT lacks."""
-    return x * _power_of_two(count)
-
-
-@elementwise(
-    *(name.format("r" if name[0] == "_" else "right") for name in _SHIFTED), operands=2, integers=True
-)
-def _shift_right(x: Term, count: Term) -> Term:
-    """A negative number is shifted as its complement is, so that the quotient is rounded down."""
-    factor, size = _power_of_two(count), where(x < 0, -1 - x, x)
-    shifted = where(factor > 0, size / factor.apply("Max", 1), 0)
-    return where(x < 0, -1 - shifted, shifted)
+# torch.onnx shifts unsigned integers, which TensorRT lacks.
+for _side, _shift in (("left", shift_left), ("right", shift_right)):
+    _names = (f"__{_side[0]}shift__.{kind}" for kind in ("Scalar", "Tensor"))
+    _others = (f"bitwise_{_side}_shift.{kind}" for kind in ("Tensor", "Tensor_Scalar"))
+    elementwise(*_names, *_others, operands=2, integers=True)(_shift)

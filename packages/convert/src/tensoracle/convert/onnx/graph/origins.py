@@ -1,9 +1,10 @@
 """Where in a PyTorch module a node comes from."""
 
 import ast
+import functools
+import importlib.util
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -11,6 +12,11 @@ _SCOPES, _STACK = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.stack_trace"
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in .*(?:\n +(?P<code>(?!File ")\S.*))?')
 _CALL = "pkg.torch.onnx.fx_node"
 _ATEN = re.compile(r"target=torch\.ops\.aten\.(\w+)")
+_PLUMBING = ("torch", "onnxscript", "onnx_ir", "sympy")
+# A model may have been exported by another installation.
+_PLUMBING_PATHS = re.compile(
+    rf"-packages/(?:{'|'.join(_PLUMBING)})/|/tensoracle/(?:convert|runtime)/|/contextlib\.py"
+)
 # In a node's `meta`, which is not saved: the name of the aten operator that it was translated from.
 ATEN_OPERATOR = "tensoracle.aten_operator"
 # The attribute under which the export holds the caller's module.
@@ -30,11 +36,16 @@ def module_path(node: ir.Node) -> str:
         return ""
 
 
+@functools.cache
+def _plumbing_folders() -> tuple[str, ...]:
+    """A folder above them may have one of their names too, as in /opt/torch/lib/site-packages/transformers."""
+    specs = filter(None, map(importlib.util.find_spec, _PLUMBING))
+    return tuple(f"{folder}/" for spec in specs for folder in spec.submodule_search_locations or ())
+
+
 def is_plumbing(file: str) -> bool:
     """Whether a frame in this file says nothing about the model."""
-    return file.startswith(("<", str(Path(__file__).parents[3]))) or bool(
-        re.search(r"/(?:torch|onnxscript|onnx_ir|sympy|tensoracle/runtime)/|/contextlib\.py", file)
-    )
+    return file.startswith(("<", *_plumbing_folders())) or bool(_PLUMBING_PATHS.search(file))
 
 
 def describe_place(path: str, frames: Sequence[tuple[str, int, str]]) -> str:

@@ -16,6 +16,7 @@ from tensoracle.convert.onnx.repairs.batch_first import put_steps_first
 from tensoracle.convert.onnx.repairs.bitwise import write_out_bitwise_operators
 from tensoracle.convert.onnx.repairs.ceil_pooling import trim_ceil_poolings
 from tensoracle.convert.onnx.repairs.doubles import remove_doubles
+from tensoracle.convert.onnx.repairs.einsums import spell_out_einsums
 from tensoracle.convert.onnx.repairs.folds import write_out_folds
 from tensoracle.convert.onnx.repairs.fourier import write_out_fourier_transforms
 from tensoracle.convert.onnx.repairs.function_bodies import write_out_lacking_operators
@@ -68,6 +69,7 @@ def repair(model: ir.Model, origins: Mapping[str, str], *, may_round_doubles: bo
         partial(write_out_grus, origins=origins),
         trim_ceil_poolings,
         name_triangles,
+        spell_out_einsums,
     ]
     return run_passes(model, passes) + ["measure_external_data"] * lacks_data_lengths(model)
 

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from tensoracle.convert.onnx.graph.layout import squeeze, unsqueeze
 from tensoracle.convert.onnx.graph.matching import all_nodes_of, constant
 from tensoracle.convert.onnx.graph.replacing import Replacement, replace_each
+from tensoracle.convert.onnx.graph.shifts import shift_left, shift_right
 from tensoracle.convert.onnx.graph.terms import INT64, Term, where
 
 _SUMMED_BITS = 21
@@ -29,16 +30,26 @@ _TYPES = (
 
 
 def _and(a: Term, b: Term, dtype: ir.DataType) -> Term:
-    """Of int64 terms that hold values of `dtype`. A sign bit weighs the type's least value."""
-    least = int(dtype.min)
-    first, second = (where(own < 0, own - least, own) for own in (a, b))
-    low, count = a.like(0), int(dtype.max).bit_length()
+    """Of int64 terms that hold values of `dtype`. A negative one is the complement of one that is not."""
+    first, second = (where(own < 0, -1 - own, own) for own in (a, b))
+    shared, count = a.like(0), int(dtype.max).bit_length()
     # In parts, since a sum of int64 may be taken in a narrower type.
     for start in range(0, count, _SUMMED_BITS):
         weights = 1 << np.arange(min(_SUMMED_BITS, count - start), dtype=np.int64)
         one, other = ((unsqueeze(own, -1) / (weights << start)).apply("Mod", 2) for own in (first, second))
-        low = low + squeeze((one * other * weights).reduce("ReduceSum", [-1]), -1) * (1 << start)
-    return where(a.apply("Max", b) < 0, low + least, low)
+        shared = shared + squeeze((one * other * weights).reduce("ReduceSum", [-1]), -1) * (1 << start)
+    return where(
+        a < 0, where(b < 0, a - (second - shared), second - shared), where(b < 0, first - shared, shared)
+    )
+
+
+def _narrowed(x: Term, dtype: ir.DataType) -> Term:
+    """It wraps around, where a cast may saturate."""
+    return (
+        x
+        if dtype == INT64
+        else ((x - int(dtype.min)).apply("Mod", 1 << dtype.bitwidth) + int(dtype.min)).cast(dtype)
+    )
 
 
 def _bitwise(new: Replacement) -> Term | None:
@@ -50,10 +61,7 @@ def _bitwise(new: Replacement) -> Term | None:
         return ((-1 if dtype.min else int(dtype.max)) - a).cast(dtype)
     b = new[1].cast(INT64)
     if op == "BitShift":
-        factor = a.like(1 << np.arange(dtype.bitwidth + 1, dtype=np.int64)).apply(
-            "Gather", b.apply("Min", dtype.bitwidth)
-        )
-        return (a * factor if new.attribute("direction") == "LEFT" else a / factor).cast(dtype)
+        return _narrowed((shift_left if new.attribute("direction") == "LEFT" else shift_right)(a, b), dtype)
     both = _and(a, b, dtype)
     return {"BitwiseAnd": both, "BitwiseOr": a - both + b, "BitwiseXor": (a - both) + (b - both)}[op].cast(
         dtype

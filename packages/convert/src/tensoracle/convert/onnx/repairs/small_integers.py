@@ -16,7 +16,8 @@ from tensoracle.convert.onnx.graph.inserting import BOOL, INT32, Inserter
 from tensoracle.convert.onnx.graph.matching import is_op, operands
 
 _SMALL = (ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
-_QUANTISING = ("Quant", "Dequant", "Integer", "QLinear")
+# In the names of operators that need those very types.
+_NEEDING_THEM = ("Quant", "Dequant", "Integer", "QLinear", "BitCast", "ImageDecoder")
 # Their results are among their operands' values.
 _WITHIN_RANGE = {*MOVING, "Pad", "Max", "Min", "Clip", "ReduceMax", "ReduceMin", "TopK", "Trilu", "MaxPool"}
 # TensorRT has these for floats alone, which hold every small integer.
@@ -71,7 +72,7 @@ def _compute_wide(new: Inserter, node: ir.Node, given: list[ir.Value | None]) ->
 def widen_small_integers(model: ir.Model) -> bool:
     nodes = [node for node in model.graph if not node.domain]
     if all(map(_is_taken, nodes)) or any(
-        word in node.op_type for node in model.graph for word in _QUANTISING
+        word in node.op_type for node in model.graph for word in _NEEDING_THEM
     ):
         return False
     editor, wide = Editor(model), dict[ir.Value, ir.Value]()

@@ -8,6 +8,8 @@ from tensoracle.runtime.graphs.onnx.gaps import AROUND
 _INTERNALS = re.compile(
     r"(?:Invalid Node - \S+ )?\b\w+::\w+: Error Code \d+: [A-Z][\w ]* \(|\s*\bIn \S+ at /\S+:\d+\)?", re.ASCII
 )
+# Where there is no GPU, TensorRT-RTX adds a CUDA error that has nothing to do with the model.
+NO_GPU = re.compile(r"cudaError (?:35|100)\b")
 # By TensorRT's words, the cause in the model's terms.
 _CAUSES = {
     "K exceeds the maximum value allowed": "TensorRT sorts, or takes the top of, at most 3,840 elements. Take fewer, "
@@ -35,7 +37,7 @@ def ways_around(origins: Mapping[str, str]) -> str:
 def explain_build_failure(text: str, origins: Mapping[str, str]) -> str:
     """`text` is a heading, and then the builder's errors, one to a line."""
     heading, *errors = text.split("\n  ")
-    lines = list(dict.fromkeys(map(in_plain_words, errors)))
+    lines = list(dict.fromkeys(in_plain_words(error) for error in errors if not NO_GPU.search(error)))
     named = max((name for name in origins if name in text), key=len, default=None)
     lines += [f"That node is in {origins[named]}."] if named else []
     causes = [cause for words, cause in _CAUSES.items() if words in text]

@@ -11,7 +11,7 @@ from tensoracle.runtime.backend.library import Backend, active_backend
 from tensoracle.runtime.backend.log import ERRORS, UINT8_AS_INT8, Errors
 from tensoracle.runtime.backend.onnx_parser import allow_unfused_attention, create_parser
 from tensoracle.runtime.backend.shape_probe import empty_network
-from tensoracle.runtime.graphs.onnx.build_failures import in_plain_words, ways_around
+from tensoracle.runtime.graphs.onnx.build_failures import NO_GPU, in_plain_words, ways_around
 from tensoracle.runtime.graphs.onnx.files import map_model, read_model
 from tensoracle.runtime.graphs.onnx.gaps import (
     INT8_RECIPE,
@@ -45,12 +45,7 @@ class Source:
 
 
 def _describe(error: Any, origins: Mapping[str, str]) -> str:
-    # Where there is no GPU, TensorRT-RTX adds a CUDA error that has nothing to do with the node.
-    lines = (
-        line
-        for line in error.desc().splitlines()
-        if "cudaError 35" not in line and "cudaError 100" not in line
-    )
+    lines = (line for line in error.desc().splitlines() if not NO_GPU.search(line))
     description = in_plain_words(" ".join(lines))
     description = _ASSERTION.sub(lambda match: match["words"] or "it is not supported.", description)
     if error.node() < 0 or not error.node_operator():
