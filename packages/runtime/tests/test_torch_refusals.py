@@ -71,6 +71,14 @@ def test_len_of_a_tensor_does_not_fix_its_size(device):  # noqa: F811
     assert "len" not in globals()
 
 
+def test_a_shortcut_for_some_values_is_not_blamed_on_a_size():
+    def shortcut(_, x):
+        # All rows are alike in a batch of one, whatever its values.
+        return x if not torch.compiler.is_exporting() and (x == x[0]).all() else x * 2
+
+    assert "for some values of its inputs" in refusal(shortcut, torch.randn(2, 4))
+
+
 def test_a_function_of_torch_that_fixes_a_size_is_blamed_for_it():
     text = refusal(lambda _, x: x.T * torch.kaiser_window(x.shape[0]), torch.randn(2, 4))
     assert "torch's kaiser_window is traced for that size only" in text

@@ -12,13 +12,19 @@ from typing import Protocol
 
 import numpy as np
 
-from tensoracle.runtime.graphs.references import SAME_ANSWER, Arrays, distance
+from tensoracle.core import BuildError
+from tensoracle.runtime.graphs.references import SAME_ANSWER, Arrays, distance, resized
 from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, at_bound, clamped, elements_in
 
 # A remainder is seen within so many sizes in a row.
 _RUN_OF_SIZES = 4
 # A limit on values, such as a clamp's, shows only for large ones.
 _LOUD = 64
+_BY_VALUES = (
+    "for some values of its inputs, found at the shapes {}, the module computes something else than it does while it "
+    "is exported. So its code takes another path for them unless it is traced, as some of transformers' models do for a "
+    "mask with no padding. Make both paths agree: for such a model, try attn_implementation='eager'."
+)
 
 
 class Guard(Protocol):
@@ -102,7 +108,10 @@ def first_baked_in(
     module: Callable[[Arrays], Arrays],
     program: Callable[[Arrays], Arrays],
 ) -> Suspect | None:
-    """The first suspect at which the program does not compute what the module does."""
+    """The first suspect at which the program does not compute what the module does.
+
+    Raises BuildError if the same values show that at the traced sizes too.
+    """
 
     def gap(inputs: Arrays) -> float | None:
         try:
@@ -123,6 +132,10 @@ def first_baked_in(
             continue
         limit = 10 * max(usual, SAME_ANSWER if factor > 1 else SAME_ANSWER / 10)
         for suspect in suspects:
-            if (gap(_scaled(make_inputs(suspect.shapes), factor)) or 0) > limit:
-                return suspect
+            inputs = _scaled(make_inputs(suspect.shapes), factor)
+            if (gap(inputs) or 0) <= limit:
+                continue
+            if (gap({name: resized(array, traced[name]) for name, array in inputs.items()}) or 0) > limit:
+                raise BuildError(_BY_VALUES.format(dict(suspect.shapes)), kind="export")
+            return suspect
     return None
