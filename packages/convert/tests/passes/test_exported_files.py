@@ -64,7 +64,7 @@ def test_a_loop_over_experts_builds_and_says_what_it_costs(tmp_path, caplog):
 def test_a_large_scatter_becomes_a_program(tmp_path):
     case = SCATTERS["ScatterND add float"]
     entry = build_engine(from_onnx(case.write(tmp_path)), name="m", dims=case.dims, compute_capabilities=[89])
-    assert b"tensoracle::scatter_rows" in entry.path.read_bytes()
+    assert ["scatter_rows" in name for name in entry.launches] == [True]
 
 
 @pytest.mark.gpu
