@@ -179,3 +179,14 @@ def test_rows_that_a_top_k_reorders_are_no_failure(dtype):
     module, x = Does(proposals, layer=nn.Linear(64, 64)).cuda(), torch.randn(2, 2000, 64, device="cuda")
     found, expected = compile_module(module, x, dims=BATCH, dtype=dtype)(x), module(x)
     assert (torch.cdist(found, expected).amin(2) < 0.05).float().mean() > 0.98
+
+
+def test_a_mask_that_is_made_with_vmap(device):  # noqa: F811
+    def masked(_, x):
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape)
+        return x * torch.vmap(torch.vmap(lambda row, column: row >= column, (None, 0)), (0, None))(
+            rows, columns
+        )
+
+    module, x = Does(masked), torch.randn(3, 4, device=device)
+    assert close(compile_module(module, x[:2], dims=BATCH)(x), module(x))

@@ -211,17 +211,19 @@ def pictures_of_bytes(_, frame):
     return (image.float() / 2).byte().permute(0, 2, 3, 1), 255 - image[:, 0], image > 100
 
 
+@case(("b", "t", 6), children=lambda: {"layer": nn.RNN(6, 8, batch_first=True)})
+def a_plain_rnn(parts, x):
+    return parts.layer(x)
+
+
 @case(
     ("b", "t", 6),
     (2, "b", 4),
     (2, "b", 8),
-    children=lambda: {
-        "plain": nn.RNN(6, 8, batch_first=True),
-        "projected": nn.LSTM(6, 8, batch_first=True, proj_size=4, bidirectional=True),
-    },
+    children=lambda: {"layer": nn.LSTM(6, 8, batch_first=True, proj_size=4, bidirectional=True)},
 )
-def recurrent_layers(parts, x, state, cell):
-    return parts.plain(x), parts.projected(x, (state, cell))
+def a_projected_lstm(parts, x, state, cell):
+    return parts.layer(x, (state, cell))
 
 
 @case(

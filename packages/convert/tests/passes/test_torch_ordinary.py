@@ -73,7 +73,7 @@ def test_layers_that_share_their_weights_have_one_copy_of_them():
     ("name", "dtype"),
     [
         *((name, None) for name in CASES),
-        *((name, "float16") for name in ("recurrent_layers", "transformer_masks", "spectra", "resampling")),
+        *((name, "float16") for name in ("a_projected_lstm", "transformer_masks", "spectra", "resampling")),
     ],
 )
 def test_the_engine(name, dtype):

@@ -26,17 +26,14 @@ def sum_pool(axes: int) -> Callable[..., Any]:
 
 
 def scatter_reduce(self: Any, dim: int, index: Any, src: Any, reduce: str, include_self: bool) -> Any:
-    """Without include_self, the translation keeps a NaN that it should replace, and takes no infinity for a bound."""
-    if reduce == "mean":
-        return _scatter_mean(self, dim, index, src, include_self)
-    neutral = {"sum": 0, "prod": 1, "amax": -torch.inf, "amin": torch.inf}[reduce]
-    return self.scatter(dim, index, torch.full_like(src, neutral)).scatter_reduce(dim, index, src, reduce)
-
-
-def _scatter_mean(self: Any, dim: int, index: Any, src: Any, include_self: bool) -> Any:
-    """The translation keeps one of the values in place of their mean."""
+    """The translation keeps one of the values in place of their mean. Without include_self, it keeps a NaN that it
+    should replace, and takes no infinity for a bound.
+    """
     zeros = torch.zeros_like(self)
     counts = zeros.scatter_add(dim, index, torch.ones_like(src))
+    if reduce != "mean":
+        neutral = {"sum": 0, "prod": 1, "amax": -torch.inf, "amin": torch.inf}[reduce]
+        return self.masked_fill(counts > 0, neutral).scatter_reduce(dim, index, src, reduce)
     sums = (self if include_self else zeros).scatter_add(dim, index, src)
     mode = None if self.is_floating_point() else "floor"
     means = torch.div(sums, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)

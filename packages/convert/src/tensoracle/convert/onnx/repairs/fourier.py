@@ -3,7 +3,7 @@
     before:  DFT(x [..., n, 2])
     after:   x @ W, for W[j, k] = exp(-2 pi i j k / n)                     for a fixed n of up to 1,024
 
-An STFT is that of its frames; TensorRT's own takes only a real signal and a constant window.
+An STFT is that of its frames, unless it has a real signal and a constant window, which TensorRT takes.
 
 A longer transform is split into two of about sqrt(n), as Cooley and Tukey do. A length that varies, or has no such
 factors, becomes a convolution of a length that has them: Bluestein's algorithm. So no matrix is n x n for a large n.
@@ -195,7 +195,7 @@ def _stft(new: Replacement) -> Term | None:
     """The signal is [B, samples, 1 or 2], and the result [B, frames, bins, 2]."""
     x, window, given = new[0], new.optional(2), new.optional(3)
     parts, step = 1 if rank(x.value) == 2 else size(x.value, -1), reshape(new[1].cast(INT64))
-    if parts is None or not (window or given):
+    if parts is None or not (window or given) or (parts == 1 and window and is_constant(window.value)):
         return None
     known = None if given is None else constant(given.value)
     n = length(window, 0) if window else reshape(new[3].cast(INT64)) if known is None else int(known.item())

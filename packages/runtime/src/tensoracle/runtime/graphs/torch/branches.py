@@ -22,8 +22,8 @@ _RUN_OF_SIZES = 4
 _LOUD = 64
 _BY_VALUES = (
     "for some values of its inputs, found at the shapes {}, the module computes something else than it does while it "
-    "is exported. So its code takes another path for them unless it is traced, as some of transformers' models do for a "
-    "mask with no padding. Make both paths agree: for such a model, try attn_implementation='eager'."
+    "is exported. So its code takes another path for them unless it is traced, as some of transformers' models do "
+    "for a mask with no padding. Make both paths agree: for such a model, try attn_implementation='eager'."
 )
 
 

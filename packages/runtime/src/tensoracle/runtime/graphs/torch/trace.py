@@ -96,6 +96,9 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _describe(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
+            # Within a vmap, as for some of transformers' masks, a tensor wraps the one that holds its values.
+            while torch._C._functorch.is_functorch_wrapped_tensor(value) and id(value) not in self._labels:
+                value = torch._C._functorch.get_unwrapped(value)
             if id(value) in self._weights:
                 return self._weights[id(value)]
             if id(value) not in self._labels or self._labels[id(value)][0]() is not value:
