@@ -290,3 +290,13 @@ def test_autocast_keeps_its_types():
         assert close(run(model), expected, 5e-3)
         assert model(x).dtype == torch.float32
         assert served(compiled) == {"Sequential": (1, 2, 1)}
+
+
+def test_a_module_that_was_training_is_learnt_once_it_is_not(device):
+    model, x = Block().to(device), rows(2, device)
+    with torch.inference_mode(), compile_pipeline(model, lambda model: model(x)) as compiled:
+        assert "it ran in training mode; call .eval()" in str(compiled)
+        expected = model.eval()(x + 1)
+        compiled.update()
+        assert close(model(x + 1), expected)
+        assert served(compiled) == {"Block": (1, 1, 1)}
