@@ -208,7 +208,7 @@ def test_new_weights_are_never_answered_with_the_old(compile_model):
     pair.both("own" if pair.model.device.type == "cuda" else "'model.norm.weight' has other values", **batch)
     for model in (pair.model, pair.eager):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
-    pair.both("'lm_head.weight' has|its torch call", **batch)
+    pair.both("has changed|'lm_head.weight' has moved", **batch)
     pair.compiled.update()
     pair.both("own", **batch)
 
