@@ -5,6 +5,7 @@ prepares each case in a process of its own, and they then take turns to be timed
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import multiprocessing
@@ -152,9 +153,11 @@ def _figures(case: str, contender: str, folder: str) -> Iterator[dict[str, float
 def _work(case: str, contender: str, folder: str, pipe: Connection) -> None:
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
-    for figures in _figures(case, contender, folder):
-        pipe.send(figures)
-        pipe.recv()
+    # The pipe closes when the parent ends.
+    with contextlib.suppress(EOFError):
+        for figures in _figures(case, contender, folder):
+            pipe.send(figures)
+            pipe.recv()
 
 
 def main(options: argparse.Namespace) -> None:

@@ -92,7 +92,11 @@ def compare_with_transformers(model, batch, dtype="float16"):
         dtype=dtype,
         dims={"batch": Buckets(1, 2), "tokens": 256 if model.config.model_type != "whisper" else 160},
     )
-    generator, lengths = load_generator(entry.name), {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
+    return compare_generator(load_generator(entry.name), model, batch, dtype)
+
+
+def compare_generator(generator, model, batch, dtype):
+    entry, lengths = generator.entry, {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
     once = {"force_unique_generate_call": True} if "input_features" in batch else {}
     result = model.generate(**batch, **lengths, **once, return_dict_in_generate=True, output_scores=True)
     ids, mask = result.sequences, torch.ones_like(result.sequences)

@@ -90,8 +90,14 @@ class CompiledGeneration:
         self._needs = Needs(module)
         for args, kwargs in calls:
             self._needs.add_call(args, kwargs)
-        self._opened: _Opened | None = self._open()
+        self._opened: _Opened | None = None
+        # First, since a model that gains an attribute is examined again.
         self._generate = _Generate(module, self._serve)
+        try:
+            self._opened = self._open()
+        except BaseException:
+            self._generate.remove()
+            raise
 
     @property
     def engines(self) -> list[Engine]:
