@@ -54,6 +54,7 @@ CONFIGS = {
         "decoder_start_token_id": 0,
     },
     "bart": _PAIR | {"max_position_embeddings": 256},
+    "m2m_100": _PAIR | {"max_position_embeddings": 256},
     "whisper": _PAIR | _WHISPER | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 150),
 }
 # The ids from 161 are timestamps.

@@ -136,7 +136,8 @@ def test_real_weights_give_the_logits_and_the_text_of_transformers(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "kind", ["qwen3", "gemma3_text", "mistral", "gpt2", "bart", "bloom", "mixtral", "gemma2:bfloat16"]
+    "kind",
+    ["qwen3", "gemma3_text", "mistral", "gpt2", "bart", "m2m_100", "bloom", "mixtral", "gemma2:bfloat16"],
 )
 def test_seeded_weights_do_too(kind):
     kind, *dtype = kind.split(":")

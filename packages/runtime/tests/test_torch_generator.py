@@ -46,7 +46,20 @@ def llama(where):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "qwen3", "gemma3_text", "gemma2", "mistral", "gpt2", "bloom", "t5", "bart", "whisper"]
+    "kind",
+    [
+        "llama",
+        "qwen3",
+        "gemma3_text",
+        "gemma2",
+        "mistral",
+        "gpt2",
+        "bloom",
+        "t5",
+        "bart",
+        "m2m_100",
+        "whisper",
+    ],
 )
 def test_a_padded_batch_has_the_greedy_text_of_transformers(where, kind):
     model = make(kind)

@@ -19,6 +19,7 @@ from tensoracle.runtime.pytorch.generation.calling import (
     run_encoder,
     set_attention,
 )
+from tensoracle.runtime.pytorch.generation.position_tables import fix_position_tables
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -58,21 +59,10 @@ class _FixedLayer(DynamicLayer):  # type: ignore[misc]
         return self._span
 
 
-def _fix_rotary_frequencies(replica: Any, capacity: int) -> None:
-    """Some change with the length, by a branch that cannot be exported. Within these limits they never do."""
-    for child in replica.modules():
-        kind = getattr(child, "rope_type", None)
-        if (
-            kind == "longrope"
-            and capacity <= child.config.rope_parameters["original_max_position_embeddings"]
-        ) or (kind == "dynamic" and capacity <= child.original_max_seq_len):
-            child.inv_freq, child.rope_type = child.original_inv_freq, "default"
-
-
 def step_model(model: Any, layout: Layout, *, splits_attention: bool, for_answers: bool = False) -> Any:
     """A replica to give `run_step`. Where a part has attention code of its own, that reads the whole cache."""
     replica = replicate_model(model, for_answers=for_answers)
-    _fix_rotary_frequencies(replica, layout.sizes.capacity)
+    fix_position_tables(replica, layout.sizes.capacity)
     set_attention(
         replica,
         lambda part: attention.NAME if splits_attention and part._can_set_attn_implementation() else "eager",
