@@ -314,7 +314,7 @@ FILES = {
         "float[b,u,2] x", "<inverse=1, onesided=1>", answer=by_numpy(np.fft.irfft)
     ),
     "a short-time transform": File(
-        "float[b,20,2] x, float[6] w", "y = STFT<onesided=0>(x, step, w)", {"step": 3}
+        "float[b,20,1] x, float[6] w", "y = STFT<onesided=0>(x, step, w)", {"step": 3}
     ),
     "sums with an ellipsis": File(
         "float[b,2,t,6] x, float[1,2,6,4] v",

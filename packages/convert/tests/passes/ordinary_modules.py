@@ -205,6 +205,15 @@ def running_extremes(_, x):
     return x.cumprod(1), x.round().cummax(1), x.long().cummin(-1), x.logcumsumexp(1)
 
 
+@case(("b", 2, "t", 4))
+def padded_chunks(_, x):
+    chunks = F.pad(x, (0, 0, 0, (64 - x.shape[2] % 64) % 64)).reshape(x.shape[0], 2, -1, 64, 4)
+    results = torch.zeros_like(chunks)
+    results[:, :, 0] = chunks[:, :, 0] * 2
+    kept = results.reshape(x.shape[0], 2, -1, 4)[:, :, : x.shape[2]]
+    return kept.transpose(1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+
+
 @case(("b", 6, 5, 3, below(256, torch.uint8)))
 def pictures_of_bytes(_, frame):
     image = frame.permute(0, 3, 1, 2).flip(1)

@@ -63,12 +63,11 @@ def test_a_convolution_that_two_norms_share_keeps_the_weights_of_each():
 
 @pytest.mark.parametrize("include_self", [False, True])
 def test_a_scattered_mean_is_written_with_sums(include_self):
-    """TensorRT-RTX builds no scatter that adds, so only the replacement can be compared here."""
-    from tensoracle.convert.onnx.export.replacements import scatter_mean
+    from tensoracle.convert.onnx.export.replacements import scatter_reduce
 
     arguments = torch.randn(2, 4), 1, torch.tensor([[0, 0, 2], [3, 3, 3]]), torch.randn(2, 3), "mean"
     expected = torch.scatter_reduce(*arguments, include_self=include_self)
-    torch.testing.assert_close(scatter_mean(*arguments, include_self), expected)
+    torch.testing.assert_close(scatter_reduce(*arguments, include_self), expected)
 
 
 def test_a_masked_placeholder_does_not_reach_the_real_tokens():

@@ -7,7 +7,7 @@ from torch_models import TEXT_AXES, make_case, torch
 
 from tensoracle.convert.onnx import reference_session, reform
 from tensoracle.core import BuildError
-from tensoracle.runtime import build_engine, compile_module, from_torch
+from tensoracle.runtime import compile_module, from_torch
 from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
 nn = torch.nn
@@ -123,11 +123,10 @@ def test_rows_are_followed_through_attention_and_assignments(row, spoilt):
     assert found == [[False, own, False] for own in spoilt]
 
 
-def test_an_embedding_bag_with_padding_is_refused_by_the_operator_that_tensorrt_lacks():
-    """Its translation has lookups in nested loops, whose indices the inner loop computes."""
-    graph = from_torch(nn.EmbeddingBag(10, 4, padding_idx=1).eval(), (IDS.ravel(), torch.tensor([0, 2])))
-    with pytest.raises(BuildError, match="It has no SequenceEmpty"):
-        build_engine(graph, name="bag")
+def test_an_embedding_bag_leaves_out_its_padding(device):  # noqa: F811
+    bag = nn.EmbeddingBag(10, 4, padding_idx=1).eval().to(device)
+    example = torch.tensor([3, 1, 4, 1, 5], device=device), torch.tensor([0, 2, 2], device=device)
+    torch.testing.assert_close(compile_module(bag, example)(*example), bag(*example))
 
 
 class OneHot(nn.Module):

@@ -5,6 +5,7 @@ from tensoracle.convert.onnx.export import (  # noqa: F401
     bags,
     functions,
     indexing,
+    memory_formats,
     pooling,
     ramps,
     recurrent,
