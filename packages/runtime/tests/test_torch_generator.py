@@ -290,3 +290,14 @@ def test_what_can_have_no_generator_is_refused_with_the_cause(stand_in_gpu):
     ):
         with pytest.raises(ArgumentError, match=words):
             where.generator(make("gpt2"), dims)
+
+
+def test_the_check_passes_a_step_that_is_off_on_one_set_of_tokens_alone(stand_in_gpu, monkeypatch):
+    where, logits, calls = stand_in_gpu(), Steps.logits, []
+    monkeypatch.setattr(
+        Steps, "logits", lambda self: (calls.append(1), logits(self) * (1 + (len(calls) == 2)))[1]
+    )
+    model = make("llama")
+    with where.generator(model) as generator:
+        batch = batch_for(model, 4)
+        assert generator.generate(batch, max_new_tokens=3) == new_tokens(model, batch, max_new_tokens=3)

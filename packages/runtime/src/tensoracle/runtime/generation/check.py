@@ -23,6 +23,8 @@ from tensoracle.runtime.graphs.references import host_tensors
 # The module answers two rows. A larger bucket repeats them, in an order that shows rows that are swapped.
 ROWS = 2
 _FORCED_STEPS = 3
+# A wrong kernel is far off on any tokens. A sound one may be on some, where rounding tips an attention or a router.
+_DRAWS = 3
 _MOST_COLUMNS = 1024
 _FEATURES = np.linspace(-1, 1, 256, dtype=np.float32)
 
@@ -63,25 +65,27 @@ def _pieces(layout: Layout, chunk: int) -> list[tuple[int, int]]:
 
 
 def scripts_of(layout: Layout) -> Iterator[Script]:
-    """Between them they have every chunk and every length of the source."""
+    """Between them they have every chunk and every length of the source, each in several draws in a row."""
     chunks, lengths = layout.sizes.chunks[1:] or (1,), layout.sizes.source_lengths or (0,)
-    for index in range(max(len(chunks), len(lengths))):
+    for index, draw in itertools.product(range(max(len(chunks), len(lengths))), range(_DRAWS)):
         pieces, length = _pieces(layout, chunks[index % len(chunks)]), lengths[index % len(lengths)]
         mask = np.zeros((ROWS, layout.sizes.capacity), np.int32)
         for start, end in pieces:
             mask[:, start:end] = 1
         mask[0, : pieces[0][1] // 2] = 0
         positions = np.maximum(np.arange(mask.shape[1]) - mask.argmax(1)[:, None], 0)
-        prompt = Prompt(_drawn_ids(layout.vocabulary, mask.shape[1], 1), mask, positions)
+        prompt = Prompt(_drawn_ids(layout.vocabulary, mask.shape[1], 2 * draw + 1), mask, positions)
         source = layout.source
         if source is None:
             yield Script(prompt, pieces, None, None)
         elif source.shape:
-            yield Script(prompt, pieces, Draw(_FEATURES, 2).tensor((ROWS, *source.shape)), None)
+            yield Script(prompt, pieces, Draw(_FEATURES, 2 * draw + 2).tensor((ROWS, *source.shape)), None)
         else:
             source_mask = np.ones((ROWS, max(length - 1, 1)), np.int32)
             source_mask[0, length // 2 + 1 :] = 0
-            yield Script(prompt, pieces, _drawn_ids(source.vocabulary, source_mask.shape[1], 2), source_mask)
+            yield Script(
+                prompt, pieces, _drawn_ids(source.vocabulary, source_mask.shape[1], 2 * draw + 2), source_mask
+            )
 
 
 def compared_part(logits: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -123,22 +127,30 @@ def _run(steps: Steps, script: Script, rows: Ints) -> NDArray[np.float32]:
     return np.stack(found)
 
 
+def _failure_at(steps: Steps, batch: int, script: Script, answer: str, limit: float) -> str:
+    rows = np.array([index.bit_count() % ROWS for index in range(batch)])
+    found, expected = _run(steps, script, rows), decode_answer(answer).reshape(len(script.pieces), ROWS, -1)
+    # One row of one step is too few values for the limit itself, but shows what the others would hide.
+    parts = [("", ..., 1)] + [
+        (f", in row {row} after the tokens {start} to {end - 1}", (index, row), 4)
+        for index, (start, end) in enumerate(script.pieces)
+        for row in range(batch)
+    ]
+    for place, part, margin in parts:
+        passed, words = judge(found[part], expected[:, rows][part], margin * limit)
+        if not passed:
+            return f"at a batch of {batch}{place}, {words}"
+    return ""
+
+
 def first_failure(steps: Steps, answers: Sequence[str], limit: float) -> str:
-    """Runs every shape that the generator has. Empty if all give the encoded `answers`, within the `limit`."""
+    """Runs every shape that the generator has. Empty if each gives the encoded `answers` in one of the draws."""
+    cases = list(zip(scripts_of(steps.layout), answers, strict=True))
     with steps.queue.scope():
-        for script, text in zip(scripts_of(steps.layout), answers, strict=True):
-            expected = decode_answer(text).reshape(len(script.pieces), ROWS, -1)
-            for batch in steps.layout.sizes.batches:
-                rows = np.array([index.bit_count() % ROWS for index in range(batch)])
-                found = _run(steps, script, rows)
-                # One row of one step is too few values for the limit itself, but shows what the others would hide.
-                parts = [("", ..., 1)] + [
-                    (f", in row {row} after the tokens {start} to {end - 1}", (index, row), 4)
-                    for index, (start, end) in enumerate(script.pieces)
-                    for row in range(batch)
-                ]
-                for place, part, margin in parts:
-                    passed, words = judge(found[part], expected[:, rows][part], margin * limit)
-                    if not passed:
-                        return f"at a batch of {batch}{place}, {words}"
+        for first, batch in itertools.product(range(0, len(cases), _DRAWS), steps.layout.sizes.batches):
+            for script, answer in cases[first : first + _DRAWS]:
+                if not (failure := _failure_at(steps, batch, script, answer, limit)):
+                    break
+            else:
+                return failure
     return ""
