@@ -12,8 +12,9 @@ from torch_models import library, torch
 
 from tensoracle import compile_pipeline
 from tensoracle.cache import Cache
-from tensoracle.core import ArgumentError, BuildError, NoGpuError, StateError
+from tensoracle.core import ArgumentError, BuildError, LoadError, NoGpuError, StateError
 from tensoracle.runtime.pytorch.pipeline import compiled_pipeline
+from tensoracle.runtime.resolving import loading
 
 nn = torch.nn
 library("onnxscript")
@@ -213,6 +214,19 @@ def test_choices_that_rounding_would_decide_stay_in_pytorch(device):
             "its choices hang on near ties, which rounding would decide",
             "64x16",
         ]
+
+
+def test_a_full_gpu_builds_no_children_and_is_not_remembered(device, exports, monkeypatch):
+    def load(*arguments):
+        raise LoadError("Error Code 2: OutOfMemory")
+
+    model, x = nn.Sequential(Block(), Block()).eval().to(device), rows(2, device)
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "load", load)
+        compiled = compile_pipeline(model, lambda model: model(x))
+    assert (served(compiled), exports) == ({"Sequential": (0, 0, 0)}, ["Sequential"])
+    compiled.update()
+    assert (served(compiled), exports) == ({"Sequential": (1, 0, 0)}, ["Sequential"])
 
 
 def test_strict_raises_and_leaves_the_target_as_it_was(device):

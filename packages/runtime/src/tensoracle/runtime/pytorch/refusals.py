@@ -3,7 +3,16 @@
 import os
 import re
 
-from tensoracle.core import ArgumentError, BuildError, SampleCheckError, SignatureError, TensoracleError
+from tensoracle.core import (
+    ArgumentError,
+    BuildError,
+    CudaError,
+    FileError,
+    LoadError,
+    SampleCheckError,
+    SignatureError,
+    TensoracleError,
+)
 
 _BY_KIND = {
     "random": "it draws random numbers",
@@ -27,6 +36,14 @@ def is_lasting(error: Exception) -> bool:
     if not isinstance(error, BuildError | SampleCheckError | SignatureError | ArgumentError):
         return False
     return error.kind != "too_large" and "out of memory" not in str(error).lower()
+
+
+def is_shortage(error: Exception) -> bool:
+    """Whether the disk is full, or the GPU too full to load an engine."""
+    is_loading = isinstance(error, LoadError | CudaError)
+    return isinstance(error, FileError) or (
+        is_loading and "outofmemory" in re.sub("[ _]", "", str(error).lower())
+    )
 
 
 def may_depend_on_sizes(error: Exception) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tensoracle.core import BuildError, CacheMissError, FileError
+from tensoracle.core import BuildError, CacheMissError
 from tensoracle.runtime.graphs.references import DEFAULT_LIMITS, JITTER_SHARE
 from tensoracle.runtime.graphs.torch.effects import Effects
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
@@ -29,7 +29,7 @@ from tensoracle.runtime.pytorch.declarations import (
     fixed_at,
     name_axes,
 )
-from tensoracle.runtime.pytorch.refusals import is_lasting, may_depend_on_sizes
+from tensoracle.runtime.pytorch.refusals import is_lasting, is_shortage, may_depend_on_sizes
 from tensoracle.runtime.pytorch.serving import Declined, ResultLayout, ServingEngine, example_at, layout_of
 
 _log = logging.getLogger("tensoracle")
@@ -183,7 +183,7 @@ def open_engines(
         try:
             return [open_one(roomy)]
         except Exception as error:
-            if not may_depend_on_sizes(error) or isinstance(error, CacheMissError | FileError):
+            if not may_depend_on_sizes(error) or is_shortage(error) or isinstance(error, CacheMissError):
                 raise
             _log.info("%r is tried at fixed sizes, since with %s: %s", calls.path, roomy.describe(), error)
     engines = _open_those_that_build(calls, earlier, open_one)

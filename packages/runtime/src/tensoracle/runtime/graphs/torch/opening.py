@@ -44,6 +44,19 @@ if TYPE_CHECKING:
     from tensoracle.runtime.graphs.torch.exporting import ModuleExporter
 
 
+# Bytes that torch may keep unused after the answers have been taken.
+_MOST_CACHED = 4 << 30
+
+
+def _give_back_cached_memory() -> None:
+    """The answers at the largest sizes, in fp32, can leave torch's cache with most of the GPU, which TensorRT needs."""
+    if torch.cuda.is_initialized() and any(
+        torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device) > _MOST_CACHED
+        for device in range(torch.cuda.device_count())
+    ):
+        torch.cuda.empty_cache()
+
+
 class OpenedModule(ModelGraph):
     # Change it if the same module could come to give another network.
     graph_version = "torch-4"
@@ -167,6 +180,7 @@ class OpenedModule(ModelGraph):
     def references(self) -> References:
         exporter = self.exporter()
         references = exporter.sampler.references(self._precision, exporter.suspects)
+        _give_back_cached_memory()
         if describe_tensors(self._module, self._viewed.live.values()) != self._tensor_facts():
             raise WeightsError(f"the weights of {self.label} changed while it was exported", kind="changed")
         return references

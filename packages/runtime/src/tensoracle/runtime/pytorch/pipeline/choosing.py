@@ -25,7 +25,7 @@ from tensoracle.runtime.pytorch.declarations import Declaration, Seen
 from tensoracle.runtime.pytorch.obstacles import hook_in
 from tensoracle.runtime.pytorch.pipeline.options import PipelineOptions
 from tensoracle.runtime.pytorch.pipeline.recording import MOST_FORMS, Recording
-from tensoracle.runtime.pytorch.refusals import is_lasting, reason_for
+from tensoracle.runtime.pytorch.refusals import is_lasting, is_shortage, reason_for
 from tensoracle.runtime.pytorch.serving import ResultLayout, ServingEngine
 from tensoracle.runtime.running.execution import Execution
 
@@ -47,6 +47,8 @@ class Outcome:
     reason: str = ""
     is_too_small: bool = False
     """Then its children are too."""
+    may_pass: bool = False
+    """The cause, such as a lack of memory, is not the module's. Building its children would only make that worse."""
 
 
 def _name_of(calls: Calls) -> str:
@@ -107,7 +109,7 @@ class Chooser:
         if calls in self.outcomes:
             return
         outcome = self.outcomes[calls] = self._decide(calls, lengths, alike)
-        if outcome.engines or outcome.is_too_small:
+        if outcome.engines or outcome.is_too_small or outcome.may_pass:
             return
         if not calls.knows_inner:
             self._recording.find_inner(calls)
@@ -194,7 +196,7 @@ class Chooser:
             is_obstacle = getattr(error, "kind", "") == "obstacle"
             outcome = Outcome(reason=str(error) if is_obstacle else reason_for(error))
             if is_obstacle or not is_lasting(error):
-                return outcome
+                return dataclasses.replace(outcome, may_pass=is_shortage(error))
             decision = {"reason": outcome.reason}
             if isinstance(error, SampleCheckError):
                 decision["weights"] = _weights_digest(calls.module)
