@@ -17,7 +17,7 @@ struct ScratchMemory {
   std::unique_ptr<cuda::Buffer> buffer = std::make_unique<cuda::Buffer>(cuda::Buffer::Place::device);
 };
 
-// TensorRT-RTX can leave the zeroing of an LSTM's state out of a graph. Then only the first replay is right.
+// With TensorRT-RTX 1.6, a graph of Encodec's decoder is right in its first replay, and wrong in later ones.
 constexpr int kCheckedReplays = 2;
 
 // Null for an engine that is never replayed.

@@ -108,6 +108,7 @@ class Engine:
         self.profiles, self.factor, self.shape_inputs = profiles(*buckets, **sizes), factor, []
         self.inputs = dict.fromkeys(("ids", "mask"), TensorSpec(np.dtype("int32"), (-1, -1)))
         self.outputs = {"each": self.inputs["ids"], "total": TensorSpec(np.dtype("int32"), (-1,))}
+        self.lengths = {}
         self.batches, self.executions, self.buckets = [], [], self.profiles[1:]
         self.gate, self.entered = threading.Event(), threading.Semaphore(0)
         self.gate.set()

@@ -311,8 +311,11 @@ def test_an_operator_at_fault_is_named_with_its_module_and_line_and_the_way_out(
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda _, x: x.view(2, 3) * 2, r"(?s)x.size\(\)\[0\].*fixes that size"),
-        (lambda _, x: (x * 2, x.shape[0]), "result.1 is 2 for the example and [134] for other inputs"),
+        (lambda _, x: x.view(2, 3) * 2, r"(?s)fixes 'batch' at 2.*torch's view"),
+        (
+            lambda _, x: (x * 2, x.shape[0] ** 2),
+            r"result.1 is a number that follows .* and \d+ for other inputs",
+        ),
         (lambda _, x: None, "returns no tensor"),
     ],
 )

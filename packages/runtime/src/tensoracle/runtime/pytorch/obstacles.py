@@ -46,8 +46,11 @@ def _heeds_training(kind: type) -> bool:
     """False for a layer of torch or peft whose code never asks. peft adds its layers in training mode."""
     if not kind.__module__.startswith(("torch.nn.", "peft.")):
         return True
-    members = (one for base in kind.__mro__ if base is not torch.nn.Module for one in vars(base).values())
-    return any("training" in member.__code__.co_names for member in members if inspect.isfunction(member))
+    members = (pair for base in kind.__mro__ if base is not torch.nn.Module for pair in vars(base).items())
+    computing = (
+        one for name, one in members if inspect.isfunction(one) and not name.startswith(("train", "set_"))
+    )
+    return any("training" in function.__code__.co_names for function in computing)
 
 
 class CallGuard:
