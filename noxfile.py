@@ -116,7 +116,7 @@ def torch(session: nox.Session) -> None:
         "examples/speech",
     ]
     session.run("python", "-c", "import torch")
-    session.run("python", "-m", "pytest", "-q", *oracles, *session.posargs)
+    session.run("python", "-m", "pytest", "-q", "-n", "2", *oracles, *session.posargs)
 
 
 @nox.session(venv_backend="venv", reuse_venv=True)
