@@ -19,6 +19,10 @@ _MOST_SHAPES, _MOST_EXAMPLES = 512, 4
 _MOST_COPIED = 1 << 16
 
 
+def call_shapes(tensors: Sequence[torch.Tensor]) -> CallShapes:
+    return tuple(tuple(tensor.shape) for tensor in tensors)
+
+
 def autocast_type() -> torch.dtype | None:
     return next(
         (torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)), None
@@ -77,7 +81,7 @@ class Calls:
 
     def note(self, tensors: Sequence[torch.Tensor], *, on_host: bool = False, most_examples: int = 1) -> int:
         """Returns how often these shapes have been seen."""
-        shapes = tuple(tuple(tensor.shape) for tensor in tensors)
+        shapes = call_shapes(tensors)
         is_new = shapes not in self.shapes
         if not self.examples or (is_new and len(self.examples) < min(most_examples, _MOST_EXAMPLES)):
             self.examples.append([_kept(tensor, on_host) for tensor in tensors])

@@ -18,7 +18,7 @@ from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
 from tensoracle.runtime.graphs.references import parse_tolerance, resized
 from tensoracle.runtime.graphs.torch.graph import module_graph
 from tensoracle.runtime.graphs.torch.views import View
-from tensoracle.runtime.pytorch.call_forms import Calls, autocast_type
+from tensoracle.runtime.pytorch.call_forms import Calls, autocast_type, call_shapes
 from tensoracle.runtime.pytorch.compiling import gpu_of
 from tensoracle.runtime.pytorch.declarations import CallShapes, Declaration
 from tensoracle.runtime.pytorch.module_engine import ModuleEngine, Running
@@ -116,7 +116,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 def example_at(calls: Calls, shapes: CallShapes) -> list[torch.Tensor]:
     """An example's tensors, cut or repeated if none has these shapes."""
     for number, example in enumerate(calls.examples):
-        if tuple(tuple(tensor.shape) for tensor in example) == shapes:
+        if call_shapes(example) == shapes:
             return calls.tensors(number)
     parts = zip(calls.examples[0], shapes, calls.form.tensors, strict=True)
     return [to_tensor(resized(to_array(tensor), shape), device) for tensor, shape, (_, _, device) in parts]
@@ -137,10 +137,9 @@ class ServingEngine:
         self.declaration, self.view, self._form = declaration, view, calls.form
         self.names, self._widens = calls.input_names(), _widens(calls)
         usual = {name: bounds[1] for profile in declaration.profiles[:1] for name, bounds in profile.items()}
-        given = (tuple(tuple(tensor.shape) for tensor in example) for example in calls.examples)
-        self.shapes = next(filter(declaration.takes, (*given, *calls.shapes)), None) or declaration.shapes_at(
-            usual
-        )
+        seen = (*map(call_shapes, calls.examples), *calls.shapes)
+        taken = [shapes for shapes in seen if declaration.takes(shapes)]
+        self.shapes = taken[0] if taken else declaration.shapes_at(usual)
         """Those of its example."""
         tensors = example_at(calls, self.shapes)
         args, kwargs = calls.arguments(list(map(_widened, tensors)) if self._widens else tensors)
@@ -189,7 +188,7 @@ class ServingEngine:
             if (tensor.dtype, tensor.ndim, tensor.device) != (dtype, rank, device):
                 found = f"{dtype_of(tensor)}{list(tensor.shape)} on {tensor.device}"
                 return Declined("type", f"{name!r} is {found}, unlike the recorded calls", can_be_learnt=True)
-        if self.declaration.takes(tuple(tuple(tensor.shape) for tensor in tensors)):
+        if self.declaration.takes(call_shapes(tensors)):
             return None
         found = ", ".join(f"{name!r} {tuple(inputs[name].shape)}" for name in self.names[:3])
         words = f"the shapes {found} are outside its engine's ({self.declaration.describe()})"

@@ -16,7 +16,7 @@ from tensoracle.runtime.graphs.code_identity import digest_text, library_version
 from tensoracle.runtime.graphs.torch.bound_weights import can_be_live
 from tensoracle.runtime.graphs.torch.views import View
 from tensoracle.runtime.pytorch import trials
-from tensoracle.runtime.pytorch.call_forms import Calls, Form
+from tensoracle.runtime.pytorch.call_forms import Calls, Form, call_shapes
 from tensoracle.runtime.pytorch.decisions import Decisions
 from tensoracle.runtime.pytorch.declarations import CallShapes, Declaration, Declarer, fixed_at
 from tensoracle.runtime.pytorch.dynamo.culprits import find_culprits
@@ -160,9 +160,7 @@ class LazyPiece:
         try:
             if "reason" not in known:
                 with trials.same_random_numbers(self._analysis.device.index):
-                    own.engines.insert(
-                        0, self._open(calls, tuple(tuple(one.shape) for one in tensors), known)
-                    )
+                    own.engines.insert(0, self._open(calls, call_shapes(tensors), known))
         # An exporter may raise anything.
         except Exception as error:
             if self._options.strict:

@@ -131,7 +131,8 @@ class Chooser:
         """Those calls at or within `calls` that an earlier process gave engines."""
         decision = self._decisions.known.get(_name_of(calls))
         if decision and "engines" in decision:
-            yield from [(calls, alike)] * (self._holds(decision, calls) and not hook_in(calls.module))
+            if self._holds(decision, calls) and not hook_in(calls.module):
+                yield calls, alike
         elif decision and not decision.get("is_too_small"):
             for inner, is_alike in self._inner_of(calls):
                 yield from self._decided(inner, is_alike)
@@ -178,12 +179,12 @@ class Chooser:
         try:
             self._refuse_obstacles(calls)
             view = self._view_of(calls, alike)
-            decision = self._decisions.known.get(name)
-            if not (decision and self._holds(decision, calls)) and alike:
-                decision = self._by_likeness.get(_likeness(calls), decision)
-            outcome = None
-            if decision and self._holds(decision, calls):
-                outcome = self._follow(decision, calls, view, alike)
+            known = (
+                self._decisions.known.get(name),
+                self._by_likeness.get(_likeness(calls)) if alike else None,
+            )
+            decision = next((one for one in known if one and self._holds(one, calls)), None)
+            outcome = None if decision is None else self._follow(decision, calls, view, alike)
             if outcome is None or decision is None:
                 show_step(f"{self._options.label_of('')}: trying {calls.path or 'it whole'}")
                 outcome, decision = self._try(calls, lengths, view, alike)
