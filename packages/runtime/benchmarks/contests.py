@@ -63,6 +63,7 @@ class Workers:
     def __init__(self, folder: Path, options: argparse.Namespace, work: Work) -> None:
         self._folder, self._options, self._work = folder, options, work
         self._processes: dict[Connection, Any] = {}
+        self._cached: list[Start] = []
         self.figures: Figures = {case: {} for case in options.cases}
         self._timed: dict[str, dict[str, Connection]] = {case: {} for case in options.cases}
 
@@ -96,7 +97,7 @@ class Workers:
         process.join()
 
     def _collect(self, start: Start, pipe: Connection) -> bool:
-        """Whether a warm start is to follow."""
+        """Whether the contender has finished its work."""
         try:
             figures = pipe.recv()
         except EOFError:
@@ -108,28 +109,34 @@ class Workers:
         for name, own in figures.items():
             self.figures[start.case].setdefault(name, {}).update(own)
             self._timed[start.case].setdefault(name, pipe)
-        return finished and start.kind == "cold"
+        return finished
 
-    def prepare(self) -> None:
-        options, deadline = self._options, time.monotonic() + self._options.limit
-        waiting = [Start(case, name, "cold") for case in options.cases for name in options.contenders]
+    def _start_all(self, waiting: list[Start]) -> list[Start]:
+        """Returns those that finished."""
+        deadline = time.monotonic() + self._options.limit
         running: dict[Any, Start] = {}
+        finished = []
         while (waiting or running) and time.monotonic() < deadline:
-            while waiting and len(running) < options.jobs:
+            while waiting and len(running) < self._options.jobs:
                 start = waiting.pop(0)
                 running[self._launch(start)] = start
             for pipe in wait(list(running), timeout=1):
                 start = running.pop(pipe)
                 if self._collect(start, pipe):  # type: ignore[arg-type]
-                    waiting.append(Start(start.case, start.contender, "warm"))
-            # Under --limit, the cold starts matter most, since the calls are timed in them.
-            waiting.sort(
-                key=lambda one: 1 + options.contenders.index(one.contender) if one.kind == "warm" else 0
-            )
+                    finished.append(start)
         for start in [*running.values(), *waiting]:
             print(f"{start} was not ready in time", file=sys.stderr, flush=True)
         for pipe in running:
             self._stop(pipe)
+        return finished
+
+    def start_cold(self) -> None:
+        cases, contenders = self._options.cases, self._options.contenders
+        self._cached = self._start_all([Start(case, name, "cold") for case in cases for name in contenders])
+
+    def start_warm(self) -> None:
+        """After every cold start, so that no compiler takes the CPU or the GPU from a warm one."""
+        self._start_all([Start(one.case, one.contender, "warm") for one in self._cached])
 
     def time_calls(self) -> None:
         for case, pipes in self._timed.items():
@@ -180,7 +187,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, help="starts at a time; more are sooner done, and each slower"
     )
-    parser.add_argument("--limit", type=float, default=float("inf"), help="seconds for all the starts")
+    parser.add_argument(
+        "--limit",
+        type=float,
+        default=float("inf"),
+        help="seconds for the cold starts, and again for the warm",
+    )
     parser.add_argument("--wait-for", type=Path, help="time the calls only once this file exists")
     parser.add_argument("--json", type=Path, help="write the figures here")
 
@@ -192,11 +204,12 @@ def hold_contest(options: argparse.Namespace, work: Work, import_libraries: Call
     with tempfile.TemporaryDirectory() as folder:
         workers = Workers(Path(folder), options, work)
         try:
-            workers.prepare()
+            workers.start_cold()
             print("prepared", file=sys.stderr, flush=True)
             while options.wait_for and not options.wait_for.exists():
                 time.sleep(0.1)
             workers.time_calls()
+            workers.start_warm()
             return workers.figures
         finally:
             workers.close()
