@@ -184,7 +184,7 @@ def test_each_form_of_a_feed_forward_layer_gives_its_answer(tmp_path, form):
         p = MatMul(x, wq)  b = Add(p, bq)  a = Gelu(b)  d = MatMul(a, wo)  e = Add(bo, d)  y = Add(x, e)
     }"""
     model = formed(written(tmp_path / "m.onnx", text, **CONSTANTS), form, inputs={"x": X})
-    assert any(node.op_type == "Reshape" for node in model.graph) == (form in ("default", "fp32_sums"))
+    assert any(node.op_type == "Reshape" for node in model.graph) == (form not in ("as_written", "joined"))
 
 
 @pytest.mark.parametrize("shape", ["1,?,8", "1,1,?,8"])

@@ -17,7 +17,7 @@ from tensoracle.runtime.backend.shape_probe import empty_network
 def formed(path, version=(11, 3), dtype="float16", **options):
     model = load_model(path)
     rewrite(model, dtype=dtype)
-    return model, reform(model, "default", target=Target(False, version), **options)
+    return model, reform(model, "joined", target=Target(False, version), **options)
 
 
 def nodes(model, op):

@@ -9,7 +9,6 @@ from tensoracle.runtime.backend.progress import show_stage
 from tensoracle.runtime.debugging.flow import Node
 from tensoracle.runtime.debugging.onnx_subject import OnnxSubject, Runner
 from tensoracle.runtime.debugging.subject import Candidate
-from tensoracle.runtime.graphs.onnx.forms import active_target
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.opening import OpenedModule
 
@@ -32,7 +31,7 @@ class ModuleSubject(OnnxSubject):
             form=self._form,
             accumulate=self._opened.rewrites.accumulate,
             origins=exported.origins,
-            target=active_target(),
+            target=self._opened.target(),
             default_dtype=half_type(exported.source),
         )
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,7 +29,6 @@ from tensoracle.runtime.graphs.onnx.forms import (
     AS_WRITTEN,
     DEFAULT_FORM,
     Rewritten,
-    active_target,
     parse_tune,
 )
 from tensoracle.runtime.graphs.onnx.model import OnnxGraph, OpenedOnnx
@@ -37,9 +36,13 @@ from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.onnx.operators import kernels_of
 from tensoracle.runtime.graphs.onnx.outline import outline_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.graphs.onnx.targets import Machine, target_of
 from tensoracle.runtime.graphs.onnx.verification import Verification
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
+
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Target
 
 
 def tensorrt_runner(engines: TrialEngines, profiles: Sequence[Profile]) -> Any:
@@ -68,7 +71,7 @@ def _form(tune: object) -> str:
 
 
 def _onnx_subject(
-    graph: OnnxGraph, profiles: Sequence[Profile], tune: bool | str, engines: TrialEngines
+    graph: OnnxGraph, profiles: Sequence[Profile], tune: bool | str, engines: TrialEngines, target: "Target"
 ) -> Subject:
     with needs_extra("onnx", "debugging"):
         from tensoracle.convert.onnx import DebuggedModel, import_onnxruntime, load_model, type_operators
@@ -83,7 +86,7 @@ def _onnx_subject(
         rewrites.options(),
         form=_form(tune) if tune or rewrites.asks_for_any else AS_WRITTEN,
         accumulate=rewrites.accumulate,
-        target=active_target(),
+        target=target,
         origins=graph._origins,
     )
     return OnnxSubject(model, tensorrt_runner(engines, profiles))
@@ -92,7 +95,7 @@ def _onnx_subject(
 def subject_of(opened: ModelGraph, engines: TrialEngines) -> Subject:
     """For an ONNX model or a module."""
     if isinstance(opened, OpenedOnnx):
-        return _onnx_subject(opened.graph(), opened.own_profiles, opened.tune, engines)
+        return _onnx_subject(opened.graph(), opened.own_profiles, opened.tune, engines, opened.target())
     with needs_extra("torch", "debugging"):
         from tensoracle.convert.onnx import import_onnxruntime
         from tensoracle.runtime.debugging.module_subject import ModuleSubject
@@ -135,7 +138,8 @@ def _prepare_onnx(
         with _in_debugs_words():
             Verification(inputs, outline, profiles or [{}])
     cases = cases or [Verification(True, outline, profiles).make_up().inputs]
-    return _onnx_subject(graph, profiles, parse_tune(options.get("tune")), engines), cases
+    target = target_of(Machine.at_hand(options, has_live_weights=False), profiles)
+    return _onnx_subject(graph, profiles, parse_tune(options.get("tune")), engines, target), cases
 
 
 @contextlib.contextmanager

@@ -2,13 +2,14 @@
 
 import numbers
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Required, TypedDict
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from tensoracle.core import ArgumentError
+from tensoracle.core import ArgumentError, _native
 from tensoracle.core.weights import PathLike
 
 Shape = tuple[int, ...]
@@ -148,6 +149,12 @@ def plain_option(name: str, value: Any) -> Any:
     if value is not None and not isinstance(value, kind):
         raise ArgumentError(f"{name} is {value!r}; it must be {description}")
     return None if value == float("inf") else value
+
+
+def is_on(options: Mapping[str, Any], name: str) -> bool:
+    """For a flag that an environment variable sets where the caller does not."""
+    variable, given = f"TENSORACLE_{name.upper()}", options.get(name)
+    return bool(_native.read_flag(variable, os.environ.get(variable) or "0") if given is None else given)
 
 
 def named(mapping: object, what: str) -> Mapping[str, Any]:

@@ -41,6 +41,8 @@ class Graph(Protocol):
     """Whether the caller gave `tune=True`. Only a ModelGraph may."""
     finds_fp32_nodes: bool = False
     """Likewise for `keep_fp32="auto"`."""
+    follows_machine: bool = False
+    """Whether the network that `define` makes may depend on the machine, which the key does not show."""
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         """Fills in `network`. Returns the fields of its record that the graph knows better."""
@@ -60,6 +62,10 @@ class Graph(Protocol):
     def notes(self) -> Mapping[str, object]:
         """What the entry keeps of this build, outside its key."""
         return {}
+
+    def take_machine(self, entry: _native.Entry) -> None:
+        """From now on, `define` makes the network that it made on the machine that built `entry`."""
+        return
 
     def difference_from(self, entry: _native.Entry) -> str | None:
         """Why an entry with the right key is not this graph's after all."""

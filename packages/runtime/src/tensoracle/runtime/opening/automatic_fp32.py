@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tensoracle.core import CacheMissError, SampleCheckError, _native
 from tensoracle.core.input_names import name_in_model
-from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.declaring.options import EngineOptions, is_on
 from tensoracle.runtime.graphs.onnx.model_graph import ModelGraph
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import Arrays, stored_references
@@ -16,12 +15,6 @@ from tensoracle.runtime.running.entry import describe_entry
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
-
-
-def _is_on(options: Any, name: str) -> bool:
-    variable = f"TENSORACLE_{name.upper()}"
-    given = options.get(name)
-    return bool(_native.read_flag(variable, os.environ.get(variable) or "0") if given is None else given)
 
 
 def _checked_inputs(graph: ModelGraph, entry: _native.Entry) -> list[Arrays]:
@@ -72,13 +65,13 @@ def with_automatic_fp32(
     # Its network is known only once the entry has told what was kept.
     unchecked: EngineOptions = options | {"check_graph": False}
     entry = resolve(unchecked)
-    if _is_on(options, "check_graph") and not describe_entry(entry).built:
+    if is_on(options, "check_graph") and not describe_entry(entry).built:
         graph.keep_in_fp32(describe_entry(entry).keep_fp32)
         entry = resolve(options)
     try:
         return use(entry)
     except SampleCheckError as error:
-        if _is_on(options, "no_build"):
+        if is_on(options, "no_build"):
             raise
         failure = error
     # A layer's entry comes before the cured one in the cache; and another process may have cured it meanwhile.

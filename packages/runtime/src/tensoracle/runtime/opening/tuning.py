@@ -53,7 +53,7 @@ class _Candidate(Graph):
     graph_version: str | None = "candidate"
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
-        self.tuned.rewritten().add_to(network, self.form)
+        self.tuned.rewritten().add_to(network, self.form, self.tuned.target())
         return {}
 
     def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
@@ -112,7 +112,7 @@ def tune(graph: Graph, options: EngineOptions) -> None:
     references = graph.references()
     assert references is not None
     times: dict[str, float | None] = {}
-    for form in rewritten.forms():
+    for form in rewritten.forms(graph.target()):
         with scratch_folder() as folder:
             own: EngineOptions = options | _APART | {"cache_dir": folder}
             try:

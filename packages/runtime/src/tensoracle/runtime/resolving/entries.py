@@ -1,6 +1,7 @@
 """From a graph to its entry: from the cache, from the remote, or built."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 
 from tensoracle.core import (
@@ -16,6 +17,7 @@ from tensoracle.runtime.backend.plugins import register_plugins
 from tensoracle.runtime.declaring.kernels import Kernels
 from tensoracle.runtime.declaring.options import (
     EngineOptions,
+    is_on,
 )
 from tensoracle.runtime.declaring.request import (
     make_request,
@@ -43,18 +45,24 @@ def resolve(
     options, kernels = graph.declared(options), Kernels(options.get("kernels"))
     facts = {**graph.identify(), **kernels.identify()}
     model, why = facts, None
+    # Such a graph is checked once its entry has told where it was built.
+    checks_later = graph.follows_machine and is_on(options, "check_graph")
     for count in range(1, _MAX_ANSWERS + 1):
-        native = _resolve_key(
+        find = functools.partial(
+            _resolve_key,
             graph,
-            options,
-            model,
-            remote,
-            kernels,
+            model=model,
+            remote=remote,
+            kernels=kernels,
             will_load=will_load,
             before_build=before_build,
             kept=kept,
             miss_reason=why,
         )
+        native = find(options | {"check_graph": False} if checks_later else options)
+        if checks_later and not describe_entry(native).built:
+            graph.take_machine(native)
+            find(options)
         why = None if describe_entry(native).built else graph.difference_from(native)
         if why is None:
             return native

@@ -9,6 +9,7 @@ width or an image's channels. Images are [N, C, height, width].
 A change to what a pass does needs a new version in tensoracle.runtime.graphs.onnx.forms, or old engines stay hits.
 """
 
+import enum
 from functools import partial
 
 import onnx_ir as ir
@@ -35,36 +36,61 @@ from tensoracle.convert.onnx.precision.accumulation import accumulate_in_fp32
 
 # Before this operator set, several of the operators that these passes read and write had other operands.
 _MIN_OPSET = 13
-# These save kernels and copies. The other passes trade one kernel for another, which need not pay on every GPU.
-_JOINED = (
-    drop_empty_pads,
-    space_to_depth_stems,
-    fuse_shortcut_convolutions,
-    normalise_pixel_rows,
-    gemms_to_matmuls,
-    normalise_in_windows,
-    slice_padding_masks,
-    decompose_attention,
-    fuse_rotary_qkv,
-    materialise_rotary_tables,
-    fuse_qkv_projections,
-    pick_tokens_early,
-)
-_PASSES: dict[str, tuple[Pass, ...]] = {
-    "as_written": (),
-    "default": (*_JOINED, unfuse_gelus, split_k_matmuls, split_k_convolutions, dilate_pointwise_convolutions),
-    "joined": _JOINED,
-    # The parts of a split sum would be rounded to fp16.
-    "fp32_sums": (*_JOINED, unfuse_gelus, dilate_pointwise_convolutions),
+
+
+class _Gain(enum.IntEnum):
+    """How a pass saves time. Each kind depends more on the backend and the GPU than the one before it."""
+
+    NONE = 0
+    LESS_WORK = 1
+    """It removes work, whatever runs the graph."""
+    FEWER_KERNELS = 2
+    """TensorRT-RTX then makes fewer kernels and copies. It decides that without a GPU, and so alike for all."""
+    FASTER_KERNELS = 3
+    """It trades one of TensorRT-RTX's kernels for another."""
+    OWN_KERNELS = 4
+    """It calls one of tensoracle's kernels, which makes the engine a program."""
+
+
+# The last kind of pass that each has. For the other forms it depends on the target.
+_FORMS = {
+    "as_written": _Gain.NONE,
+    "joined": _Gain.FEWER_KERNELS,
+    "one_plan": _Gain.FASTER_KERNELS,
+    "kernels": _Gain.OWN_KERNELS,
 }
 
 
-def _passes(form: str, target: Target) -> tuple[Pass, ...]:
-    """Full TensorRT times its own kernels for each layer, so it gets no pass that only steers the choice of one."""
-    if target.is_rtx:
-        return _PASSES[form]
-    by_head = partial(fuse_qkv_projections, on_three_axes=False)
-    return tuple(by_head if own is fuse_qkv_projections else own for own in _PASSES[form] if own in _JOINED)
+def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
+    """In the order in which they run."""
+    return [
+        (drop_empty_pads, _Gain.LESS_WORK),
+        (space_to_depth_stems, _Gain.FASTER_KERNELS),
+        (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
+        (normalise_pixel_rows, _Gain.FASTER_KERNELS),
+        (gemms_to_matmuls, _Gain.FEWER_KERNELS),
+        (normalise_in_windows, _Gain.FEWER_KERNELS),
+        (slice_padding_masks, _Gain.LESS_WORK),
+        (decompose_attention, _Gain.FEWER_KERNELS),
+        (fuse_rotary_qkv, _Gain.FEWER_KERNELS),
+        (materialise_rotary_tables, _Gain.FEWER_KERNELS),
+        (partial(fuse_qkv_projections, on_three_axes=target.is_rtx), _Gain.FEWER_KERNELS),
+        (pick_tokens_early, _Gain.LESS_WORK),
+        (unfuse_gelus, _Gain.FASTER_KERNELS),
+        (split_k_matmuls, _Gain.FASTER_KERNELS),
+        (split_k_convolutions, _Gain.FASTER_KERNELS),
+        (dilate_pointwise_convolutions, _Gain.FASTER_KERNELS),
+    ]
+
+
+def _proven(target: Target) -> _Gain:
+    """The last kind of pass that is known to pay on the target."""
+    if not target.is_rtx:
+        return _Gain.LESS_WORK
+    if target.is_measured and target.may_launch:
+        return _Gain.OWN_KERNELS
+    # An engine that is built with no GPU may well run on one that was measured.
+    return _Gain.FASTER_KERNELS if target.is_measured or target.capability is None else _Gain.FEWER_KERNELS
 
 
 def reform(model: ir.Model, form: str, *, accumulate: str | None = None, target: Target = RTX) -> list[str]:
@@ -72,10 +98,11 @@ def reform(model: ir.Model, form: str, *, accumulate: str | None = None, target:
 
     Two forms that return the same list have made the same model. The names of inner tensors do not last.
     """
-    if accumulate and form == "default":
-        form = "fp32_sums"
-    passes = _passes(form, target) if model.opset_imports.get("", 0) >= _MIN_OPSET else ()
-    # Last, since its casts would hide the patterns that the others look for.
+    last = _FORMS.get(form, _proven(target)) if model.opset_imports.get("", 0) >= _MIN_OPSET else _Gain.NONE
+    passes = [own for own, gain in _rewrites(target) if gain <= last]
     if accumulate or form == "fp32_sums":
-        passes = (*passes, partial(accumulate_in_fp32, target=target))
+        # The parts of a split sum would be rounded to fp16.
+        passes = [own for own in passes if own not in (split_k_matmuls, split_k_convolutions)]
+        # Last, since its casts would hide the patterns that the others look for.
+        passes.append(partial(accumulate_in_fp32, target=target))
     return run_passes(model, [partial(requantise_weights, target=target), *passes], removes_dead_nodes=True)

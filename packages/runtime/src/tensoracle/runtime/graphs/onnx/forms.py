@@ -10,15 +10,18 @@ from tensoracle.core.scratch import scratch_folder
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.graphs.onnx.operators import add_calls, kernels_of
 from tensoracle.runtime.graphs.onnx.parsing import Source, parse_model
+from tensoracle.runtime.graphs.onnx.targets import target_of
 
 if TYPE_CHECKING:
     from tensoracle.convert.onnx import Model, Target
 
 _log = logging.getLogger("tensoracle")
-DEFAULT_FORM, AS_WRITTEN = "default", "as_written"
+DEFAULT_FORM, AS_WRITTEN, _KERNELS = "default", "as_written", "kernels"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
-FORMS = (DEFAULT_FORM, AS_WRITTEN, "joined", "fp32_sums")
-_VERSION = 5
+FORMS = (DEFAULT_FORM, AS_WRITTEN, "joined", "one_plan", "fp32_sums", _KERNELS)
+_VERSION = 6
+# An entry with the caller's own `graph_version` stays a hit in every release, so its key keeps this.
+_VERSION_UNDER_OWN = 5
 
 
 def parse_tune(tune: object) -> bool | str:
@@ -27,16 +30,9 @@ def parse_tune(tune: object) -> bool | str:
     raise ArgumentError(f"tune is {tune!r}; give True, or one form: {', '.join(map(repr, FORMS))}")
 
 
-def identify_form(tune: bool | str) -> dict[str, object]:
-    return {"form_version": _VERSION} | ({"tune": tune} if tune else {})
-
-
-def active_target() -> "Target":
-    """The backend, as the converter's forms know it."""
-    from tensoracle.convert.onnx import Target
-
-    backend = active_backend()
-    return Target(backend.is_rtx, tuple(map(int, backend.version.split(".")[:2])))
+def identify_form(tune: bool | str, *, has_own_version: bool = False) -> dict[str, object]:
+    version = _VERSION_UNDER_OWN if has_own_version else _VERSION
+    return {"form_version": version} | ({"tune": tune} if tune else {})
 
 
 @dataclass(frozen=True)
@@ -58,29 +54,32 @@ class Rewritten:
     passes: Sequence[str]
     """Those that have changed it so far."""
 
-    def _in_form(self, form: str) -> tuple["Model", list[str]]:
+    def _in_form(self, form: str, target: "Target") -> tuple["Model", list[str]]:
         """A copy, and the passes of `form` that changed it."""
         from tensoracle.convert.onnx import reform
 
         model = self.model.clone()
-        return model, reform(model, form, accumulate=self.accumulate, target=active_target())
+        return model, reform(model, form, accumulate=self.accumulate, target=target)
 
     def precision(self) -> str:
         from tensoracle.convert.onnx import coarsest_type
 
         return coarsest_type(self.model)
 
-    def forms(self) -> list[str]:
+    def forms(self, target: "Target") -> list[str]:
         """Those that make a difference to this model."""
         distinct: dict[tuple[str, ...], str] = {}
         for form in FORMS:
-            distinct.setdefault(tuple(self._in_form(form)[1]), form)
+            if target.may_launch or form != _KERNELS:
+                distinct.setdefault(tuple(self._in_form(form, target)[1]), form)
         return list(distinct.values())
 
-    def add_to(self, network: Any, form: str) -> Parsed:
+    def add_to(self, network: Any, form: str, target: "Target | None" = None) -> Parsed:
+        """With no `target`, the network is the same on every machine."""
         from tensoracle.convert.onnx import lower_operators, save_model
 
-        model, passes = self._in_form(form)
+        target = target or target_of()
+        model, passes = self._in_form(form, target)
         find, origins = kernels_of(network).specs, self.source.origins
         try:
             lowered = lower_operators(model, find, origins)
@@ -91,7 +90,7 @@ class Rewritten:
             _log.info(
                 "TensorRT's own layers are left to run the sizes that depend on the data, since %s", error
             )
-            model, passes = self._in_form(form)
+            model, passes = self._in_form(form, target)
             lowered = lower_operators(model, find, origins, bounds_sizes=False)
         with scratch_folder() as folder:
             parser = parse_model(network, save_model(model, folder), self.source)

@@ -9,7 +9,7 @@ import resource
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tensoracle.core import ArgumentError, BuildError, Weights, _native
 from tensoracle.core.input_names import name_in_network
@@ -38,6 +38,9 @@ from tensoracle.runtime.graphs.references import (
     References,
     identify_check,
 )
+
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Target
 
 _log = logging.getLogger("tensoracle")
 _SPARE_DESCRIPTORS = 512
@@ -84,9 +87,9 @@ class OnnxGraph(Model):
         """
         return self._add_to(network, self._rewrite(kernels_of(network))).parser
 
-    def _add_to(self, network: Any, rewritten: Rewritten) -> Parsed:
+    def _add_to(self, network: Any, rewritten: Rewritten, target: "Target | None" = None) -> Parsed:
         if self.rewrites.asks_for_any:
-            return rewritten.add_to(network, DEFAULT_FORM)
+            return rewritten.add_to(network, DEFAULT_FORM, target)
         if rewritten.passes or rewritten.needs_program(network):
             return rewritten.add_to(network, AS_WRITTEN)
         return Parsed(parse_model(network, self.path, rewritten.source), ())
@@ -156,7 +159,6 @@ class OpenedOnnx(ModelGraph):
             or self.tune is True
             or AUTO in graph.rewrites.keep_fp32
         )
-        self._has_own_version = options.get("graph_version") is not None
         self._has_samples = bool(options.get("samples"))
         self._precision: str | None = None
 
@@ -167,7 +169,7 @@ class OpenedOnnx(ModelGraph):
     def identify(self) -> Mapping[str, object]:
         facts = self.rewrites.identify(has_own_version=self._has_own_version)
         if self.rewrites.declared() or self.tune:
-            facts |= identify_form(self.tune)
+            facts |= identify_form(self.tune, has_own_version=self._has_own_version)
         if _ties_placeholders(self._outline, self.own_profiles):
             facts["unnamed_axes"] = "independent"
         if self.verification and not self._check_is_outside_key():
@@ -204,7 +206,9 @@ class OpenedOnnx(ModelGraph):
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         if self.tune:
             return super().define(network, weights)
-        self._passes = self.graph()._add_to(network, self._rewrite()).passes
+        rewritten = self._rewrite()
+        target = self.target() if self.rewrites.asks_for_any else None
+        self._passes = self.graph()._add_to(network, rewritten, target).passes
         return {}
 
     @contextlib.contextmanager

@@ -1,9 +1,10 @@
 """What the graphs of an ONNX file and of a module share: both are rewritten in ONNX, and checked against a source."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import TensoracleError, Weights, _native
 from tensoracle.runtime.declaring.dims import parse_dims
@@ -17,11 +18,18 @@ from tensoracle.runtime.declaring.options import (
 from tensoracle.runtime.graphs.onnx.build_failures import explain_build_failure
 from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten, parse_tune
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
+from tensoracle.runtime.graphs.onnx.targets import Machine, target_of
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.references import References, add_references, parse_tolerance
 
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Target
+
 
 class ModelGraph(Graph):
+    follows_machine = True
+    has_live_weights = False
+
     def __init__(self, rewrites: Rewrites, options: EngineOptions) -> None:
         check_keywords(options)
         self.rewrites = rewrites
@@ -32,6 +40,9 @@ class ModelGraph(Graph):
         self.tune = parse_tune(options.get("tune"))
         self.tunes, self.finds_fp32_nodes = self.tune is True, AUTO in rewrites.keep_fp32
         self._tuning: Mapping[str, Any] = {}
+        self._has_own_version = options.get("graph_version") is not None
+        self._options = options
+        self._machine: Machine | None = None
         self._kept: Rewritten | None = None
         self._passes: Sequence[str] = ()
         self._origins: Mapping[str, str] = {}
@@ -57,6 +68,15 @@ class ModelGraph(Graph):
         """Takes what `tune=True` has found. Its "form" is the one to build."""
         self._tuning = tuning
 
+    def take_machine(self, entry: _native.Entry) -> None:
+        self._machine = Machine.from_notes(json.loads(entry.describe())["build"].get("notes", {}))
+
+    def target(self) -> "Target":
+        self._machine = self._machine or Machine.at_hand(
+            self._options, has_live_weights=self.has_live_weights
+        )
+        return target_of(self._machine, self.profiles)
+
     def network_name(self, input_name: str) -> str:
         """What TensorRT calls one of the model's inputs."""
         return input_name
@@ -76,7 +96,7 @@ class ModelGraph(Graph):
         rewritten, self._kept = self.rewritten(), None
         self._origins = rewritten.source.origins
         form = self.tune if isinstance(self.tune, str) else self._tuning.get("form", DEFAULT_FORM)
-        self._passes = rewritten.add_to(network, form).passes
+        self._passes = rewritten.add_to(network, form, self.target()).passes
         return {}
 
     def add_checks(self, request: _native.Request, types: Mapping[str, str]) -> None:
@@ -87,5 +107,6 @@ class ModelGraph(Graph):
         return explain_build_failure(str(error), self._origins) if entry is None else str(error)
 
     def notes(self) -> Mapping[str, object]:
-        found = {"keep_fp32": self.rewrites.found, "tuning": self._tuning}
+        found: dict[str, object] = {"keep_fp32": self.rewrites.found, "tuning": self._tuning}
+        found |= self._machine.notes() if self._machine else {}
         return {name: note for name, note in found.items() if note} | {"passes": self._passes}

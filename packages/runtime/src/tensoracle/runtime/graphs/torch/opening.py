@@ -71,7 +71,7 @@ class OpenedModule(ModelGraph):
         super().__init__(graph.rewrites, options)
         self._graph, self.label, self._stands_in = graph, type(graph.module).__name__, stands_in
         self._viewed = graph._view.of(graph.module)
-        self._module = self._viewed.module
+        self._module, self.has_live_weights = self._viewed.module, bool(self._viewed.live)
         self.bound: BoundWeights | None = None
         """Where the engine that was loaded last reads its live weights."""
         if self._viewed.live and (self.finds_fp32_nodes or options.get("refittable")):
@@ -117,7 +117,8 @@ class OpenedModule(ModelGraph):
                 self._facts["forward_only"] = True
             for name, array in graph._example.items():
                 self._facts["example"][name] = f"{array.dtype}{self._axes[name]}"
-            self._facts |= graph.rewrites.identify() | identify_check(self.limits) | identify_form(self.tune)
+            self._facts |= graph.rewrites.identify() | identify_check(self.limits)
+            self._facts |= identify_form(self.tune, has_own_version=self._has_own_version)
             if self._verify:
                 self._facts["verify"] = [identify_arrays(inputs) for inputs in self._verify]
         return self._facts

@@ -1,0 +1,68 @@
+"""What the converter is told of the backend and the GPU, so that it can choose a model's default form.
+
+None of it enters the key: an entry that was built with no GPU is a hit on one. The entry's notes have it.
+"""
+
+import importlib.util
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from tensoracle.core import NoGpuError, describe_gpu
+from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.declaring.options import EngineOptions, Profile
+
+if TYPE_CHECKING:
+    from tensoracle.convert.onnx import Target
+
+# With one of these, the caller needs the entry to be one plan.
+_NEED_ONE_PLAN = ("refittable", "version_compatible", "exclude_lean_runtime")
+
+
+def _capability(options: EngineOptions) -> int | None:
+    # A refit needs the same network on every machine.
+    if options.get("refittable"):
+        return None
+    if listed := options.get("compute_capabilities"):
+        return min(listed)
+    try:
+        return int(describe_gpu(options.get("device"))["kind"]["compute_capability"])
+    except NoGpuError:
+        return None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """By default, what suits any machine."""
+
+    capability: int | None = None
+    may_launch: bool = False
+
+    @classmethod
+    def at_hand(cls, options: EngineOptions, *, has_live_weights: bool) -> Self:
+        needs_one_plan = has_live_weights or any(map(options.get, _NEED_ONE_PLAN))
+        has_compiler = importlib.util.find_spec("tensoracle.producer") is not None
+        return cls(_capability(options), has_compiler and not needs_one_plan)
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[str, Any]) -> Self:
+        return cls(**notes.get("machine", {}))
+
+    def notes(self) -> dict[str, object]:
+        return {"machine": asdict(self)}
+
+
+def target_of(machine: Machine | None = None, profiles: Sequence[Profile] = ()) -> "Target":
+    """For the active backend."""
+    from tensoracle.convert.onnx import Target
+
+    backend, machine = active_backend(), machine or Machine()
+    shapes = [{name: bounds.opt for name, bounds in profile.items()} for profile in profiles]
+    return Target(
+        backend.is_rtx,
+        tuple(map(int, backend.version.split(".")[:2])),
+        machine.capability,
+        machine.may_launch,
+        max(shapes, key=lambda own: sum(map(math.prod, own.values())), default={}),
+    )
