@@ -3,10 +3,10 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
+#include <optional>
 #include <set>
 
-#include "call_arrays.hpp"
+#include "call_tensors.hpp"
 #include "engine.hpp"
 #include "tensor_shape.hpp"
 #include "tensoracle/detail/extents.hpp"
@@ -14,7 +14,7 @@
 namespace tensoracle::python {
 namespace {
 
-using access = call_arrays::access;
+using conversion = call_tensors::conversion;
 
 class held_execution;
 
@@ -67,18 +67,7 @@ class held_execution {
       owner_.handle.reset(detail::result_of<tensoracle_execution*>(tensoracle_execution_create,
                                                                    engine.handle.get(), &options));
     });
-    input_count_ = tensoracle_signature_input_count(signature());
-    const nb::object numpy_dtype = nb::module_::import_("tensoracle.core.dtypes").attr("numpy_dtype");
-    for (size_t index = 0; index < tensoracle_signature_count(signature()); ++index) {
-      tensoracle_binding& binding = declared_.emplace_back(named_binding(nullptr));
-      detail::call(tensoracle_signature_get, signature(), index, &binding);
-      if (tensoracle_signature_is_length(signature(), index)) lengths_.push_back(index);
-      slots_.push_back({nb::cast<nb::str>(nb::module_::import_("sys").attr("intern")(binding.name)),
-                        (index < input_count_ ? "input '" : "output '") + std::string(binding.name) + "'",
-                        numpy_dtype(tensoracle_dtype_name(binding.dtype)), binding.dtype,
-                        tensoracle_signature_is_shape_tensor(signature(), index) != 0,
-                        tensoracle_signature_is_state(signature(), index) != 0});
-    }
+    tensors_.emplace(signature(), hooks_);
     live_executions().insert(this);
   }
   ~held_execution() { live_executions().erase(this); }
@@ -89,26 +78,27 @@ class held_execution {
 
   // A compiled module's call, on torch tensors that may be strided. `spares` maps the outputs' names to
   // tensors that were allocated ahead on the stream `made_on`. Those that suit the call become its results.
-  nb::dict run_module(nb::handle inputs, const nb::dict& spares, uintptr_t made_on) {
-    return issue(inputs, nb::none(), nb::none(), conversion::strides, {spares, made_on});
+  // `meanwhile` is given all the call's output arrays while the GPU works, before a true length is waited
+  // for.
+  nb::dict run_module(nb::handle inputs, const nb::dict& spares, uintptr_t made_on, nb::handle meanwhile) {
+    return issue(inputs, nb::none(), nb::none(), conversion::strides, {spares, made_on, meanwhile});
   }
 
   // Null if the call would have to wait. Its outputs are made while the GPU works.
   std::unique_ptr<started_call> start(nb::handle inputs) {
     const inside_gate gate;
-    std::vector<nb::object> arrays(slots_.size());
-    gather(inputs, true, arrays);
+    std::vector<nb::object> arrays = tensors_->gather(inputs, nb::none());
     auto started = std::make_unique<started_call>(ndarray_type_, device_);
-    const example like = survey(started->arrays, arrays);
+    const call_tensors::example like = tensors_->survey(started->arrays, arrays);
     std::vector<tensoracle_binding>& bindings = started->bindings =
-        bind_inputs(started->arrays, arrays, conversion::none);
+        tensors_->bind_inputs(started->arrays, arrays, conversion::none);
     int32_t began = 0;
     with_backend([&] {
       detail::call(tensoracle_execution_start, handle(), bindings.data(), bindings.size(), &began);
     });
     if (!began) return nullptr;
-    started->results = bind_outputs(started->arrays, like, arrays, bindings, {});
-    started->lengths = bind_lengths(bindings);
+    started->results = tensors_->bind_outputs(started->arrays, like, arrays, bindings, {}, false);
+    started->lengths = tensors_->bind_lengths(bindings);
     return started;
   }
 
@@ -123,7 +113,7 @@ class held_execution {
       detail::call(tensoracle_execution_collect, handle(), started.bindings.data(), started.bindings.size());
     });
     remind_to_save();
-    return trimmed(started.results, started.bindings);
+    return tensors_->trimmed(started.results, started.bindings);
   }
 
   size_t warm_up() {
@@ -154,8 +144,7 @@ class held_execution {
 
   const char* dtype(const char* name) const {
     check_open();
-    return tensoracle_dtype_name(
-        slots_[detail::result_of<size_t>(tensoracle_signature_find, signature(), name)].dtype);
+    return tensoracle_dtype_name(tensors_->dtype(name));
   }
 
   void enqueue(const std::map<std::string, uintptr_t>& addresses, nb::handle stream) {
@@ -192,17 +181,10 @@ class held_execution {
   }
 
  private:
-  // Results are like the first GPU array, else like the first array.
-  struct example {
-    nb::object array = nb::none();
-    bool on_gpu = false;
-  };
-
-  enum class conversion { none, dtype, strides };
-
-  struct spare_set {
-    nb::handle tensors;
-    uintptr_t stream = 0;
+  struct module_call {
+    nb::handle spares;
+    uintptr_t spares_stream = 0;
+    nb::handle meanwhile;
   };
 
   // A member of its own, so that the handle is destroyed this way if the constructor throws too.
@@ -214,65 +196,37 @@ class held_execution {
   tensoracle_execution* handle() const { return owner_.handle.get(); }
   const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
 
-  nb::dict issue(nb::handle inputs, nb::handle out, nb::handle stream, conversion convert, spare_set spares) {
+  nb::dict issue(nb::handle inputs, nb::handle out, nb::handle stream, conversion convert,
+                 module_call module) {
     // The arrays' libraries release the GIL too.
     const inside_gate gate;
     check_open();
-    std::vector<nb::object> arrays(slots_.size());
-    gather(inputs, true, arrays);
-    if (!out.is_none()) gather(out, false, arrays);
-
+    std::vector<nb::object> arrays = tensors_->gather(inputs, out);
     call_arrays call(ndarray_type_, device_);
-    const example like = survey(call, arrays);
+    const call_tensors::example like = tensors_->survey(call, arrays);
     void* const on = reinterpret_cast<void*>(
         call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()))));
-    std::vector<tensoracle_binding> bindings = bind_inputs(call, arrays, convert);
+    std::vector<tensoracle_binding> bindings = tensors_->bind_inputs(call, arrays, convert);
     // The outputs' shapes are needed only to allocate them: the launch checks everything.
-    bool allocates = false;
-    for (size_t index = input_count_; index < slots_.size(); ++index)
-      allocates = allocates || (!arrays[index].is_valid() && !slots_[index].state && !is_length(index));
-    if (allocates)
+    if (tensors_->must_allocate(arrays))
       with_backend([&] {
         detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
       });
-    const bool spares_suit = like.on_gpu && reinterpret_cast<uintptr_t>(on) == spares.stream;
-    nb::dict results =
-        bind_outputs(call, like, arrays, bindings, spares_suit ? spares.tensors : nb::handle());
-    const std::vector<int64_t> lengths = bind_lengths(bindings);
+    const bool spares_suit = like.on_gpu && reinterpret_cast<uintptr_t>(on) == module.spares_stream;
+    // The launch would wait for a length that is bound to the host.
+    const bool lengths_on_gpu = like.on_gpu && module.meanwhile.is_valid();
+    nb::dict results = tensors_->bind_outputs(call, like, arrays, bindings,
+                                              spares_suit ? module.spares : nb::handle(), lengths_on_gpu);
+    std::vector<int64_t> lengths;
+    if (!lengths_on_gpu) lengths = tensors_->bind_lengths(bindings);
     with_backend([&] {
       detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
       call.finish();
     });
     remind_to_save();
-    return trimmed(results, bindings);
-  }
-
-  bool is_length(size_t index) const { return std::count(lengths_.begin(), lengths_.end(), index) != 0; }
-
-  // The true sizes of axes that depend on the data come to the memory that this returns.
-  std::vector<int64_t> bind_lengths(std::vector<tensoracle_binding>& bindings) const {
-    std::vector<int64_t> memory(lengths_.size());
-    for (size_t number = 0; number < memory.size(); ++number) {
-      bindings[lengths_[number]].data = &memory[number];
-      bindings[lengths_[number]].on_host = 1;
-    }
-    return memory;
-  }
-
-  nb::dict trimmed(const nb::dict& results, const std::vector<tensoracle_binding>& bindings) const {
-    if (lengths_.empty()) return results;
-    std::vector<tensoracle_binding> cut = bindings;
-    detail::call(tensoracle_signature_trim, signature(), cut.data(), cut.size());
-    nb::dict arrays;
-    for (size_t index = input_count_; index < slots_.size(); ++index) {
-      const nb::str& name = slots_[index].name;
-      if (!results.contains(name)) continue;
-      const bool whole =
-          std::equal(cut[index].shape, cut[index].shape + cut[index].rank, bindings[index].shape);
-      arrays[name] =
-          whole ? nb::object(results[name]) : hooks_.attr("trim")(results[name], shape_tuple(cut[index]));
-    }
-    return arrays;
+    if (module.meanwhile.is_valid()) module.meanwhile(results);
+    if (lengths_on_gpu) lengths = tensors_->fetch_lengths(bindings, device_, on);
+    return tensors_->trimmed(results, bindings);
   }
 
   void remind_to_save() {
@@ -280,134 +234,11 @@ class held_execution {
       hooks_.attr("save_later")(nb::find(*this), seconds);
   }
 
-  size_t index_of(nb::handle name, bool input) const {
-    // Names in source code are interned, so most are found by their address.
-    for (size_t index = input ? 0 : input_count_; index < (input ? input_count_ : slots_.size()); ++index) {
-      if (slots_[index].name.is(name)) return index;
-    }
-    return detail::result_of<size_t>(input ? tensoracle_signature_find_input : tensoracle_signature_find,
-                                     signature(), nb::str(name).c_str());
-  }
-
-  // Puts the mapping's arrays at their tensors' places.
-  void gather(nb::handle mapping, bool inputs, std::vector<nb::object>& arrays) const {
-    const char* const what = inputs ? "inputs" : "out";
-    if (!PyDict_Check(mapping.ptr()) && !nb::hasattr(mapping, "keys")) {
-      throw error(TENSORACLE_INVALID_ARGUMENT, std::string(what) + " is a " + nb::inst_name(mapping).c_str() +
-                                                   "; pass a mapping from tensor names to arrays");
-    }
-    for (const auto& [name, array] :
-         PyDict_Check(mapping.ptr())
-             ? nb::borrow<nb::dict>(mapping)
-             : nb::borrow<nb::dict>(nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(mapping))) {
-      const size_t index = index_of(name, inputs);
-      if ((index < input_count_) != inputs)
-        throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " does not belong in " + what);
-      if (is_length(index))
-        throw error(TENSORACLE_INVALID_ARGUMENT,
-                    slots_[index].label + " is a length, which run reads itself");
-      if (arrays[index].is_valid())
-        throw error(TENSORACLE_INVALID_ARGUMENT, slots_[index].label + " is given twice");
-      arrays[index] = nb::borrow(array);
-    }
-  }
-
-  // Also makes arrays of the inputs that are scalars.
-  example survey(call_arrays& call, std::vector<nb::object>& arrays) const {
-    using place = call_arrays::place;
-    example like;
-    for (size_t index = 0; index < slots_.size(); ++index) {
-      const tensor_slot& slot = slots_[index];
-      if (!arrays[index].is_valid()) {
-        if (index < input_count_ && !slot.state)
-          throw error(TENSORACLE_INVALID_ARGUMENT, slot.label + " is missing");
-        continue;
-      }
-      const place found = call.survey(arrays[index], slot);
-      if (found == place::not_an_array && index < input_count_) {
-        arrays[index] = hooks_.attr("as_array")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label,
-                                                slot.shape_tensor);
-      } else if (found != place::not_an_array &&
-                 (like.array.is_none() || (found == place::gpu && !like.on_gpu))) {
-        like = {arrays[index], found == place::gpu};
-      }
-    }
-    return like;
-  }
-
-  std::vector<tensoracle_binding> bind_inputs(call_arrays& call, std::vector<nb::object>& arrays,
-                                              conversion convert) const {
-    std::vector<tensoracle_binding> bindings = declared_;
-    for (size_t index = 0; index < input_count_; ++index) {
-      const tensor_slot& slot = slots_[index];
-      if (!arrays[index].is_valid()) continue;
-      if (convert == conversion::dtype)
-        arrays[index] = hooks_.attr("cast")(arrays[index], tensoracle_dtype_name(slot.dtype), slot.label);
-      call.borrow(arrays[index], slot, convert == conversion::strides ? access::read_strided : access::read,
-                  bindings[index]);
-    }
-    return bindings;
-  }
-
-  // Makes those that were not given, in the shapes that `bindings` has.
-  nb::dict bind_outputs(call_arrays& call, const example& like, std::vector<nb::object>& arrays,
-                        std::vector<tensoracle_binding>& bindings, nb::handle spares) {
-    nb::dict results;
-    for (size_t index = input_count_; index < slots_.size(); ++index) {
-      const bool given = arrays[index].is_valid();
-      if (!given && (slots_[index].state || is_length(index))) continue;
-      if (!given && spares) arrays[index] = take_spare(call, spares, slots_[index], bindings[index]);
-      if (given) {
-        call.borrow(arrays[index], slots_[index], access::write, bindings[index]);
-      } else if (!arrays[index].is_valid()) {
-        arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
-        call.borrow(arrays[index], slots_[index], access::write_new, bindings[index]);
-      }
-      results[slots_[index].name] = arrays[index];
-    }
-    return results;
-  }
-
-  // Binds and returns the output's spare. Null unless there is one of the binding's shape.
-  static nb::object take_spare(call_arrays& call, nb::handle spares, const tensor_slot& slot,
-                               tensoracle_binding& binding) {
-    nb::object spare = nb::borrow(PyDict_GetItem(spares.ptr(), slot.name.ptr()));
-    if (!spare.is_valid()) return {};
-    tensoracle_binding found = binding;
-    call.borrow(spare, slot, access::write_new, found);
-    if (!std::equal(found.shape, found.shape + found.rank, binding.shape, binding.shape + binding.rank))
-      return {};
-    binding = found;
-    return spare;
-  }
-
-  nb::object allocator_for(const example& like, size_t index) {
-    if (allocator_type_.is(like.array.type()) && allocators_on_gpu_ == like.on_gpu &&
-        allocators_[index].is_valid())
-      return allocators_[index];
-    // Another thread may run during this call, so the cache is looked at again after it.
-    const nb::object made =
-        hooks_.attr("make_allocator")(like.array, tensoracle_dtype_name(slots_[index].dtype));
-    std::vector<nb::object> outdated(slots_.size());
-    if (!allocator_type_.is(like.array.type()) || allocators_on_gpu_ != like.on_gpu)
-      allocators_.swap(outdated);
-    allocators_on_gpu_ = like.on_gpu;
-    allocators_[index] = made;
-    allocator_type_ = nb::borrow(like.array.type());
-    return made;
-  }
-
   const int device_;
   const nb::object hooks_;
   const nb::object ndarray_type_ = nb::module_::import_("numpy").attr("ndarray");
   owner owner_;
-  size_t input_count_ = 0;
-  std::vector<tensor_slot> slots_;
-  std::vector<size_t> lengths_;  // the outputs that are lengths
-  std::vector<tensoracle_binding> declared_;
-  nb::object allocator_type_;
-  bool allocators_on_gpu_ = false;
-  std::vector<nb::object> allocators_;
+  std::optional<call_tensors> tensors_;
 };
 
 // Saves their kernels, and ends TensorRT's background threads before its statics go.
@@ -434,7 +265,7 @@ const part executions([](nb::module_& m) {
            "engine"_a, "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "pad"_a,
            "state"_a, "hooks"_a)
       .def("run", &held_execution::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none(), "cast"_a)
-      .def("run_module", &held_execution::run_module, "inputs"_a, "spares"_a, "made_on"_a)
+      .def("run_module", &held_execution::run_module, "inputs"_a, "spares"_a, "made_on"_a, "meanwhile"_a)
       .def("start", &held_execution::start, "inputs"_a,
            nb::sig("def start(self, inputs: object) -> StartedCall | None"))
       .def("wait", &held_execution::wait, "seconds"_a)

@@ -140,7 +140,7 @@ tensoracle_status tensoracle_engine_check_samples(tensoracle_engine* engine, ten
     if (!loaded->entry->file.header().contains("samples")) return;
     const Verdicts verdicts = Verdicts::read(*loaded->entry, loaded->device);
     if (!verdicts.example_failure.empty() && !loaded->shape_checks.has_live_source())
-      refuse_engine(*loaded->entry, loaded->device, verdicts.example_failure);
+      refuse_engine(*loaded->entry, loaded->device, verdicts.example_failure, "example");
     if (verdicts.samples_passed) return;
     tensoracle_execution_options options{};
     // The kernels that a recurring shape will get, compiled once.

@@ -84,9 +84,12 @@ bool tensoracle::core::needs_sample_check(const tensoracle_entry& entry, int dev
   return !Verdicts::read(entry, device).samples_passed;
 }
 
-void tensoracle::core::refuse_engine(const tensoracle_entry& entry, int device, const std::string& failure) {
-  fail(TENSORACLE_SAMPLE_CHECK_FAILED, "engine ", quote(entry.name()), " gives wrong answers on ",
-       cuda::gpu_kind(device).at("name").get<std::string>(), ": ", failure);
+void tensoracle::core::refuse_engine(const tensoracle_entry& entry, int device, const std::string& failure,
+                                     const char* kind) {
+  throw Error(TENSORACLE_SAMPLE_CHECK_FAILED,
+              text("engine ", quote(entry.name()), " gives wrong answers on ",
+                   cuda::gpu_kind(device).at("name").get<std::string>(), ": ", failure),
+              kind);
 }
 
 void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature,
@@ -107,7 +110,7 @@ void tensoracle::core::check_samples(const tensoracle_entry& entry, const tensor
     verdicts.sample_failure = failure;
     for (const std::string& tag : passed_shapes) verdicts.shapes.emplace(tag, "");
   });
-  if (!failure.empty()) refuse_engine(entry, device, failure);
+  if (!failure.empty()) refuse_engine(entry, device, failure, passed_shapes.empty() ? "first_sample" : "");
   if (closest.words.empty()) return;
   log_info("engine ", quote(entry.name()), " passed its check on ",
            cuda::gpu_kind(device).at("name").get<std::string>(), ". At worst, ", closest.words);

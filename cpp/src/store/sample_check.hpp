@@ -24,9 +24,11 @@ bool has_live_weights(const tensoracle_entry& entry);
 bool needs_sample_check(const tensoracle_entry& entry, int device);
 
 // Throws TENSORACLE_SAMPLE_CHECK_FAILED. `failure` says where and how the answers are wrong.
-[[noreturn]] void refuse_engine(const tensoracle_entry& entry, int device, const std::string& failure);
+[[noreturn]] void refuse_engine(const tensoracle_entry& entry, int device, const std::string& failure,
+                                const char* kind = "");
 
-// Records the verdict beside the entry. Throws TENSORACLE_SAMPLE_CHECK_FAILED.
+// Records the verdict beside the entry. Throws TENSORACLE_SAMPLE_CHECK_FAILED, of the kind "first_sample" if
+// that one is wrong.
 void check_samples(const tensoracle_entry& entry, const tensoracle_signature& signature, int device,
                    const SampleChoice& choose, const SampleRunner& run);
 

@@ -44,8 +44,6 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
     class Engine:
         _plan = _activations = None
         activation_bytes = 0
-        lengths = ()
-        _threads = types.SimpleNamespace()
 
         def __init__(self, native, device, io, graph):
             self.entry, self.device, self._native = describe_entry(native), device, self
@@ -65,16 +63,18 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
         def close(self):
             self.session = None
 
-        def run_module(self, inputs, spares, made_on):
+        def run_module(self, inputs, spares, made_on, meanwhile):
             assert not spares
             given = inputs | self._live
             feeds = {one.name: given[one.name].numpy(force=True) for one in self.session.get_inputs()}
-            return {
+            outputs = {
                 output.name: torch.from_numpy(result)
                 for output, result in zip(
                     self.session.get_outputs(), self.session.run(None, feeds), strict=True
                 )
             }
+            meanwhile(outputs)
+            return outputs
 
     monkeypatch.setattr(forms, "parse_model", keep)
     monkeypatch.setattr(loading, "load", Engine)

@@ -259,5 +259,7 @@ class Build:
                 "tensoracle's own kernels run them."
             )
         if plan is None:
-            raise BuildError(errors.explain(f"TensorRT could not build {identity['name']!r}"), kind="builder")
+            raise BuildError(
+                errors.explain(f"TensorRT could not build {identity['name']!r}"), kind=errors.kind("builder")
+            )
         return plan, errors.totals

@@ -68,5 +68,5 @@ class Context:
                 return False
             enqueued = self._try_enqueue(addresses, stream)
         if not enqueued and not capturing:
-            raise ExecutionError(errors.explain("TensorRT could not run the engine"))
+            raise ExecutionError(errors.explain("TensorRT could not run the engine"), kind=errors.kind())
         return enqueued

@@ -148,7 +148,9 @@ class LoadedEngine:
                 reason = errors.explain(
                     f"{backend.name} {backend.version} could not load {identity['name']!r}"
                 )
-                raise LoadError(reason + (_BARE_ADVICE if "bare_plan" in identity else ""))
+                raise LoadError(
+                    reason + (_BARE_ADVICE if "bare_plan" in identity else ""), kind=errors.kind()
+                )
         self._whole: Any = weakref.ref(owned[-1])
         if backend.is_rtx and is_first:
             owned.append(self._engine.create_runtime_config())
@@ -188,7 +190,9 @@ class LoadedEngine:
             owned.append(self._engine.create_execution_context(owned[0] if owned else user_managed))
             context = _last(owned)
         if context is None:
-            raise ExecutionError(errors.explain("TensorRT could not create an execution context"))
+            raise ExecutionError(
+                errors.explain("TensorRT could not create an execution context"), kind=errors.kind()
+            )
         for name, address in self._live_addresses.items():
             with Errors() as errors:
                 if not context.set_tensor_address(name, address):

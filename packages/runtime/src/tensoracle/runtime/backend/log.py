@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -15,6 +16,8 @@ _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logg
 _INT64_REMINDER = "has Int64 binding."
 # It only warns that it takes uint8 for int8, which cuts off the upper half of the values.
 UINT8_AS_INT8 = "Defaulting to INT8 instead"
+# TensorRT gives no error code to Python. It says "OutOfMemory", or passes on CUDA's words or name.
+_OUT_OF_MEMORY = re.compile("out.?of.?memory", re.IGNORECASE)
 
 # For a call whose failure is raised or handled, and for one that only probes.
 ERRORS = (logging.ERROR,)
@@ -48,6 +51,11 @@ class Errors:
 
     def __exit__(self, *exception: object) -> None:
         _thread.collector = self._outer
+
+    def kind(self, otherwise: str = "") -> str:
+        """The `kind` for the error that reports them."""
+        is_shortage = any(map(_OUT_OF_MEMORY.search, self.messages))
+        return "out_of_memory" if is_shortage else otherwise
 
     def explain(self, summary: str) -> str:
         """`summary`, followed by TensorRT's own words."""

@@ -143,11 +143,8 @@ class ModuleEngine:
             outputs = execution.run({name: one.detach().contiguous() for name, one in narrowed.items()})
             self.captured.add(execution)
         else:
-            outputs = self._spares.run(narrowed)
-
-        # From here on the GPU is at work, so looking at the module delays nothing.
-        if self._bound is None and not capturing:
-            self.require_unchanged()
+            # Once the GPU is at work, looking at the module delays nothing.
+            outputs = self._spares.run(narrowed, self.require_unchanged if self._bound is None else None)
         for name in self._double_outputs:
             outputs[name] = outputs[name].double()
         if finish is not None:

@@ -3,10 +3,13 @@
 import os
 import re
 
+import torch
+
 from tensoracle.core import (
     ArgumentError,
     BuildError,
     CudaError,
+    ExecutionError,
     FileError,
     LoadError,
     SampleCheckError,
@@ -26,32 +29,35 @@ _BY_KIND = {
     "too_large": "it runs out of memory in its check",
     "export": "it cannot be exported",
 }
-_WHATEVER_THE_SIZES = ("random", "state", "writes", "float64")
+# The first sample has the example's shapes.
+_WHATEVER_THE_SIZES = ("random", "state", "writes", "float64", "first_sample", "example")
 _PLACE = re.compile(r"([^\s(\"']+\.py):(\d+)")
 _OPERATOR = re.compile(r"operator ([\w:.]+)")
 
 
+def _lacked_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or getattr(error, "kind", "") in ("too_large", "out_of_memory")
+        or _lacked_memory(error.__cause__ or error.__context__)
+    )
+
+
 def is_lasting(error: Exception) -> bool:
     """Whether another process would meet it too. A full disk, a cache miss or a lack of memory may pass."""
-    if not isinstance(error, BuildError | SampleCheckError | SignatureError | ArgumentError):
-        return False
-    return error.kind != "too_large" and "out of memory" not in str(error).lower()
+    is_refusal = isinstance(error, BuildError | SampleCheckError | SignatureError | ArgumentError)
+    return is_refusal and not _lacked_memory(error)
 
 
 def is_shortage(error: Exception) -> bool:
     """Whether the disk is full, or the GPU too full to load an engine."""
-    is_loading = isinstance(error, LoadError | CudaError)
-    return isinstance(error, FileError) or (
-        is_loading and "outofmemory" in re.sub("[ _]", "", str(error).lower())
-    )
+    is_loading = isinstance(error, LoadError | CudaError | ExecutionError)
+    return isinstance(error, FileError) or (is_loading and _lacked_memory(error))
 
 
 def may_depend_on_sizes(error: Exception) -> bool:
-    # The first sample has the example's shapes.
-    if isinstance(error, SampleCheckError) and (
-        "in sample 0" in str(error) or "caller's example" in str(error)
-    ):
-        return False
     return getattr(error, "kind", "") not in _WHATEVER_THE_SIZES
 
 

@@ -1,7 +1,7 @@
 """Outputs allocated for the next call while the GPU works on this one, since torch takes microseconds for each."""
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -19,22 +19,25 @@ class SpareOutputs:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # A call that reads a true length has waited for the GPU, so nothing would hide an allocation.
-        self._waits = bool(engine.lengths)
         self._last: Hashable = None
         # The outputs and their stream, by whether inference mode, which marks a tensor for good, was on.
         self._spare: dict[bool, tuple[dict[str, Any], int]] = {}
 
-    def run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def run(self, inputs: dict[str, Any], meanwhile: Callable[[], None] | None = None) -> dict[str, Any]:
+        """`meanwhile` is called once the GPU is at work."""
         mode = torch.is_inference_mode_enabled()
         # Of several threads, only one can pop them.
         spares, made_on = self._spare.pop(mode, _NONE)
-        execution = self._engine._execution_for_thread()
-        outputs: dict[str, Any] = execution._native.run_module(inputs, spares, made_on)
-        if self._waits:
-            return outputs
 
-        # From here on the GPU is at work.
+        def while_the_gpu_works(outputs: dict[str, Any]) -> None:
+            self._make_spares(outputs, mode)
+            if meanwhile is not None:
+                meanwhile()
+
+        execution = self._engine._execution_for_thread()
+        return execution._native.run_module(inputs, spares, made_on, while_the_gpu_works)
+
+    def _make_spares(self, outputs: dict[str, Any], mode: bool) -> None:
         stream = _native.current_stream_of(next(iter(outputs.values())))
         kind = (stream, mode, *[one.shape for one in outputs.values()])
         if (
@@ -45,7 +48,6 @@ class SpareOutputs:
             with contextlib.suppress(torch.OutOfMemoryError):
                 self._spare = {mode: ({name: torch.empty_like(one) for name, one in outputs.items()}, stream)}
         self._last = kind
-        return outputs
 
     def clear(self) -> None:
         self._spare = {}

@@ -76,5 +76,7 @@ def check_example(engine: Engine, entry: _native.Entry, example: Example) -> Non
     engine._open().record_example("" if verdict["passed"] else words)
     if not verdict["passed"]:
         gpu = describe_gpu(engine.device)["kind"]["name"]
-        raise SampleCheckError(f"engine {engine.entry.name!r} gives wrong answers on {gpu}: {words}")
+        raise SampleCheckError(
+            f"engine {engine.entry.name!r} gives wrong answers on {gpu}: {words}", kind="example"
+        )
     _log.info("engine %r passed its check %s", engine.entry.name, words)
