@@ -14,6 +14,7 @@ from tensoracle import compile_pipeline
 from tensoracle.cache import Cache
 from tensoracle.core import ArgumentError, BuildError, LoadError, NoGpuError, StateError
 from tensoracle.runtime.pytorch.pipeline import compiled_pipeline
+from tensoracle.runtime.pytorch.serving import ServingEngine
 from tensoracle.runtime.resolving import loading
 
 nn = torch.nn
@@ -154,6 +155,32 @@ def test_children_share_a_plan_and_another_process_decides_nothing(device, expor
     assert (exports, timings.count) == ([], 0)
 
 
+def test_known_engines_answer_the_run_itself_unless_the_module_has_changed(device, exports, monkeypatch):
+    model, x = nn.Sequential(Block(), Block()).eval().to(device), rows(2, device)
+    compile_pipeline(model, lambda model: model(x)).undo()
+    engine_runs, answers, run_engine = [], [], ServingEngine.run
+    monkeypatch.setattr(ServingEngine, "run", lambda *given: engine_runs.append(1) or run_engine(*given))
+
+    def run(model):
+        answers.append((model(x), len(engine_runs)))
+
+    expected = model(x)
+    with compile_pipeline(model, run) as compiled:
+        assert close(model(x), expected)
+        assert served(compiled) == {"Sequential": (1, 1, 0)}
+        assert model.forward.engines[0].engine.watch.examinations == 0
+    assert close(answers[0][0], expected)
+    assert (answers[0][1], exports) == (1, ["Sequential"])
+
+    model[1].linear.weight.mul_(3)
+    engine_runs.clear()
+    expected = model(x)
+    with compile_pipeline(model, run):
+        assert close(model(x), expected)
+    assert torch.equal(answers[1][0], expected)
+    assert (answers[1][1], exports) == (0, ["Sequential"] * 2)
+
+
 def test_a_slower_module_or_one_with_a_hook_gives_way_to_its_children(device, timings):
     model, x = nn.Sequential(Block(), nn.Softmax(-1)).eval().to(device), rows(2, device)
     with compile_pipeline(model, lambda model: model(x)) as compiled:
@@ -218,7 +245,7 @@ def test_choices_that_rounding_would_decide_stay_in_pytorch(device):
 
 def test_a_full_gpu_builds_no_children_and_is_not_remembered(device, exports, monkeypatch):
     def load(*arguments):
-        raise LoadError("Error Code 2: OutOfMemory")
+        raise LoadError("TensorRT could not load it", kind="out_of_memory")
 
     model, x = nn.Sequential(Block(), Block()).eval().to(device), rows(2, device)
     with monkeypatch.context() as patch:

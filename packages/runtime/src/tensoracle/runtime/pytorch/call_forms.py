@@ -79,6 +79,10 @@ class Calls:
     knows_inner: bool = True
     """False if `inner` is incomplete, and the examples must be run again to find it."""
 
+    def name(self) -> str:
+        """The same in every process."""
+        return f"{self.path} {self.form.digest()}"
+
     def note(self, tensors: Sequence[torch.Tensor], *, on_host: bool = False, most_examples: int = 1) -> int:
         """Returns how often these shapes have been seen."""
         shapes = call_shapes(tensors)

@@ -23,7 +23,7 @@ _WHERE = ("name", "cache_dir", "cache_layers", "remote", "push", "lock_timeout",
 
 class _Notes(Graph):
     # Change it if the same calls would come to be decided in another way, or the decisions change their fields.
-    graph_version = "decisions-1"
+    graph_version = "decisions-2"
 
     def __init__(self, facts: Mapping[str, object], decisions: Mapping[str, Any]) -> None:
         self._facts, self._decisions = facts, decisions

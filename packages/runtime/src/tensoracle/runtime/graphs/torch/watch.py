@@ -1,9 +1,10 @@
 """Whether a module still computes what its engine was built from."""
 
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -113,6 +114,17 @@ class ModuleWatch:
             if self._seen is seen or self._stepped:
                 self._examine(module)
             return self._change
+
+    @contextlib.contextmanager
+    def overlooking(self) -> Iterator[None]:
+        """For adding or removing stand-ins, which would otherwise cost the next call an examination."""
+        module = self._module()
+        with self._examining:
+            was_untouched = module is not None and self._seen[0].holds(module)
+            yield
+            if module is not None and was_untouched:
+                live = set(map(id, self.live.values()))
+                self._seen = ModuleSnapshot(module, self._weight_ids, live), self._seen[1]
 
     def _examine(self, module: torch.nn.Module) -> None:
         (before, probe), stepped, self._stepped = self._seen, self._stepped, False

@@ -5,8 +5,7 @@ import functools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +14,9 @@ import torch
 from tensoracle.core import BuildError, SampleCheckError
 from tensoracle.runtime.backend.progress import show_step
 from tensoracle.runtime.graphs.code_identity import digest_text
-from tensoracle.runtime.graphs.torch.bound_weights import can_be_live
 from tensoracle.runtime.graphs.torch.identity import describe_tensors
 from tensoracle.runtime.graphs.torch.views import View, possible_live_weights
-from tensoracle.runtime.pytorch import timing, trials
+from tensoracle.runtime.pytorch import trials
 from tensoracle.runtime.pytorch.call_forms import Calls
 from tensoracle.runtime.pytorch.decisions import Decisions
 from tensoracle.runtime.pytorch.declarations import Declaration, Seen
@@ -27,7 +25,6 @@ from tensoracle.runtime.pytorch.pipeline.options import PipelineOptions
 from tensoracle.runtime.pytorch.pipeline.recording import MOST_FORMS, Recording
 from tensoracle.runtime.pytorch.refusals import is_lasting, is_shortage, reason_for
 from tensoracle.runtime.pytorch.serving import ResultLayout, ServingEngine
-from tensoracle.runtime.running.execution import Execution
 
 _log = logging.getLogger("tensoracle")
 LEAST_GAIN = 1.05
@@ -35,7 +32,6 @@ LEAST_GAIN = 1.05
 _LEAST_SECONDS = 100e-6
 # A module that was too small or too slow is tried again once its inputs have grown by this factor.
 _GROWTH = 2
-_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -49,10 +45,6 @@ class Outcome:
     """Then its children are too."""
     may_pass: bool = False
     """The cause, such as a lack of memory, is not the module's. Building its children would only make that worse."""
-
-
-def _name_of(calls: Calls) -> str:
-    return f"{calls.path} {calls.form.digest()}"
 
 
 def _elements(calls: Calls) -> int:
@@ -96,8 +88,6 @@ class Chooser:
 
     def choose(self) -> None:
         """Raises only with `strict`."""
-        if not self._earlier:
-            self._open_side_by_side()
         for calls in list(self._recording.outermost):
             self._choose(calls, (), alike=False)
         for calls in list(self._recording.missed):
@@ -127,58 +117,12 @@ class Chooser:
         counts = Counter(_likeness(one) for one in every if type(one.module) in kinds)
         return [(inner, counts[_likeness(inner)] > 1) for inner in calls.inner]
 
-    def _decided(self, calls: Calls, alike: bool) -> Iterator[tuple[Calls, bool]]:
-        """Those calls at or within `calls` that an earlier process gave engines."""
-        decision = self._decisions.known.get(_name_of(calls))
-        if decision and "engines" in decision:
-            if self._holds(decision, calls) and not hook_in(calls.module):
-                yield calls, alike
-        elif decision and not decision.get("is_too_small"):
-            for inner, is_alike in self._inner_of(calls):
-                yield from self._decided(inner, is_alike)
-
-    def _open_side_by_side(self) -> None:
-        """Opens the engines that are hits. Most of that is hashing, loading and waiting, which threads can overlap."""
-        decided = dict(pair for calls in self._recording.outermost for pair in self._decided(calls, False))
-        if len(decided) < 2:
-            return
-        settings = self._options.settings
-        hits_only = dataclasses.replace(settings, options={**settings.options, "no_build": True})
-
-        def open_all(calls: Calls) -> list[tuple[ServingEngine, Execution]]:
-            decision, view = self._decisions.known[_name_of(calls)], self._view_of(calls, decided[calls])
-            engines = [
-                ServingEngine(
-                    calls,
-                    Declaration(**own),
-                    view,
-                    decision["results"],
-                    hits_only,
-                    shares_memory=decided[calls],
-                )
-                for own in decision["engines"]
-            ]
-            return [(engine, engine.engine.engine._execution_for_thread()) for engine in engines]
-
-        for calls in decided:
-            self._prepare(calls.module)
-        timing.wait_for(self._options.device)
-        with ThreadPoolExecutor(_MOST_THREADS, "tensoracle-open") as pool:
-            opening = {calls: pool.submit(open_all, calls) for calls in decided}
-        # What has failed is tried again in its turn, and is then built or explained.
-        for calls, opened in (
-            (calls, one.result()) for calls, one in opening.items() if one.exception() is None
-        ):
-            for engine, execution in opened:
-                engine.engine.engine._threads.execution = execution
-            self._earlier[calls] = Outcome([engine for engine, _ in opened])
-
     def _decide(self, calls: Calls, lengths: Collection[int], alike: bool) -> Outcome:
-        name, label = _name_of(calls), self._options.label_of(calls.path)
+        name, label = calls.name(), self._options.label_of(calls.path)
         decision: dict[str, Any] | None = None
         try:
             self._refuse_obstacles(calls)
-            view = self._view_of(calls, alike)
+            view = self._options.view_of(calls, alike)
             known = (
                 self._decisions.known.get(name),
                 self._by_likeness.get(_likeness(calls)) if alike else None,
@@ -213,19 +157,6 @@ class Chooser:
             why = hook_in(calls.module) if calls.form.tensors else "it is given no tensor"
         if why:
             raise BuildError(why, kind="obstacle")
-
-    def _view_of(self, calls: Calls, alike: bool) -> View:
-        """Like blocks share a plan by reading their own weights."""
-        tensors = possible_live_weights(calls.module)
-        if (
-            not tensors
-            or not all(can_be_live(tensor.device) for tensor in tensors.values())
-            or not self._options.may_be_live
-        ):
-            return View(forward_only=True)
-        return View(
-            ("*",) if alike else self._options.live_weights_of(calls.path, list(tensors)), forward_only=True
-        )
 
     def _holds(self, decision: Mapping[str, Any], calls: Calls) -> bool:
         """Whether a decision for other calls of this form is good for these."""
@@ -283,6 +214,7 @@ class Chooser:
         declared = [dataclasses.asdict(engine.declaration) for engine in engines]
         decision = {
             "engines": declared,
+            "shares_plan": alike,
             "gain": gain,
             "results": found.results,
             "shapes": _shape_digests(calls),

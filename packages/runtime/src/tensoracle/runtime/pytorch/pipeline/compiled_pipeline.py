@@ -20,6 +20,7 @@ from tensoracle.runtime.pytorch.decisions import Decisions
 from tensoracle.runtime.pytorch.pipeline.choosing import Chooser, Outcome
 from tensoracle.runtime.pytorch.pipeline.finding import find_modules
 from tensoracle.runtime.pytorch.pipeline.generating import GeneratingModule
+from tensoracle.runtime.pytorch.pipeline.known_engines import KnownEngines
 from tensoracle.runtime.pytorch.pipeline.options import PipelineOptions
 from tensoracle.runtime.pytorch.pipeline.recording import Recording
 from tensoracle.runtime.pytorch.pipeline.report import ModuleReport, format_reports, report_of
@@ -41,33 +42,48 @@ class CompiledPipeline:
         self._target, self._recording, self._options = target, recording, options
         self._outcomes: dict[Calls, Outcome] = {}
         self._sites: dict[torch.nn.Module, Site] = {}
-        self._generating = [
-            GeneratingModule(module, recording.path_of(module), calls, options)
-            for module, calls in recording.generations.items()
-        ]
+        self._generating: list[GeneratingModule] = []
         self._lock, self._is_undone = threading.RLock(), False
         self._final: tuple[ModuleReport, ...] = ()
 
-    def _decisions(self) -> Decisions:
-        """Raises NoGpuError."""
+    def _decisions(self) -> Decisions | None:
+        """None if there is no GPU, which raises NoGpuError with `strict`."""
+        options = self._options
+        try:
+            gpu = describe_gpu(options.device)["kind"]["name"]
+        except NoGpuError as error:
+            if options.strict:
+                raise
+            _log.warning("%s stays with PyTorch, since %s", options.label_of(""), error)
+            return None
         modules = self._recording.modules
         inner = {child for module in modules.values() for child in module.children()}
         classes = {path: describe_classes(own) for path, own in modules.items() if own not in inner}
         facts = {
             "modules": {path or "(top)": digest_text(repr(own)) for path, own in classes.items()},
             "options": self._options.identify(),
-            "gpu": describe_gpu(self._options.device)["kind"]["name"],
+            "gpu": gpu,
         }
         return Decisions(facts, self._options.settings.options)
 
-    def _choose(self) -> dict[Calls, Outcome]:
+    def _record(self, run: Callable[[Any], object], decisions: Decisions | None) -> None:
+        recording, options = self._recording, self._options
+        known = KnownEngines(decisions.known if decisions else {}, options)
+        recording.answer = known.answer
+        with recording.watching() as recorders:
+            run(self._target)
+            with known.swapping_stand_ins(self._site_of):
+                recorders.close()
+        recording.answer = None
+        self._outcomes = {calls: Outcome(engines) for calls, engines in known.opened.items()}
+        self._generating = [
+            GeneratingModule(module, recording.path_of(module), calls, options)
+            for module, calls in recording.generations.items()
+        ]
+
+    def _choose(self, decisions: Decisions | None) -> dict[Calls, Outcome]:
         options = self._options
-        try:
-            decisions = self._decisions()
-        except NoGpuError as error:
-            if options.strict:
-                raise
-            _log.warning("%s stays with PyTorch, since %s", options.label_of(""), error)
+        if decisions is None:
             for generating in self._generating:
                 generating.reason = "there is no GPU"
             return dict.fromkeys(self._recording.outermost, Outcome(reason="there is no GPU"))
@@ -88,11 +104,11 @@ class CompiledPipeline:
             self._sites[module] = Site(module, label, self._recording.note_missed)
         return self._sites[module]
 
-    def _take_up(self) -> None:
+    def _take_up(self, decisions: Decisions | None) -> None:
         recording = self._recording
         for module in recording.unrecorded:
             self._site_of(module)
-        outcomes = self._choose()
+        outcomes = self._choose(decisions)
         by_module: dict[torch.nn.Module, list[Outcome]] = {module: [] for module in self._sites}
         for calls, outcome in outcomes.items():
             if not outcome.is_too_small or calls in recording.outermost:
@@ -115,7 +131,7 @@ class CompiledPipeline:
             if self._is_undone:
                 raise StateError("this pipeline has been undone; call compile_pipeline again", kind="closed")
             self._recording.follow(find_modules(self._target))
-            self._take_up()
+            self._take_up(self._decisions())
 
     def undo(self) -> None:
         """Gives every module its own `forward` back, and frees the engines. Undoing again does nothing."""
@@ -172,7 +188,7 @@ class CompiledPipeline:
 
 
 def _start_libraries(modules: Mapping[str, torch.nn.Module]) -> None:
-    """Has other threads load TensorRT, cuBLAS and cuDNN while `run` works."""
+    """Has other threads load TensorRT, cuBLAS and cuDNN while this one reads the decisions."""
 
     def load_backend() -> None:
         # A failure shows again when it is needed.
@@ -190,6 +206,14 @@ def _refuse_twice(modules: Mapping[str, torch.nn.Module]) -> None:
                 f"{repr(path) if path else 'the target'} is part of a compiled pipeline already; call update() on "
                 "that, or undo() first"
             )
+
+
+def _refuse_unrecorded(target: Any, recording: Recording, options: PipelineOptions) -> None:
+    if not (recording.outermost or recording.generations or recording.unrecorded):
+        raise ArgumentError(f"run called none of the modules that the {type(target).__name__} holds")
+    for module, why in recording.unrecorded.items() if options.strict else ():
+        if module not in recording.calls:
+            raise BuildError(f"{options.label_of(recording.path_of(module))} cannot have an engine: {why}")
 
 
 def record_and_compile(
@@ -216,16 +240,12 @@ def record_and_compile(
 
     _start_libraries(modules)
     recording = Recording(modules)
-    with recording.watching():
-        run(target)
-    if not (recording.outermost or recording.generations or recording.unrecorded):
-        raise ArgumentError(f"run called none of the modules that the {type(target).__name__} holds")
-    for module, why in recording.unrecorded.items() if strict else ():
-        if module not in recording.calls:
-            raise BuildError(f"{parsed.label_of(recording.path_of(module))} cannot have an engine: {why}")
     compiled = CompiledPipeline(target, recording, parsed)
     try:
-        compiled._take_up()
+        decisions = compiled._decisions()
+        compiled._record(run, decisions)
+        _refuse_unrecorded(target, recording, parsed)
+        compiled._take_up(decisions)
     except BaseException:
         compiled.undo()
         raise

@@ -9,7 +9,9 @@ import torch
 from tensoracle.core import ArgumentError
 from tensoracle.runtime.graphs.code_identity import digest_text
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO
-from tensoracle.runtime.graphs.torch.views import matching, possible_live_weights
+from tensoracle.runtime.graphs.torch.bound_weights import can_be_live
+from tensoracle.runtime.graphs.torch.views import View, matching, possible_live_weights
+from tensoracle.runtime.pytorch.call_forms import Calls
 from tensoracle.runtime.pytorch.compiling import require_matches
 from tensoracle.runtime.pytorch.declarations import NAMED_AXES, check_dims
 from tensoracle.runtime.pytorch.serving import Settings
@@ -74,6 +76,17 @@ class PipelineOptions:
         # "*.lora_*" matches "unet.lora_A" in the pipeline, and so must match "lora_A" in its module.
         relative += [pattern.removeprefix("*.") for pattern in relative if pattern.startswith("*.") and path]
         return tuple(pattern for pattern in relative if matching([pattern], names))
+
+    def view_of(self, calls: Calls, alike: bool) -> View:
+        """Like blocks share a plan by reading their own weights."""
+        tensors = possible_live_weights(calls.module)
+        if (
+            not tensors
+            or not all(can_be_live(one.device) for one in tensors.values())
+            or not self.may_be_live
+        ):
+            return View(forward_only=True)
+        return View(("*",) if alike else self.live_weights_of(calls.path, list(tensors)), forward_only=True)
 
     def identify(self) -> dict[str, object]:
         own = {

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tensoracle.runtime.graphs.torch.in_fp32 import plain_inference
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.pytorch.call_forms import Arguments, Calls, Form
 from tensoracle.runtime.pytorch.methods import MethodStandIn, is_being_traced
+from tensoracle.runtime.pytorch.serving import Declined
 from tensoracle.runtime.pytorch.timing import autocast_as
 
 MOST_FORMS = 4
@@ -49,6 +50,11 @@ class _ForwardRecorder(MethodStandIn):
             return self.original(*args, **kwargs)
         caller = place.caller
         calls, count = self._recording.note(self._recorded, args, kwargs, caller, self.module.training)
+        if calls is not None and self._recording.answer is not None:
+            with contextlib.suppress(Declined):
+                result = self._recording.answer(calls, args, kwargs)
+                calls.knows_inner = False
+                return result
         place.caller, place.is_muted = calls or caller, count > _ENOUGH
         try:
             return self.original(*args, **kwargs)
@@ -85,6 +91,8 @@ class Recording:
         """Why some calls of a module could not be recorded."""
         self.generations: dict[torch.nn.Module, list[Arguments]] = {}
         """The calls of transformers' `generate`. What they call is not recorded."""
+        self.answer: Callable[[Calls, tuple[Any, ...], dict[str, Any]], Any] | None = None
+        """It is offered each recorded call before the module, and may raise Declined."""
         self.place, self._bytes, self._lock = _Place(), 0, threading.Lock()
 
     def follow(self, modules: Mapping[str, torch.nn.Module]) -> None:
@@ -140,9 +148,8 @@ class Recording:
                 calls.knows_inner = False
                 self.missed[calls] = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Records the calls of every thread meanwhile."""
+    def watching(self) -> contextlib.ExitStack:
+        """Records the calls of every thread, until the result is closed."""
         inner = {child for module in self.modules.values() for child in module.children()}
         with contextlib.ExitStack() as stack:
             for module in self.modules.values():
@@ -150,7 +157,7 @@ class Recording:
                     stack.callback(_ForwardRecorder(module, module, self).remove)
                 if _generates(module):
                     stack.callback(_GenerateRecorder(module, self).remove)
-            yield
+            return stack.pop_all()
 
     def find_inner(self, calls: Calls) -> None:
         """Runs the examples of `calls` again, on a replica, and records what they call."""
