@@ -288,7 +288,7 @@ def test_each_network_of_a_graph_functions_search_builds_with_the_types_that_it_
 def checked_in_numpy(engines, monkeypatch, tmp_path):
     """Has NumPy run the check of each entry that is loaded, with the nodes that the entry says it keeps."""
 
-    def load(native, device, io, graph=None):
+    def load(native, device, io, graph=None, early=None):
         entry, (reference, _) = describe_entry(native), next(stored_references(native))
         graph = from_onnx(tmp_path / "m.onnx", dtype="float16", keep_fp32=entry.keep_fp32)
         if not debug(graph, reference.inputs, cure=False, fault_dir=None).sound:

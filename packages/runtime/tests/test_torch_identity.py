@@ -265,17 +265,23 @@ def test_attributes_that_cannot_be_described_do_no_harm(tmp_path, look_up):
     assert len(keys) == 1
 
 
-def test_a_generative_model_has_one_key_in_every_process(start_python):
+def test_the_libraries_models_have_one_key_in_every_process(start_python):
+    """Python orders a set by a seed of the process, and diffusers lists one in each configuration."""
     library("transformers")
+    library("diffusers")
     code = """
-        from torch_models import make_case
+        import os
+        from torch_models import library, make_case, torch
         case = make_case("llama", small=True)
-        try:
-            build_engine(from_torch(case.module, case.make_inputs(2, 8)), name="m", no_build=True)
-        except CacheMissError as error:
-            print(error)
+        coder = library("diffusers").AutoencoderKL(norm_num_groups=4).eval()
+        coder.register_to_config(_name_or_path=f"folder {os.getpid()}")
+        for module, example in ((case.module, case.make_inputs(2, 8)), (coder, torch.zeros(1, 3, 8, 8))):
+            try:
+                build_engine(from_torch(module, example), name="m", no_build=True)
+            except CacheMissError as error:
+                print(error)
     """
     processes = [start_python(code, env={"PYTHONHASHSEED": seed}) for seed in "12"]
     one, other = (process.communicate()[0] for process in processes)
-    assert "is not in the cache" in one
+    assert one.count("is not in the cache") == 2
     assert one == other

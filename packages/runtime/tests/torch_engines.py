@@ -45,7 +45,7 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
         _plan = _activations = None
         activation_bytes = 0
 
-        def __init__(self, native, device, io, graph):
+        def __init__(self, native, device, io, graph, early=None):
             self.entry, self.device, self._native = describe_entry(native), device, self
             if not (folder := tmp_path / self.entry.key).exists():
                 shutil.copytree(tmp_path / "parsed", folder)

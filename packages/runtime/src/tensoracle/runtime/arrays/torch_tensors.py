@@ -20,14 +20,20 @@ def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     return raw.view(numpy_dtype(dtype_of(tensor))).reshape(tensor.shape)
 
 
-def to_tensor(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
-    """A copy."""
+def as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """It shares the memory of `array`, which must be contiguous and writable."""
     dtype = getattr(torch, array.dtype.name)
     if not array.size:
-        return torch.empty(array.shape, dtype=dtype, device=device)
+        return torch.empty(array.shape, dtype=dtype)
+    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
+
+
+def to_tensor(array: NDArray[Any], device: torch.device | str) -> torch.Tensor:
+    """A copy."""
     # The move to a GPU is a copy already.
-    flat = array.reshape(-1) if str(device) != "cpu" and array.flags.carray else array.flatten()
-    return torch.from_numpy(flat.view(np.uint8)).view(dtype).reshape(array.shape).to(device)
+    return as_tensor(array if str(device) != "cpu" and array.flags.carray else np.array(array, order="C")).to(
+        device
+    )
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -33,7 +33,7 @@ _BY_REPR = (*_PLAIN, *_GETTERS, bytearray, array.array, decimal.Decimal, fractio
 _OPEN_STANDARD_CLASSES = (types.SimpleNamespace, argparse.Namespace)
 # They say where a model or its settings came from or went to, or hold a hash, which differs in each process.
 _PROVENANCE = re.compile(
-    r"_?name_or_path|hf_device_map|_is_hf_initialized|__pydantic_fields_set__|_(.*_)?hash"
+    r"_?name_or_path|hf_device_map|_is_hf_initialized|__pydantic_fields_set__|_use_default_values|_(.*_)?hash"
 )
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?")
@@ -231,6 +231,9 @@ class Describer:
         if not isinstance(value, Mapping):
             return None
         default = [("default", value.default_factory)] if isinstance(value, collections.defaultdict) else []
+        # A configuration, such as diffusers', may have its attributes as items too.
+        if library_version(type(value).__module__.partition(".")[0]) not in (None, "standard"):
+            value = {key: item for key, item in value.items() if not _PROVENANCE.fullmatch(str(key))}
         keys = [self._scalar(key) or self._text(key) for key in value]
         return f"keys {', '.join(keys)}", [*enumerate(value.values()), *default]
 

@@ -43,6 +43,8 @@ class Graph(Protocol):
     """Likewise for `keep_fp32="auto"`."""
     follows_machine: bool = False
     """Whether the network that `define` makes may depend on the machine, which the key does not show."""
+    runs_on_hit: bool = False
+    """Whether `difference_from` runs the source, which takes about as long as loading the engine."""
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         """Fills in `network`. Returns the fields of its record that the graph knows better."""

@@ -42,12 +42,13 @@ def _resolve_and_use(
     use: Callable[[_native.Entry], _Result],
     *,
     will_load: bool,
+    on_hit: Callable[[_native.Entry], None] | None = None,
 ) -> _Result:
     """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead."""
     tunes = functools.partial(_tune, graph) if graph.tunes else None
 
     def resolve(given: EngineOptions) -> _native.Entry:
-        return entries.resolve(graph, given, remote, will_load=will_load, before_build=tunes)
+        return entries.resolve(graph, given, remote, will_load=will_load, before_build=tunes, on_hit=on_hit)
 
     def use_or_build(native: _native.Entry) -> _Result:
         try:
@@ -69,10 +70,20 @@ def _resolve_and_use(
 def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.Entry]:
     device, remote = loading.start_cuda(options.get("device")), remote_tier(options)
 
-    def load(native: _native.Entry) -> tuple[Engine, _native.Entry]:
-        return allow_refits(loading.load(native, device, options.get("io"), graph), options), native
+    io = options.get("io")
+    early: list[loading.EarlyLoad] = []
 
-    engine, native = _resolve_and_use(graph, options | {"device": device}, remote, load, will_load=True)
+    def load_early(native: _native.Entry) -> None:
+        early[:] = [loading.load_early(native, device, io, graph)]
+
+    def load(native: _native.Entry) -> tuple[Engine, _native.Entry]:
+        started = early.pop() if early else None
+        return allow_refits(loading.load(native, device, io, graph, started), options), native
+
+    on_hit = load_early if graph.runs_on_hit else None
+    engine, native = _resolve_and_use(
+        graph, options | {"device": device}, remote, load, will_load=True, on_hit=on_hit
+    )
     if remote is not None and remote.will_push(engine.entry):
         remote.push(engine.entry)
     return engine, native

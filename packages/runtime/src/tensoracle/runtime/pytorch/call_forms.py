@@ -93,6 +93,11 @@ class Calls:
             self.shapes[shapes] += 1
         return self.shapes[shapes]
 
+    def share_example(self, on_host: list[torch.Tensor]) -> None:
+        """Takes an engine's copy in place of the example of those shapes, so that only one is kept."""
+        shapes = call_shapes(on_host)
+        self.examples = [on_host if call_shapes(own) == shapes else own for own in self.examples]
+
     def move_to_host(self) -> None:
         self.examples = [[tensor.cpu() for tensor in example] for example in self.examples]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tensoracle.core import ArgumentError, BuildError, SampleCheckError, StaleGraphError, TensoracleError
-from tensoracle.runtime.arrays.torch_tensors import dtype_of, to_array, to_tensor
+from tensoracle.runtime.arrays.torch_tensors import as_tensor, dtype_of, to_array, to_tensor
 from tensoracle.runtime.declaring.options import check_keywords
 from tensoracle.runtime.graphs.onnx.forms import parse_tune
 from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
@@ -151,6 +151,8 @@ class ServingEngine:
         if calls.form.autocast is not None and rewrites.dtype is None:
             rewrites = Rewrites.parse(calls.form.autocast, rewrites.keep_fp32, rewrites.accumulate)
         graph = module_graph(calls.module, args, kwargs, axes, rewrites, view)
+        if not self._widens:
+            calls.share_example([as_tensor(graph._example[name]) for name in self.names])
         gpu = gpu_of(graph)
         options = {**settings.options, "dims": list(declaration.profiles) or None}
         running = Running(

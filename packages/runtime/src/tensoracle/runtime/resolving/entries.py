@@ -36,11 +36,13 @@ def resolve(
     *,
     will_load: bool,
     before_build: Callable[[EngineOptions], None] | None = None,
+    on_hit: Callable[[_native.Entry], None] | None = None,
     kept: list[Build] | None = None,
 ) -> _native.Entry:
     """A graph that differs from the entry under its key goes on to the next key of a series. So both entries stay.
 
-    `before_build` is called on a miss, under the entry's lock. `kept` gains each Build, which the caller then releases.
+    `before_build` is called on a miss, under the entry's lock, and `on_hit` before the graph is compared with an
+    entry. `kept` gains each Build, which the caller then releases.
     """
     options, kernels = graph.declared(options), Kernels(options.get("kernels"))
     facts = {**graph.identify(), **kernels.identify()}
@@ -63,7 +65,11 @@ def resolve(
         if checks_later and not describe_entry(native).built:
             graph.take_machine(native)
             find(options)
-        why = None if describe_entry(native).built else graph.difference_from(native)
+        if describe_entry(native).built:
+            return native
+        if on_hit is not None:
+            on_hit(native)
+        why = graph.difference_from(native)
         if why is None:
             return native
         model = {**facts, "answer_to_the_example": f"changed ({count})"}

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from tensoracle.core import (
     NoGpuError,
@@ -14,6 +15,7 @@ from tensoracle.core import (
 )
 from tensoracle.core.gpu import DeviceScope
 from tensoracle.runtime.backend.library import active_backend
+from tensoracle.runtime.backend.live_inputs import LiveInputs
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.backend.plugins import register_plugins
 from tensoracle.runtime.declaring.options import (
@@ -48,16 +50,55 @@ def start_cuda(device: int | None) -> int:
     return chosen
 
 
-def load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None = None) -> Engine:
-    """With the entry's `graph`, the engine is checked against its source too."""
+@dataclasses.dataclass(frozen=True)
+class EarlyLoad:
+    """An engine that another thread is loading. It is unchecked until it has gone through `load`."""
+
+    native: _native.Entry
+    engine: "Future[Engine]"
+
+
+def load_early(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph) -> EarlyLoad:
+    """For the time that `graph` takes to compare itself with the entry, in which TensorRT can load its kernels."""
+    live, example = graph.live_inputs(device), graph.example()
+
+    def work() -> Engine:
+        engine = _unchecked(native, device, io, live)
+        if example is not None and example.runs_as_first_call:
+            engine._make_spare_execution()
+        return engine
+
+    pool = ThreadPoolExecutor(1, "tensoracle-load")
+    early = EarlyLoad(native, pool.submit(work))
+    pool.shutdown(wait=False)
+    return early
+
+
+def load(
+    native: _native.Entry,
+    device: int,
+    io: DeclaredIo | None,
+    graph: Graph | None = None,
+    early: EarlyLoad | None = None,
+) -> Engine:
+    """With the entry's `graph`, the engine is checked against its source too. `early` may be of another entry."""
     try:
-        return _load(native, device, io, graph)
+        if early is not None and early.native is native:
+            engine = early.engine.result()
+        else:
+            engine = _unchecked(native, device, io, None if graph is None else graph.live_inputs(device))
+        try:
+            _check(engine, native, graph)
+        except BaseException:
+            engine.close()
+            raise
     except SampleCheckError as error:
         error.args = (graph.explain(error, native),) if graph else error.args
         raise
+    return engine
 
 
-def _load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph | None) -> Engine:
+def _unchecked(native: _native.Entry, device: int, io: DeclaredIo | None, live: LiveInputs | None) -> Engine:
     start = time.perf_counter()
     backend, entry = active_backend(), describe_entry(native)
     try:
@@ -66,22 +107,21 @@ def _load(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Grap
         saved = f" The engine is at {entry.path}." if entry.path else ""
         raise NoGpuError(f"loading an engine needs a GPU, but {error}.{saved}") from None
     register_plugins(entry.plugins)
-    plan = LoadedEngine(backend, native, None if graph is None else graph.live_inputs(device))
+    plan = LoadedEngine(backend, native, live)
     loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
     timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
-    if graph is not None:
-        lend_source(loaded, native, graph.live_source(native))
-    loaded.check_samples()
     engine = Engine(loaded, dataclasses.replace(entry, timings=timings), device)
     if entry.identity["settings"].get("refittable"):
         engine._plan = plan
-    try:
-        if graph is not None and (example := graph.example()):
-            check_example(engine, native, example)
-    except BaseException:
-        engine.close()
-        raise
     return engine
+
+
+def _check(engine: Engine, native: _native.Entry, graph: Graph | None) -> None:
+    if graph is not None:
+        lend_source(engine._open(), native, graph.live_source(native))
+    engine._open().check_samples()
+    if graph is not None and (example := graph.example()):
+        check_example(engine, native, example)
 
 
 def open_apart(graph: Graph, options: EngineOptions) -> Engine:

@@ -31,6 +31,7 @@ class Engine:
         self._run_keywords = frozenset(_RUN_KEYWORDS) - self._inputs.keys()
         self._threads = threading.local()
         self._kept: weakref.WeakSet[Execution] = weakref.WeakSet()
+        self._spare: list[Execution] = []
         self._pad: Pad | None = None  # for the executions that it keeps
         self._activations: ActivationMemory | None = None  # likewise
         # For a refittable engine: its backend's side, and what carries out `refit`.
@@ -198,11 +199,19 @@ class Engine:
             self._pad = None
             raise
 
+    def _make_spare_execution(self) -> None:
+        """For the first thread that calls the engine, which must have no `_pad` and no `_activations`."""
+        self._spare.append(self.create_execution())
+        self._kept.add(self._spare[-1])
+
     def _execution_for_thread(self) -> Execution:
         execution: Execution | None = getattr(self._threads, "execution", None)
         if execution is not None:
             return execution
-        execution = self.create_execution(pad=self._pad, activations=self._activations)
+        try:
+            execution = self._spare.pop()
+        except IndexError:
+            execution = self.create_execution(pad=self._pad, activations=self._activations)
         self._kept.add(execution)
         # Another thread may have closed the engine meanwhile, and missed this one.
         if self._loaded is None:

@@ -5,6 +5,7 @@ PyTorch's first call of a module loads its kernels, which takes about as long as
 
 import contextlib
 import dataclasses
+import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,18 @@ from tensoracle.runtime.pytorch.trials import same_random_numbers
 _log = logging.getLogger("tensoracle")
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """An open makes enough short-lived objects to set off a full collection, which walks every imported library."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class KnownEngines:
     def __init__(self, decisions: Mapping[str, Any], options: PipelineOptions) -> None:
         self._decisions, self._options = decisions, options
@@ -35,7 +48,7 @@ class KnownEngines:
         settings, alike = self._options.settings, decision["shares_plan"]
         hits_only = dataclasses.replace(settings, options={**settings.options, "no_build": True})
         try:
-            with plain_inference(), same_random_numbers(self._options.device):
+            with _without_garbage_collection(), plain_inference(), same_random_numbers(self._options.device):
                 view = self._options.view_of(calls, alike)
                 return [
                     ServingEngine(
