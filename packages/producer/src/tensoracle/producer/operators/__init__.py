@@ -7,16 +7,23 @@ new version in tensoracle.runtime.graphs.onnx.rewrites, or old engines stay hits
 
 import functools
 import hashlib
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
-from tensoracle.core.operators import OperatorSpec
+from tensoracle.core.operators import OWN_DOMAIN, OperatorSpec
 from tensoracle.core.scratch import scratch_folder
-from tensoracle.producer.build import compile_bundle
+from tensoracle.producer.build import RegisterSpillWarning, compile_bundle
 from tensoracle.producer.folder import EMBEDDING_NAME
+from tensoracle.producer.operators.attention import declare_attention, declare_attention_mask, declare_grid_bias
+from tensoracle.producer.operators.depthwise import declare_depthwise
+from tensoracle.producer.operators.family import Declared
 from tensoracle.producer.project import Project, read_project
 from tensoracle.producer.spec import KernelSpec
 
-__all__ = ["compile_own_kernel", "own_kernel", "own_operators", "source_digest"]
+__all__ = ["compile_own_kernel", "own_kernel", "own_overloads", "source_digest"]
+
+_FAMILIES = (declare_attention, declare_attention_mask, declare_grid_bias, declare_depthwise)
 
 
 @functools.cache
@@ -24,13 +31,23 @@ def _project() -> Project:
     return read_project(Path(__file__).parent / "kernels.toml")
 
 
-def own_operators() -> list[OperatorSpec]:
-    return _project().operators
+@functools.cache
+def _of_families(name: str) -> list[Declared]:
+    return [own for declare in _FAMILIES for own in declare(name)]
 
 
-def own_kernel(name: str) -> list[KernelSpec]:
-    """Its variants."""
-    return [spec for spec in _project().specs if spec.name == name]
+def own_overloads(name: str) -> list[OperatorSpec]:
+    """Of an operator such as "tensoracle::sort_rows"."""
+    listed = [spec for spec in _project().operators if spec.name == name]
+    return listed or [own.operator for own in _of_families(name.removeprefix(f"{OWN_DOMAIN}::"))]
+
+
+def own_kernel(name: str) -> Sequence[KernelSpec]:
+    """Its variants. In a family, a kernel has its operator's name, and may have its type behind that."""
+    if listed := [spec for spec in _project().specs if spec.name == name]:
+        return listed
+    declared = _of_families(name) or _of_families(name.rpartition("_")[0])
+    return next(own.variants for own in declared if own.operator.kernel == name)
 
 
 def source_digest(name: str) -> str:
@@ -47,7 +64,8 @@ def source_digest(name: str) -> str:
 @functools.cache
 def compile_own_kernel(name: str) -> dict[str, bytes]:
     """The files of a bundle that holds that kernel alone. Raises CompileError."""
-    with scratch_folder() as folder:
+    # Some spill a few registers on some GPUs, which the caller can do nothing about.
+    with scratch_folder() as folder, warnings.catch_warnings(action="ignore", category=RegisterSpillWarning):
         root = compile_bundle(
             own_kernel(name), folder / "bundle", _project().targets, ptx=_project().ptx
         ).root

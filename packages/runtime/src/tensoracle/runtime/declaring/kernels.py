@@ -85,8 +85,7 @@ def _own_overloads(name: str) -> list[Overload]:
             spec.kernel,
             partial(operators.compile_own_kernel, spec.kernel),
         )
-        for spec in operators.own_operators()
-        if spec.name == name
+        for spec in operators.own_overloads(name)
     ]
 
 

@@ -1,0 +1,202 @@
+"""The declarations of the attention kernels, which are too many to list. An operator's name says which it is:
+
+    attention_128x96x64                blocks of 128 queries, tiles of 96 keys, heads of up to 64 columns
+    attention_128x96x64_extra32        with up to 32 more columns of queries and keys: a bias of low rank
+    attention_128x96x64_bias_mask      with an added bias, and with the results of attention_mask
+
+q, k and v are each [B, 1, T, columns], in which a head starts at `start + head * step`, or [B, H, T, columns]. So they
+may be one tensor. The result is [B, T, H * width]. Every start, step and width, and a bias's row, is a multiple of 8.
+"""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensoracle.core.operators import OWN_DOMAIN, OperatorSpec
+from tensoracle.producer.operators.family import HALVES, PORTABLE, Declared
+from tensoracle.producer.spec import KernelSpec
+
+_NAME = re.compile(r"attention_(128|192|256)x(32|64|96|128)x(\d+)(?:_extra(\d+))?(_bias)?(_mask)?")
+_FOLDER = Path(__file__).parent
+# Of an H100. On a GPU with fewer multiprocessors, the blocks that are left over end at once.
+_WORKERS = 132
+_HOPPER_SHARED_BYTES = 227 * 1024
+_MAP_BYTES = 7 * 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a kernel is compiled for."""
+
+    rows: int
+    tile: int
+    width: int
+    extra: int
+    bias: bool
+    mask: bool
+
+    def hopper_bytes(self, query_stages: int, stages: int) -> int:
+        """As `Shared` in attention_hopper.cuh."""
+        values, extra, bias = (-(-own // 64) * 128 for own in (self.width, self.extra, self.tile * self.bias))
+        stage = self.tile * (2 * values + extra) + self.rows * bias
+        return self.rows * (query_stages * (values + extra) + values) + stages * stage + 1024
+
+    def stages(self) -> tuple[int, int] | None:
+        """The deepest rings that fit, of queries and of tiles."""
+        depths = ((2, 4), (2, 3), (2, 2), (1, 2))
+        return next((own for own in depths if self.hopper_bytes(*own) <= _HOPPER_SHARED_BYTES), None)
+
+
+def _inputs(shape: Shape, half: str) -> dict[str, str]:
+    tokens = {"q": "queries", "k": "keys", "v": "keys"}
+    inputs = {x: f"{half}[batch, {x}_parts, {count}, {x}_columns]" for x, count in tokens.items()}
+    if shape.extra:
+        inputs |= {"q_extra": f"{half}[batch, heads_again, queries, extra]", "k_extra": f"{half}[keys, extra]"}
+    if shape.bias:
+        inputs["bias"] = f"{half}[bias_batch, bias_heads, bias_rows, bias_columns]"
+    if shape.mask:
+        inputs["bits"] = f"i32[mask_batch, mask_heads, cdiv(keys, {shape.tile}), mask_rows, 4]"
+        inputs["lists"] = f"i32[mask_batch, mask_heads, mask_blocks, cdiv(keys, {shape.tile}) + 1]"
+    return inputs
+
+
+def _signature(shape: Shape, half: str) -> dict[str, str]:
+    def integers(names: str, kind: str = "i32") -> dict[str, str]:
+        return dict.fromkeys(names.split(), kind)
+
+    signature = {"y": f"*{half}", "maps": "*u8"}
+    for x in "qkv":
+        signature |= {x: f"*{half}"} | integers(f"{x}_start {x}_token {x}_head {x}_batch", "i64")
+    if shape.extra:
+        signature |= {"q_extra": f"*{half}", "k_extra": f"*{half}", "extra": "i32"}
+    if shape.bias:
+        signature |= {"bias": f"*{half}"} | integers("bias_batch bias_heads bias_rows bias_columns")
+    if shape.mask:
+        signature |= {"bits": "*i32", "lists": "*i32"}
+        signature |= integers("mask_batch mask_heads mask_rows hiding")
+    signature |= integers("batch heads key_heads queries keys width")
+    return signature | {"scale": "fp32", "heads_together": "i32", "gives_nan": "i32"}
+
+
+def _kernels(name: str, shape: Shape, half: str, stages: tuple[int, int]) -> list[KernelSpec]:
+    signature = _signature(shape, half)
+    defines = {"GROUPS": shape.rows // 64, "TILE": shape.tile, "WIDTH": shape.width, "EXTRA": shape.extra}
+    defines |= {"BIAS": shape.bias, "MASK": shape.mask, "BFLOAT": half == "bf16"}
+    aligned = {own: 16 for own, kind in signature.items() if kind == f"*{half}"}
+    aligned |= {own: 8 for own in signature if re.fullmatch(r"[qkv]_(start|token|head)|width|bias_columns", own)}
+
+    def variant(title: str, size: int, targets: tuple[str, ...], **more: int) -> KernelSpec:
+        return KernelSpec(
+            name,
+            _FOLDER / "attention.cu",
+            signature,
+            aligned,
+            symbol="attention",
+            variant=title,
+            dynamic_shared_memory=size,
+            defines=defines | more | {"SHARED_BYTES": size},
+            targets=targets,
+        )
+
+    rings = {"QUERY_STAGES": stages[0], "STAGES": stages[1], "OVERLAP": 1, "TURNS": 1}
+    return [
+        variant("hopper", shape.hopper_bytes(*stages), ("sm90a",), HOPPER=1, **rings),
+        variant("portable", 2 * shape.tile * (2 * shape.width + shape.extra + 16), PORTABLE, HOPPER=0),
+    ]
+
+
+def _operator(name: str, shape: Shape, half: str) -> OperatorSpec:
+    arguments = {}
+    for x, tokens in (("q", "queries"), ("k", "keys"), ("v", "keys")):
+        arguments[f"{x}_token"] = f"{x}_columns"
+        arguments[f"{x}_head"] = f"{x}_step + min({x}_parts - 1, 1) * ({tokens} * {x}_columns - {x}_step)"
+        arguments[f"{x}_batch"] = f"{x}_parts * {tokens} * {x}_columns"
+    # As many heads as have 16 MiB of keys and values, which the L2 cache holds.
+    fitting = "4194304 // max(1, keys * width)"
+    arguments["heads_together"] = f"max(1, uneven * min({fitting}, batch * heads))"
+    return OperatorSpec(
+        f"{OWN_DOMAIN}::{name}",
+        f"{name}_{half}",
+        _inputs(shape, half),
+        {"y": f"{half}[batch, queries, heads * width]"},
+        grid=f"min(batch * heads * cdiv(queries, {shape.rows}), {_WORKERS})",
+        block=2 * shape.rows + 128,
+        workspace={"maps": f"u8[{_WORKERS * _MAP_BYTES}]"},
+        arguments=arguments,
+        defaults={"uneven": 0, "gives_nan": 0} | ({"hiding": 0} if shape.mask else {}),
+    )
+
+
+def declare_attention(name: str) -> list[Declared]:
+    """Its overloads. None if no kernel has that name."""
+    if not (match := _NAME.fullmatch(name)):
+        return []
+    rows, tile, width, extra = (int(own or 0) for own in match.groups()[:4])
+    shape = Shape(rows, tile, width, extra, bool(match[5]), bool(match[6]))
+    if width % 16 or extra % 16 or not 16 <= width <= 256 or not (stages := shape.stages()):
+        return []
+    return [
+        Declared(_operator(name, shape, half), _kernels(f"{name}_{half}", shape, half, stages))
+        for half in HALVES
+    ]
+
+
+def declare_attention_mask(name: str) -> list[Declared]:
+    """It reads only the sizes of q and k. `block_rows` is 1 for a mask that all queries share."""
+    if name != "attention_mask":
+        return []
+    numbers = "rows columns queries keys block_rows blocks tile causal hiding".split()
+    signature = {"bits": "*i32", "lists": "*i32", "visible": "*bool"} | dict.fromkeys(numbers, "i32")
+    kernel = KernelSpec(name, _FOLDER / "attention_mask.cu", signature, targets=("sm90", *PORTABLE))
+    blocks = "max(1, min(block_rows - 1, 1) * cdiv(queries, block_rows))"
+    outputs = {
+        "bits": f"i32[batch, heads, cdiv(keys, tile), block_rows * {blocks}, 4]",
+        "lists": f"i32[batch, heads, {blocks}, cdiv(keys, tile) + 1]",
+    }
+
+    def operator(half: str) -> OperatorSpec:
+        inputs = {
+            "visible": "bool[batch, heads, rows, columns]",
+            "q": f"{half}[q_batch, q_parts, queries, q_columns]",
+            "k": f"{half}[k_batch, k_parts, keys, k_columns]",
+        }
+        return OperatorSpec(
+            f"{OWN_DOMAIN}::{name}",
+            name,
+            inputs,
+            outputs,
+            grid=f"batch * heads * {blocks} * min(queries * keys, 1)",
+            block=1024,
+            arguments={"blocks": blocks},
+        )
+
+    return [Declared(operator(half), [kernel]) for half in HALVES]
+
+
+def declare_grid_bias(name: str) -> list[Declared]:
+    """`grid_bias_64` is for heads of up to 64 columns. Its result is an attention's `q_extra`."""
+    if not (match := re.fullmatch(r"grid_bias_(32|64|96|128)", name)):
+        return []
+
+    def declared(half: str) -> Declared:
+        signature = dict.fromkeys(("y", "q", "by_row", "by_column"), f"*{half}")
+        numbers = "batch heads rows columns row_terms column_terms width q_start q_step q_columns".split()
+        kernel = KernelSpec(
+            f"{name}_{half}",
+            _FOLDER / "grid_bias.cu",
+            signature | dict.fromkeys(numbers, "i32"),
+            dict.fromkeys(signature, 16) | dict.fromkeys(numbers[4:], 8),
+            symbol="grid_bias",
+            defines={"WIDTH": match[1], "BFLOAT": half == "bf16"},
+            targets=("sm90", *PORTABLE),
+        )
+        inputs = {
+            "q": f"{half}[batch, 1, rows * columns, q_columns]",
+            "by_row": f"{half}[rows, row_terms, width]",
+            "by_column": f"{half}[columns, column_terms, width]",
+        }
+        outputs = {"y": f"{half}[batch, heads, rows * columns, row_terms + column_terms]"}
+        grid = ["cdiv(batch * heads * max(rows, columns), 128)", "rows + columns"]
+        return Declared(OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, 128), [kernel])
+
+    return list(map(declared, HALVES))
