@@ -18,6 +18,7 @@ from tensoracle.convert.onnx.forms.attention import decompose_attention
 from tensoracle.convert.onnx.forms.empty_pads import drop_empty_pads
 from tensoracle.convert.onnx.forms.gelu import unfuse_gelus
 from tensoracle.convert.onnx.forms.gemms import gemms_to_matmuls
+from tensoracle.convert.onnx.forms.kernels import use_attention_kernels, use_depthwise_kernels
 from tensoracle.convert.onnx.forms.mask_lookups import slice_padding_masks
 from tensoracle.convert.onnx.forms.picks import pick_tokens_early
 from tensoracle.convert.onnx.forms.pixel_rows import normalise_pixel_rows
@@ -71,6 +72,8 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (gemms_to_matmuls, _Gain.FEWER_KERNELS),
         (normalise_in_windows, _Gain.FEWER_KERNELS),
         (slice_padding_masks, _Gain.LESS_WORK),
+        (partial(use_attention_kernels, target=target), _Gain.OWN_KERNELS),
+        (partial(use_depthwise_kernels, target=target), _Gain.OWN_KERNELS),
         (decompose_attention, _Gain.FEWER_KERNELS),
         (fuse_rotary_qkv, _Gain.FEWER_KERNELS),
         (materialise_rotary_tables, _Gain.FEWER_KERNELS),

@@ -78,7 +78,7 @@ def _uncast(value: ir.Value) -> ir.Value:
     return operands(cast)[0] if cast else value
 
 
-def _tells_who_sees(condition: ir.Value, mask: ir.Value) -> bool:
+def tells_who_sees(condition: ir.Value, mask: ir.Value) -> bool:
     """Whether it is Any(mask) along the keys, as a module's export has it."""
     most = made_by(_uncast(condition), "ReduceMax")
     axes = most and operand(most, 1)
@@ -98,7 +98,7 @@ def _tells_who_sees(condition: ir.Value, mask: ir.Value) -> bool:
 def _needs_zeros(node: ir.Node, mask: ir.Value) -> bool:
     choice = zeroing_of(node.outputs[0])
     if (known := constant(mask)) is None:
-        return not (choice and _tells_who_sees(operands(choice)[0], mask))
+        return not (choice and tells_who_sees(operands(choice)[0], mask))
     sees = (known if mask.dtype == BOOL else ~np.isinf(known.astype(np.float32))).any(-1, keepdims=True)
     return not (sees.all() or (choice and np.array_equal(constant(operands(choice)[0]), sees)))  # type: ignore[arg-type]
 

@@ -104,12 +104,19 @@ def _call_kernel(editor: Editor, node: ir.Node, side: int, rows: int) -> None:
         editor.replace(node.outputs[0], _transposed(add, result, _FIRST))
 
 
-def _cancel_transposes(model: ir.Model) -> None:
+def _is_turned(value: ir.Value) -> bool:
+    return (turn := made_by(value, "Transpose")) is not None and permutation(turn) == _FIRST
+
+
+def _cancel_transposes(editor: Editor, model: ir.Model) -> None:
+    """Also around the last sum of a residual stream, which no convolution of ours reads."""
     for node in nodes_of(model, "Transpose"):
-        earlier = made_by(operands(node)[0], "Transpose")
-        if earlier and (permutation(earlier), permutation(node)) == (_FIRST, _LAST):
-            if not node.outputs[0].is_graph_output():
-                node.outputs[0].replace_all_uses_with(operands(earlier)[0])
+        source = operands(node)[0]
+        if permutation(node) != _LAST or node.outputs[0].is_graph_output():
+            continue
+        addition = made_by(source, "Add")
+        if _is_turned(source) or (addition and any(map(_is_turned, operands(addition)))):
+            node.outputs[0].replace_all_uses_with(_channels_last(editor, source))
 
 
 def use_depthwise_kernels(model: ir.Model, target: Target) -> bool:
@@ -121,6 +128,6 @@ def use_depthwise_kernels(model: ir.Model, target: Target) -> bool:
     for node, side, rows in chosen:
         _call_kernel(editor, node, side, rows)
     if chosen:
-        _cancel_transposes(model)
+        _cancel_transposes(editor, model)
         model.graph.sort()
     return bool(chosen)

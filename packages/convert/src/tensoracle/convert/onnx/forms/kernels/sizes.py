@@ -1,12 +1,12 @@
 """The shapes of a model's values as numbers, also where they vary."""
 
-import functools
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.graph.inferring import computed_values, infer_node, infer_shapes_anew
+from tensoracle.convert.onnx.graph.inferring import infer_node
 from tensoracle.convert.onnx.graph.target import Target
+from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 
 Shape = tuple[int, ...]
 # No fixed size is likely to be a multiple of one of them.
@@ -24,7 +24,7 @@ def _evaluate(shape: ir.Shape | None, sizes: Mapping[str, int]) -> Shape | None:
 
 class Sizes:
     def __init__(self, model: ir.Model, target: Target) -> None:
-        self._model, self._inputs = model, target.usual
+        self._model, self._inferred = model, UsualSizes(model, target)
         self._usual = {
             str(axis.value): size
             for value in model.graph.inputs
@@ -47,15 +47,4 @@ class Sizes:
 
     def usual(self, value: ir.Value) -> Shape | None:
         """At the inputs' usual shapes."""
-        return _evaluate(self.declared(value), self._usual) or _evaluate(self._probed.get(value), {})
-
-    @functools.cached_property
-    def _probed(self) -> dict[ir.Value, ir.Shape | None]:
-        """In most ONNX files, the inner sizes are no formulas of the inputs'."""
-        probe = self._model.clone()
-        for value in probe.graph.inputs:
-            if value.name in self._inputs:
-                value.shape = ir.Shape(self._inputs[value.name])
-        infer_shapes_anew(probe)
-        pairs = zip(computed_values(self._model), computed_values(probe), strict=True)
-        return {value: copy.shape for value, copy in pairs}
+        return _evaluate(self.declared(value), self._usual) or self._inferred.shape(value)
