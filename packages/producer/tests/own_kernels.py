@@ -75,7 +75,7 @@ class Attention:
     layout: str = "separate"
     visible: object = None
     causal: bool = False
-    softly: bool = False
+    hiding: int = 0
     bias: object = None
     extra: int = 0
     dtype: torch.dtype = torch.float16
@@ -113,10 +113,11 @@ class Attention:
         if self.causal or self.visible is not None:
             visible = torch.ones(1, 1, 1, 1, dtype=bool, device="cuda") if self.visible is None else self.visible
             by_query = self.causal or visible.shape[2] > 1
-            attributes |= {"hiding": int(self.softly), "uneven": int(by_query)}
+            attributes |= {"hiding": self.hiding, "uneven": int(by_query)}
             settings = {"block_rows": rows if by_query else 1, "tile": tile, "causal": int(self.causal)}
+            weighed = self.bias > self.bias.amax(3, True) - 5000 if self.hiding == 2 else visible[:1, :1, :1, :1]
             self.pack_mask, packed = prepare(
-                "attention_mask", visible.contiguous(), *inputs[:2], **settings, hiding=int(self.softly)
+                "attention_mask", visible.contiguous(), weighed.contiguous(), *inputs[:2], **settings, hiding=self.hiding
             )
             self.pack_mask()
             name, inputs = f"{name}_mask", [*inputs, *packed]
@@ -138,10 +139,10 @@ class Attention:
         if self.extra:
             scores += self.extras[0].double() @ self.extras[1].double().T
         scores *= self.width**-0.5
+        if self.visible is not None:
+            scores.masked_fill_(~tiled(self.visible), [-torch.inf, -1e300, 0][self.hiding])
         if self.bias is not None:
             scores += tiled(self.bias)
-        if self.visible is not None:
-            scores.masked_fill_(~tiled(self.visible), -1e300 if self.softly else -torch.inf)
         if self.causal:
             scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=bool).triu(1), -torch.inf)
         return scores.softmax(-1).nan_to_num(0) @ v

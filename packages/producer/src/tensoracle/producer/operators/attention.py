@@ -145,18 +145,22 @@ def declare_attention_mask(name: str) -> list[Declared]:
     """It reads only the sizes of q and k. `block_rows` is 1 for a mask that all queries share."""
     if name != "attention_mask":
         return []
-    numbers = "rows columns queries keys block_rows blocks tile causal hiding".split()
-    signature = {"bits": "*i32", "lists": "*i32", "visible": "*bool"} | dict.fromkeys(numbers, "i32")
+    axes = ["batch", "heads", "rows", "columns"]
+    flags = {"visible": axes, "weighed": [f"weighed_{axis}" for axis in axes]}
+    signature = {"bits": "*i32", "lists": "*i32"}
+    for pointer, own in flags.items():
+        signature |= {pointer: "*bool"} | dict.fromkeys(own, "i32")
+    signature |= dict.fromkeys(["queries", "keys", "block_rows", "blocks", "tile", "causal", "hiding"], "i32")
+    batch, heads = "max(batch, weighed_batch)", "max(heads, weighed_heads)"
     kernel = KernelSpec(name, _FOLDER / "attention_mask.cu", signature, targets=("sm90", *PORTABLE))
     blocks = "max(1, min(block_rows - 1, 1) * cdiv(queries, block_rows))"
     outputs = {
-        "bits": f"i32[batch, heads, cdiv(keys, tile), block_rows * {blocks}, 4]",
-        "lists": f"i32[batch, heads, {blocks}, cdiv(keys, tile) + 1]",
+        "bits": f"i32[{batch}, {heads}, cdiv(keys, tile), block_rows * {blocks}, 4]",
+        "lists": f"i32[{batch}, {heads}, {blocks}, cdiv(keys, tile) + 1]",
     }
 
     def operator(half: str) -> OperatorSpec:
-        inputs = {
-            "visible": "bool[batch, heads, rows, columns]",
+        inputs = {pointer: f"bool[{', '.join(own)}]" for pointer, own in flags.items()} | {
             "q": f"{half}[q_batch, q_parts, queries, q_columns]",
             "k": f"{half}[k_batch, k_parts, keys, k_columns]",
         }
@@ -165,7 +169,7 @@ def declare_attention_mask(name: str) -> list[Declared]:
             name,
             inputs,
             outputs,
-            grid=f"batch * heads * {blocks} * min(queries * keys, 1)",
+            grid=f"{batch} * {heads} * {blocks} * min(q_batch * queries * keys, 1)",
             block=1024,
             arguments={"blocks": blocks},
         )

@@ -1,22 +1,48 @@
 // Packs a mask for the attention kernels, once for all the layers that share it.
 //
-// `visible` is [masks, rows, columns], where the last two may be 1 and broadcast. A block of threads takes one
-// mask's block of `block_rows` queries. It writes their bits, and lists the tiles of keys that any of them sees:
-// attention_problem.cuh has both layouts.
+// A block of threads takes one mask's block of `block_rows` queries. It writes their bits, and lists the tiles of
+// keys that any of them needs: attention_problem.cuh has both layouts, and the meanings of `hiding`.
 //
-// Unless `hiding` is 0, hidden scores are finite. A query that sees no key then weighs the hidden ones, and so its
-// block visits every tile.
+// With kLowest, a query that sees no key needs them all. With kBiasAlone, `weighed` tells which are needed.
+
+enum Hiding { kMinusInfinity, kLowest, kBiasAlone };
+
+// [batch, heads, rows, columns]. An axis of 1 is broadcast.
+struct Flags {
+  const bool* data;
+  int batch, heads, rows, columns;
+
+  __device__ const bool* row(int of_batch, int head, int query) const {
+    const long long matrix = of_batch % batch * heads + head % heads;
+    return data + (matrix * rows + min(query, rows - 1)) * columns;
+  }
+};
+
+// A word of bits for the keys below `end`, of which the first is the lane's first.
+__device__ inline unsigned pack_row(const bool* row, int columns, int first, int end) {
+  unsigned word = 0;
+#pragma unroll
+  for (int bit = 0; bit < 32; ++bit) {
+    const int key = first + bit / 2 * 8 + bit % 2;
+    word |= unsigned(key < end & (!row || row[min(key, columns - 1)])) << bit;
+  }
+  return word;
+}
 
 constexpr int kMostRows = 256;
-enum TileState { kShows = 1, kHides = 2 };
+enum TileState { kNeeded = 1, kHides = 2 };
 
 extern "C" __global__ void __launch_bounds__(1024)
-    attention_mask(unsigned* bits, int* lists, const bool* visible, int rows, int columns, int queries,
-                   int keys, int block_rows, int blocks, int tile, int causal, int hiding) {
+    attention_mask(unsigned* bits, int* lists, const bool* visible, int batch, int heads, int rows, int columns,
+                   const bool* weighed, int weighed_batch, int weighed_heads, int weighed_rows,
+                   int weighed_columns, int queries, int keys, int block_rows, int blocks, int tile, int causal, int hiding) {
   __shared__ int sees[kMostRows];
   const int lane = threadIdx.x % 32, tiles = (keys + tile - 1) / tile;
   const long long mask = blockIdx.x / blocks;
   const int block = blockIdx.x % blocks, first = block * block_rows;
+  const int of_batch = mask / max(heads, weighed_heads), head = mask % max(heads, weighed_heads);
+  const Flags showing = {visible, batch, heads, rows, columns};
+  const Flags weighing = {weighed, weighed_batch, weighed_heads, weighed_rows, weighed_columns};
   int* const list = lists + blockIdx.x * (tiles + 1ll);
   for (int own = threadIdx.x; own < tiles; own += blockDim.x) list[1 + own] = 0;
   if (threadIdx.x < kMostRows) sees[threadIdx.x] = threadIdx.x >= block_rows || first + threadIdx.x >= queries;
@@ -26,29 +52,24 @@ extern "C" __global__ void __launch_bounds__(1024)
   const int words = tiles * block_rows * 4;
   for (int word = threadIdx.x; word < words; word += blockDim.x) {
     const int own = word / 4 / block_rows, row = word / 4 % block_rows, query = min(first + row, queries - 1);
-    const bool* const flags = visible + (mask * rows + min(query, rows - 1)) * columns;
-    unsigned shown = 0, inside = 0;
-#pragma unroll
-    for (int bit = 0; bit < 32; ++bit) {
-      const int column = bit / 2 * 8 + word % 4 * 2 + bit % 2, key = own * tile + column;
-      const bool exists = column < tile && key < keys, flag = flags[min(key, columns - 1)];
-      inside |= unsigned{exists} << bit;
-      shown |= unsigned{exists && flag && (!causal || key <= query)} << bit;
-    }
+    const int key = own * tile + word % 4 * 2, end = min(keys, (own + 1) * tile);
+    const unsigned inside = pack_row(nullptr, 0, key, end);
+    const unsigned shown = pack_row(showing.row(of_batch, head, query), columns, key, causal ? min(end, query + 1) : end);
+    const unsigned needed = hiding == kBiasAlone ? pack_row(weighing.row(of_batch, head, query), weighed_columns, key, end) : shown;
     bits[((mask * tiles + own) * blocks + block) * block_rows * 4 + word % (block_rows * 4)] = shown;
     if (shown) atomicOr(&sees[row], 1);
-    unsigned state = (shown ? kShows : 0) | (shown != inside ? kHides : 0);
+    unsigned state = (needed ? kNeeded : 0) | (shown != inside ? kHides : 0);
     if (block_rows > 1) state = __reduce_or_sync(~0u, state);
     if (block_rows == 1 || lane == 0) atomicOr(&list[1 + own], state);
   }
   __syncthreads();
-  const bool visits_all = __syncthreads_or(hiding && threadIdx.x < kMostRows && !sees[threadIdx.x]);
+  const bool visits_all = __syncthreads_or(hiding == kLowest && threadIdx.x < kMostRows && !sees[threadIdx.x]);
   if (threadIdx.x >= 32) return;
 
   int count = 0;
   for (int start = 0; start < tiles; start += 32) {
     const int own = start + lane, state = own < tiles ? __ldcg(&list[1 + own]) : 0;
-    const bool visits = own < tiles && (visits_all || state & kShows);
+    const bool visits = own < tiles && (visits_all || state & kNeeded);
     const unsigned visited = __ballot_sync(~0u, visits);
     if (visits) list[1 + count + __popc(visited & ((1u << lane) - 1))] = 2 * own + (state & kHides ? 1 : 0);
     count += __popc(visited);

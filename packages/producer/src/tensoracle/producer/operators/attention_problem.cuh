@@ -18,7 +18,7 @@ struct Operand {
 enum Hiding {
   kMinusInfinity,
   kLowest,    // so a query that sees no key weighs them all alike
-  kBiasAlone  // where the bias is itself very low
+  kBiasAlone
 };
 
 struct Problem {

@@ -34,6 +34,8 @@ from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
 _TURNED = [0, 1, 3, 2]
+# No score makes up for a bias so far below that of another key.
+_NEGLIGIBLE = 5000
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ def _choose(site: Site, sizes: Sizes) -> _Choice | None:
     if any(sizes.declared(term) is None for term in site.terms()):
         return None
     grid, generic, keys = None, sizes.generic(site.q), size(site.v, -2)
-    if len(site.biases) == 1 and generic and keys and size(site.q, -2) and site.biases[0][0].dtype == site.q.dtype:
+    keeps_bias = site.mask and site.mask.hiding == Hiding.BIAS_ALONE
+    if len(site.biases) == 1 and generic and keys and size(site.q, -2) and not keeps_bias:
         grid = grid_bias_of(site.biases[0][0], math.prod(generic[:-1]) * keys, keys, sizes)
     work = costs.AttentionWork(
         math.prod(usual[0][:-2]),
@@ -122,30 +125,37 @@ class _Router:
 
         return self._once((source.root, source.shape), reshape) if source.shape else source.root
 
-    def _bias(self, add: Inserter, site: Site, v: ir.Value) -> ir.Value:
-        """The sum of the biases, with rows of whole pieces."""
+    def _bias(self, add: Inserter, site: Site) -> ir.Value:
         terms = []
         for term, factor in site.biases:
             own = self._term(add, site, term, is_flat=term in site.flat)
-            terms.append(add.cast(own if factor == 1 else add("Mul", own, factor), v.dtype))
-        total, keys = functools.reduce(functools.partial(add, "Add"), terms), size(v, 2)
-        if keys and size(self._with_shape(total), 3) == keys:
+            terms.append(own if factor == 1 else add("Mul", own, factor))
+        return self._with_shape(functools.reduce(functools.partial(add, "Add"), terms))
+
+    def _in_whole_pieces(self, add: Inserter, total: ir.Value, v: ir.Value) -> ir.Value:
+        if (keys := size(v, 2)) and size(total, 3) == keys:
             return add("Pad", total, [0] * 7 + [-keys % PIECE]) if keys % PIECE else total
         count = add.along("Unsqueeze", add.size(v, 2), [0])
         missing = add("Sub", add("Mul", add("Div", add("Add", count, PIECE - 1), PIECE), PIECE), count)
         return add("Pad", add("Expand", total, count), add("Concat", [0] * 7, missing, axis=0))
 
-    def _packed(self, add: Inserter, choice: _Choice, q: ir.Value, k: ir.Value) -> list[ir.Value]:
+    def _packed(
+        self, add: Inserter, choice: _Choice, lengths: list[ir.Value], bias: ir.Value | None
+    ) -> tuple[list[ir.Value], dict[str, int]]:
+        """The results of attention_mask, and what the attention must know of them. A `bias` tells which tiles count."""
         site, mask = choice.site, choice.site.mask
-        if mask is None:
-            flags = add.constant(np.ones((1, 1, 1, 1)), BOOL)
-        else:
+        flags = weighed = add.constant(np.ones((1, 1, 1, 1)), BOOL)
+        if mask:
             flags = self._term(add, site, mask.flags, is_flat=mask.flags in site.flat)
-        rows = choice.rows if site.is_causal or size(flags, 2) != 1 else 1
-        settings = {"block_rows": rows, "tile": choice.tile, "causal": int(site.is_causal)}
-        given = [flags if mask is None or mask.shows else add("Not", flags), q, k]
-        hiding = int(mask.hiding if mask else Hiding.MINUS_INFINITY)
-        return call_own_operator(add, "attention_mask", given, [INT32, INT32], hiding=hiding, **settings)
+        is_uneven = site.is_causal or size(flags, 2) != 1
+        if bias is not None:
+            floor = add("Sub", add.along("ReduceMax", bias, [3]), _NEGLIGIBLE)
+            weighed, is_uneven = add("Not", add("Less", bias, floor)), is_uneven or size(bias, 2) != 1
+        hiding = int(mask.hiding if mask else Hiding.MINUS_INFINITY if bias is None else Hiding.BIAS_ALONE)
+        settings = {"block_rows": choice.rows if is_uneven else 1, "tile": choice.tile, "causal": int(site.is_causal)}
+        given = [add("Not", flags) if mask and not mask.shows else flags, weighed, *lengths]
+        packed = call_own_operator(add, "attention_mask", given, [INT32, INT32], hiding=hiding, **settings)
+        return packed, {"hiding": hiding, "uneven": int(is_uneven)}
 
     def _sources(self, q: ir.Value, k: ir.Value, v: ir.Value) -> list[Source]:
         join_projections(self._editor, [q, k, v], self._places)
@@ -174,18 +184,21 @@ class _Router:
             attributes |= {f"{letter}_start": source.start, f"{letter}_step": source.step}
         # What depends on the lengths is shared only where they are known to be the same.
         lengths = tuple((sizes.generic(own) or [own] * 3)[2] for own in (q, v))
+        masking = None
         if grid := choice.grid:
             name, factor = f"{name}_extra{grid.terms + -grid.terms % 16}", site.biases[0][1] / scale
             given.append(grid.of_queries(add, q, sources[0], given[0], sizes))
             given.append(self._once((grid.counts, factor), lambda: add.constant(grid.places() * factor, q.dtype)))
         elif site.biases:
-            name = f"{name}_bias"
-            given.append(self._once((*site.biases, lengths), lambda: self._bias(add, site, v)))
-        if site.mask or site.is_causal:
-            name, key = f"{name}_mask", (site.mask, site.is_causal, choice.rows, choice.tile, lengths)
-            given += self._once(key, lambda: self._packed(add, choice, *given[:2]))
-            is_uneven = site.is_causal or (site.mask is not None and size(site.mask.flags, -2) != 1)
-            attributes |= {"hiding": int(site.mask.hiding) if site.mask else 0, "uneven": int(is_uneven)}
+            name, bias = f"{name}_bias", self._once(tuple(site.biases), lambda: self._bias(add, site))
+            given.append(self._once((bias, lengths), lambda: self._in_whole_pieces(add, bias, v)))
+            # One that all heads share is likely to be a mask.
+            is_only_mask = not site.is_causal and (not site.mask or site.mask.hiding == Hiding.BIAS_ALONE)
+            masking = bias if is_only_mask and size(bias, 1) == 1 else None
+        if site.mask or site.is_causal or masking is not None:
+            name, key = f"{name}_mask", (site.mask, site.is_causal, masking, choice.rows, choice.tile, lengths)
+            packed, settings = self._once(key, lambda: self._packed(add, choice, given[:2], masking))
+            given, attributes = given + packed, attributes | settings
         attributes |= {"scale": scale, "gives_nan": int(site.is_written_out)}
         (joined,) = call_own_operator(add, name, given, [q.dtype], **attributes)
         joined.shape = q.shape and ir.Shape([q.shape[0], q.shape[2], sources[0].heads * width])

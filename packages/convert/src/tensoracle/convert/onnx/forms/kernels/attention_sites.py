@@ -86,10 +86,10 @@ def _choice(term: ir.Value) -> tuple[Mask, float] | None:
     return None
 
 
-def _add(site: Site, term: ir.Value, *, absorbs: bool) -> None:
-    """A finite mask that absorbs the scores leaves nothing of them. In bfloat16 its size alone does that."""
+def _add(site: Site, term: ir.Value) -> None:
+    """A finite mask is a bias, unless it is so large that it leaves nothing of a score, as in bfloat16."""
     mask, level = _choice(term) or (None, 0)
-    is_exact = level == -math.inf or ((absorbs or level < -1e30) and not site.is_causal)
+    is_exact = level == -math.inf or (level < -1e30 and not site.is_causal)
     if mask and is_exact and not site.mask:
         site.mask = mask
     else:
@@ -106,7 +106,7 @@ def _of_operator(node: ir.Node, opset: int) -> Site | None:
         if mask.dtype == ir.DataType.BOOL:
             site.mask = Mask(unrepeated(mask))
         else:
-            _add(site, mask, absorbs=False)
+            _add(site, mask)
     # The kernel gives those zeros itself.
     if choice := zeroing_of(site.result):
         kept = operands(choice)[0]
@@ -142,14 +142,16 @@ def _take_steps(site: Site, steps: list[Step]) -> bool:
                 return False
             site.scale *= scaled[1]
             site.biases = [(term, factor * scaled[1]) for term, factor in site.biases]
-        elif is_op(node, "Add") and not (site.mask and site.mask.hiding):
-            _add(site, operands(node)[step.other], absorbs=False)
+        elif is_op(node, "Add") and not (site.mask and site.mask.hiding == Hiding.LOWEST):
+            _add(site, operands(node)[step.other])
         elif is_op(node, "Where") and not site.mask:
             flags, filling = operands(node)[0], scalar(operands(node)[step.other])
             if filling == 0 and step.index == 2 and _is_absorbing(flags, steps[0] if steps else None):
-                added = steps.pop(0)
-                _add(site, operands(added.node)[added.other], absorbs=True)
-                site.mask = site.mask or Mask(flags, False, Hiding.BIAS_ALONE)
+                site.mask = (_choice(operands(steps[0].node)[steps[0].other]) or [None])[0]
+            if site.mask:
+                steps.pop(0)
+            elif filling == 0 and not site.biases:
+                site.mask = Mask(flags, step.index == 1, Hiding.BIAS_ALONE)
             elif filling == -math.inf:
                 site.mask = Mask(unrepeated(flags), step.index == 1)
             elif filling is not None and filling <= _LOW and is_last:
@@ -160,7 +162,7 @@ def _take_steps(site: Site, steps: list[Step]) -> bool:
             return False
         if rank(node.outputs[0]) == 3:
             site.flat |= site.terms() - earlier
-    return True
+    return bool(site.biases) or not site.mask or site.mask.hiding != Hiding.BIAS_ALONE
 
 
 def _keeps_axes(site: Site, values: list[ir.Value], sizes: Sizes) -> bool:
@@ -196,13 +198,14 @@ def _of_softmax(scoring: Scoring, sizes: Sizes) -> Site | None:
 
 
 def find_sites(model: ir.Model, sizes: Sizes) -> list[Site]:
-    """Those of the main graph that are in 16 bits, in the graph's order."""
+    """Those of the main graph that are in 16 bits, in its order. A bias that was kept in fp32 needs its digits."""
     found = [_of_operator(node, model.opset_imports[""]) for node in nodes_of(model, "Attention")]
     found += [_of_softmax(own, sizes) for own in find_scorings(model) if own.softmax.graph is model.graph]
     places = {node: place for place, node in enumerate(model.graph)}
     sites = [
         site
         for site in filter(None, found)
-        if {site.q.dtype, site.k.dtype, site.v.dtype} in ({FLOAT16}, {BFLOAT16}) and 0 < site.scale < 1e4
+        if {own.dtype for own in (site.q, site.k, site.v, *dict(site.biases))} in ({FLOAT16}, {BFLOAT16})
+        and 0 < site.scale < 1e4
     ]
     return sorted(sites, key=lambda site: places[site.last])

@@ -1,0 +1,106 @@
+"""tensoracle's own operators in NumPy, as their declarations describe them. So a routed graph can run with no GPU."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from tensoracle.convert.onnx import lower_operators
+from tensoracle.convert.onnx.graph.matching import reach
+from tensoracle.runtime.declaring.kernels import Kernels
+
+
+def _heads(x, count, width, start, step):
+    assert start % 8 == step % 8 == x.shape[3] % 8 == 0
+    if x.shape[1] > 1:
+        assert x.shape[1] == count
+        return x[..., start : start + width].astype(np.float64)
+    return np.stack([x[:, 0, :, start + h * step :][..., :width] for h in range(count)], 1).astype(np.float64)
+
+
+def _attention_mask(_, visible, weighed, q, k, *, block_rows, tile, causal, hiding):
+    assert visible.ndim == weighed.ndim == 4
+    assert block_rows > 1 or (visible.shape[2] == weighed.shape[2] == 1 and not causal)
+    shown = np.tri(q.shape[2], k.shape[2], dtype=bool) if causal else np.ones(k.shape[2], bool)
+    # A key that is not weighed may be skipped.
+    return np.where(weighed, visible & shown, -1), np.array([tile, block_rows, hiding])
+
+
+def _attention(name, q, k, v, *more, heads, key_heads, width, scale, gives_nan, hiding=0, uneven=0, **places):
+    q, k, v = (
+        _heads(x, count, width, places[f"{own}_start"], places[f"{own}_step"]).repeat(heads // count, 1)
+        for own, x, count in zip("qkv", (q, k, v), (heads, key_heads, key_heads), strict=True)
+    )
+    scores, bias, more = q @ k.mT, 0, list(more)
+    if "extra" in name:
+        scores += more.pop(0) @ more.pop(0).T.astype(np.float64)
+    if "bias" in name:
+        assert more[0].shape[3] == scores.shape[3] + -scores.shape[3] % 8
+        bias = more.pop(0)[..., : scores.shape[3]]
+    scores = scores * scale + bias
+    if "mask" in name:
+        rows, tile = map(int, name.split("_")[1].split("x")[:2])
+        assert more[1].tolist() in ([tile, rows, hiding], [tile, 1, hiding])
+        scores = np.choose(more[0] + 1, [-np.inf, [-np.inf, -1e30, bias][hiding], scores])
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
+    totals = weights.sum(-1, keepdims=True)
+    y = weights @ v / (totals if gives_nan else np.where(totals, totals, 1))
+    return (y.transpose(0, 2, 1, 3).reshape(len(y), -1, heads * width).astype(np.float32),)
+
+
+def _grid_bias(_, q, by_row, by_column, *, heads, q_start, q_step):
+    q = _heads(q, heads, by_row.shape[2], q_start, q_step).reshape(len(q), heads, len(by_row), len(by_column), -1)
+    parts = [np.einsum("bnhwc,hkc->bnhwk", q, by_row), np.einsum("bnhwc,wkc->bnhwk", q, by_column)]
+    return (np.concatenate(parts, -1).reshape(*q.shape[:2], q.shape[2] * q.shape[3], -1).astype(np.float32),)
+
+
+def _depthwise(_, x, weights, bias, *norm, epsilon=0):
+    reach = [(len(weights) // 2,) * 2] * 2
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), *reach, (0, 0)]), weights.shape[:2], (1, 2))
+    y = np.einsum("nhwcij,ijc->nhwc", windows, weights.astype(np.float32)) + bias
+    if norm:
+        y = (y - y.mean(-1, keepdims=True)) / np.sqrt(y.var(-1, keepdims=True) + epsilon) * norm[0] + norm[1]
+    return (y.astype(np.float32),)
+
+
+def computed(model):
+    """The operators that run. TensorRT leaves out a node of which only the shape is read."""
+    last = [value.producer() for value in model.graph.outputs]
+    return [node.op_type for node in reach(last, lambda node: () if node.op_type == "Shape" else node.predecessors())]
+
+
+def launches(model):
+    return [node.op_type for node in model.graph if node.domain]
+
+
+def _implementation(name):
+    function = next(
+        own for own in (_attention_mask, _attention, _grid_bias, _depthwise) if name.startswith(own.__name__[1:])
+    )
+
+    def run(_, *arrays, **attributes):
+        return function(name, *arrays, **attributes)
+
+    return type(name, (OpRun,), {"op_domain": "tensoracle", "_run": run})
+
+
+def evaluate(model, inputs):
+    """Its first output, computed in fp32, once each call has been held to its declaration."""
+    lower_operators(model.clone(), Kernels().specs, {})
+    model = model.clone()
+    for value in [*model.graph.inputs, *(own for node in model.graph for own in node.outputs)]:
+        if value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+    for value in model.graph.initializers.values():
+        if value.const_value.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            value.const_value = ir.tensor(value.const_value.numpy().astype(np.float32), name=value.name)
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+    for node in model.graph:
+        if node.op_type == "Cast":
+            node.attributes["to"] = ir.AttrInt64("to", int(node.outputs[0].dtype))
+        for name, own in node.attributes.items():
+            if own.type == ir.AttributeType.TENSOR and own.value.dtype.name.endswith("FLOAT16"):
+                node.attributes[name] = ir.AttrTensor(name, ir.tensor(own.value.numpy().astype(np.float32)))
+    evaluator = ReferenceEvaluator(ir.to_proto(model), new_ops=list(map(_implementation, set(launches(model)))))
+    with np.errstate(all="ignore"):
+        return evaluator.run(None, {value.name: inputs[value.name] for value in model.graph.inputs})[0]

@@ -1,0 +1,157 @@
+"""Small models that our own kernels can take. Each function gives a model's path and inputs for it."""
+
+import numpy as np
+import test_attention_precision as masks
+import test_forms as blocks
+from formed_models import HEADER
+from onnx_models import weights, written
+
+_TURN = "t = Transpose<perm=[0,1,3,2]>(k)"
+
+
+def _masked(body):
+    def make(folder):
+        path, others = masks.model_of(folder, body)
+        return path, {"x": masks.X} | others
+
+    return make
+
+
+def _block(**parts):
+    return lambda folder: (blocks.block(folder, **parts), {"x": blocks.X, "sees": blocks.SEES})
+
+
+def _text(signature, nodes, inputs, **constants):
+    text = f"{HEADER} g {signature} {{ {nodes} }}"
+    return lambda folder: (written(folder / "m.onnx", text, **constants), inputs)
+
+
+def _split(name, source="x", shape="heads"):
+    return (
+        f"{name}0 = MatMul({source}, w{name})  {name}1 = Reshape({name}0, {shape})  "
+        f"{name} = Transpose<perm=[0,2,1,3]>({name}1)"
+    )
+
+
+_LAYER = {f"w{name}": weights(32, 32, seed=seed) for seed, name in enumerate("qkv")} | {
+    "heads": [0, 0, 4, 8],
+    "joined": [0, 0, 32],
+}
+_QKV = " ".join(map(_split, "qkv"))
+_MERGE = "m = Transpose<perm=[0,2,1,3]>(a)  y = Reshape(m, joined)"
+_X = {"x": weights(2, 15, 32, scale=1)}
+_FIXED, _VARYING = "(float[2,15,32] x) => (float[2,15,32] y)", "(float[b,t,32] x) => (float[b,t,32] y)"
+
+_GROUPED = _text(
+    _FIXED,
+    f"""{_split("q")}  {_split("k", shape="two")}  {_split("v", shape="two")}
+    k2 = Unsqueeze(k, axis)  k3 = Expand(k2, twice)  k4 = Reshape(k3, four)
+    v2 = Unsqueeze(v, axis)  v3 = Expand(v2, twice)  v4 = Reshape(v3, four)
+    a = Attention<is_causal=1>(q, k4, v4)  {_MERGE}""",
+    _X,
+    **_LAYER | {"wk": weights(32, 16), "wv": weights(32, 16, seed=5)},
+    two=[0, 0, 2, 8],
+    axis=[2],
+    twice=[1, 1, 2, 1, 1],
+    four=[2, 4, 15, 8],
+)
+_CROSS = _text(
+    "(float[b,t,32] x, float[b,s,32] other, float[b,1,1,s] bias) => (float[b,t,32] y)",
+    f"""{_split("q")}  {_split("k", "other")}  {_split("v", "other")}
+    {_TURN}  s0 = MatMul(q, t)  s1 = Add(s0, bias)  p = Softmax(s1)  a = MatMul(p, v)  {_MERGE}""",
+    _X | {"other": weights(2, 11, 32, scale=1, seed=3), "bias": weights(2, 1, 1, 11, scale=2)},
+    **_LAYER,
+)
+# As DeBERTa has it.
+_FLAT = _text(
+    "(float[2,15,32] x) => (float[2,15,32] y)",
+    f"""{_QKV}  q2 = Reshape(q, flat)  k2 = Reshape(k, flat)  v2 = Reshape(v, flat)
+    t = Transpose<perm=[0,2,1]>(k2)  u = Div(t, root)  s0 = MatMul(q2, u)  s1 = Add(s0, bias)  s2 = Reshape(s1, parted)
+    s3 = Where(hidden, lowest, s2)  p = Softmax(s3)  p1 = Reshape(p, square)  a0 = MatMul(p1, v2)
+    a = Reshape(a0, by_head)  {_MERGE}""",
+    _X,
+    **_LAYER,
+    hidden=(weights(2, 1, 15, 15) > 0) | (np.arange(15) == 3)[:, None],
+    flat=[-1, 15, 8],
+    parted=[-1, 4, 15, 15],
+    square=[-1, 15, 15],
+    by_head=[-1, 4, 15, 8],
+    root=np.float32(3),
+    lowest=masks.LOWEST,
+    bias=weights(8, 15, 15, scale=1),
+)
+_ONE_HEAD = _text(
+    _VARYING,
+    """q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  t = Transpose<perm=[0,2,1]>(k)
+    s0 = MatMul(q, t)  s1 = Mul(s0, small)  p = Softmax(s1)  y = MatMul(p, v)""",
+    _X,
+    **{name: own for name, own in _LAYER.items() if name[0] == "w"},
+    small=np.float32(0.2),
+)
+
+
+def _on_grid(factor):
+    """As SAM has it. `factor` names what the tables are multiplied with."""
+    return _text(
+        _FIXED,
+        f"""{_QKV}  g = Reshape({factor}, grid)
+        r0 = Einsum<equation="bhwc,hkc->bhwk">(g, by_row)  r1 = Unsqueeze(r0, last)
+        c0 = Einsum<equation="bhwc,wkc->bhwk">(g, by_column)  c1 = Unsqueeze(c0, before)
+        b0 = Add(r1, c1)  b = Reshape(b0, square)  a = Attention(q, k, v, b)  {_MERGE}""",
+        _X,
+        **_LAYER,
+        grid=[8, 3, 5, 8],
+        by_row=weights(3, 3, 8, scale=0.5),
+        by_column=weights(5, 5, 8, scale=0.5, seed=1),
+        last=[4],
+        before=[3],
+        square=[2, 4, 15, 15],
+    )
+
+
+def _convolutions(ending):
+    """Two of ConvNeXt's blocks."""
+    block = """c{n} = Conv<group=24, pads=[3,3,3,3]>(x{n}, taps, bias)  l{n} = Transpose<perm=[0,2,3,1]>(c{n})
+        {ending}  p{n} = MatMul(n{n}, w)  f{n} = Transpose<perm=[0,3,1,2]>(p{n})
+        g{n} = Mul(f{n}, gamma)  {result} = Add(g{n}, x{n})"""
+    nodes = [
+        block.format(n=n, result=result, ending=ending.format(n=n)) for n, result in enumerate(["x1", "y"])
+    ]
+    return _text(
+        "(float[b,24,h,w] x0) => (float[b,24,h,w] y)",
+        " ".join(nodes),
+        {"x0": weights(2, 24, 9, 10, scale=1)},
+        taps=weights(24, 1, 7, 7),
+        bias=weights(24),
+        gain=1 + weights(24, seed=1),
+        w=weights(24, 24),
+        gamma=weights(24, 1, 1, scale=1),
+    )
+
+
+_MASKS = {
+    f"{group}: {name}": _masked(body)
+    for group, cases in {"masked": masks.MASKED, "hidden": masks.HIDDEN, "biased": masks.BIASED}.items()
+    for name, body in cases.items()
+}
+DECLINED = {
+    name: _MASKS.pop(name) for name in ("masked: subtracted", "masked: in two steps", "masked: by Einsum", "biased: before a mask", "biased: within a mask")
+} | {
+    "weights that are an output": _block(attention=blocks.WRITTEN, outputs=", float[batch,2,length,length] s2"),
+    "a soft cap": _block(attention=blocks.WRITTEN.replace("Div(s0, root)", "Tanh(s0)")),
+    "a softmax of the queries": _block(attention=blocks.WRITTEN.replace("axis=-1", "axis=-2")),
+}
+# With the endings of the operators' names.
+TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
+    "separate layers": (_block(), ["mask", "x32_mask"]),
+    "one layer": (_block(projections=blocks.PACKED, attention=blocks.PLAIN), ["x32"]),
+    "interleaved heads": (_block(projections=blocks.INTERLEAVED, attention=blocks.WRITTEN), ["x32"]),
+    "grouped queries": (_GROUPED, ["mask", "x16_mask"]),
+    "other keys": (_CROSS, None),
+    "three axes": (_FLAT, ["mask", "x16_bias_mask"]),
+    "one head": (_ONE_HEAD, ["x32"]),
+    "a grid's bias": (_on_grid("q"), ["grid_bias_32", "x16_extra16"]),
+    "a grid's bias from the keys": (_on_grid("k"), ["x16_extra16"]),
+    "depthwise": (_convolutions("n{n} = Relu(l{n})"), ["rows4"] * 2),
+    "depthwise and norm": (_convolutions("n{n} = LayerNormalization(l{n}, gain)"), ["rows4_norm"] * 2),
+}

@@ -1,0 +1,80 @@
+"""The passes that call our own kernels. The file in onnx's evaluator tells whether they keep its answer."""
+
+import numpy as np
+import onnx.reference
+import pytest
+from formed_models import count
+from kernel_evaluator import computed, evaluate, launches
+from kernel_models import DECLINED, TAKEN
+from onnx_models import relative_error
+
+from tensoracle.convert.onnx import Target, load_model, reform, rewrite
+from tensoracle.convert.onnx.forms.kernels import costs
+from tensoracle.runtime import from_onnx, open_engine
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """The kernels are taken to pay at every size."""
+    monkeypatch.setattr(costs, "attention_tiling", lambda _: (128, 128))
+    monkeypatch.setattr(costs, "depthwise_rows", lambda *_, **__: 4)
+
+
+def routed(path, inputs, dtype="float16"):
+    model = load_model(path)
+    rewrite(model, dtype=dtype)
+    reform(model, "kernels", target=Target(usual={name: own.shape for name, own in inputs.items()}))
+    return model
+
+
+def assert_as_the_file(found, path, inputs, limit):
+    with np.errstate(all="ignore"):
+        expected = onnx.reference.ReferenceEvaluator(str(path)).run(None, inputs)[0]
+    assert found.shape == expected.shape
+    assert relative_error(found, expected) < limit
+
+
+@pytest.mark.parametrize("name", TAKEN)
+def test_a_routed_graph_gives_the_answer_of_its_file(tmp_path, always, name):
+    make, endings = TAKEN[name]
+    path, inputs = make(tmp_path)
+    model = routed(path, inputs)
+    assert {"Softmax", "Attention", "Conv"}.isdisjoint(computed(model))
+    assert not endings or list(map(str.endswith, launches(model), endings)) == [True] * len(launches(model))
+    assert_as_the_file(evaluate(model, inputs), path, inputs, 3e-3)
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_what_the_kernel_cannot_do_is_left_to_tensorrt(tmp_path, always, name):
+    assert not launches(routed(*DECLINED[name](tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "name", ["separate layers", "one layer", "interleaved heads", "grouped queries", "three axes", "a grid's bias"]
+)
+def test_the_kernel_reads_one_product_and_nothing_is_transposed(tmp_path, always, name):
+    model = routed(*TAKEN[name][0](tmp_path))
+    (call,) = [node for node in model.graph if node.domain and "heads" in node.attributes][-1:]
+    assert len(set(call.inputs[:3])) == 1
+    assert not count(model, "Transpose")
+
+
+def test_a_residual_stream_has_its_channels_last_between_the_kernels(tmp_path, always):
+    model = routed(*TAKEN["depthwise and norm"][0](tmp_path))
+    first, second = (node.inputs[0] for node in model.graph if node.domain)
+    assert first in second.producer().inputs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float16") for name in TAKEN]
+    + [(name, "bfloat16") for name in ("masked: added", "three axes", "a grid's bias", "depthwise and norm")],
+)
+def test_the_program_gives_the_answer_of_its_file(tmp_path, always, name, dtype):
+    path, inputs = TAKEN[name][0](tmp_path)
+    axes = [zip(own.shape, inputs[own.name].shape, strict=True) for own in load_model(path).graph.inputs]
+    dims = {axis.value: (1, size, 200) for own in axes for axis, size in own if not isinstance(axis, int)}
+    with open_engine(from_onnx(path, dtype=dtype), name="m", tune="kernels", dims=dims, verify=False) as engine:
+        assert engine.entry.launches
+        assert_as_the_file(engine(inputs)["y"], path, inputs, 5e-3 if dtype == "float16" else 4e-2)
