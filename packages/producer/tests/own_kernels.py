@@ -29,14 +29,18 @@ def prepare(name, *inputs, variant=None, **attributes):
     """A function that launches the operator, and its outputs, which are full of NaN or -1 until then."""
     given = [Operand(str(one.dtype).removeprefix("torch."), one.shape) for one in inputs]
     spec = choose_overload(operators.own_overloads(f"tensoracle::{name}"), [one.dtype for one in given], name)
-    bound = bind(spec, operators.own_kernel(spec.kernel)[0].declaration()["signature"], given, attributes, name)
+    bound = bind(
+        spec, operators.own_kernel(spec.kernel)[0].declaration()["signature"], given, attributes, name
+    )
 
     def number(formula):
         return evaluate(formula, None, None)
 
     tensors = dict(zip(spec.inputs, inputs, strict=True))
     for key, result in bound.results.items():
-        tensors[key] = torch.empty(list(map(number, result.shape)), dtype=getattr(torch, result.dtype), device="cuda")
+        tensors[key] = torch.empty(
+            list(map(number, result.shape)), dtype=getattr(torch, result.dtype), device="cuda"
+        )
         tensors[key].view(torch.uint8).fill_(255)
     arguments = [
         tensors[one] if isinstance(one, str) else one if isinstance(one, float) else number(one)
@@ -97,10 +101,15 @@ class Attention:
         if self.layout == "interleaved":
             parts, starts, step = [torch.cat(parts, 3)] * 3, [0, step, 2 * step], 3 * step
         if self.layout != "heads_first":
-            parts = [one.transpose(1, 2).flatten(2)[:, None].contiguous() for one in parts]
+            parts = [one.transpose(1, 2).flatten(2).contiguous() for one in parts]
         if self.layout == "joined":
-            parts, starts = [torch.cat(parts, 3)] * 3, [0, self.heads * step, (self.heads + self.key_heads) * step]
+            parts, starts = (
+                [torch.cat(parts, 2)] * 3,
+                [0, self.heads * step, (self.heads + self.key_heads) * step],
+            )
         places = {f"{x}_start": start for x, start in zip("qkv", starts, strict=True)}
+        for x, part in zip("qkv", parts, strict=True):
+            places[f"{x}_parts"] = part.shape[1] if part.ndim == 4 else 1
         return parts, places | {f"{x}_step": step for x in "qkv"}
 
     def prepare(self, rows=128, tile=128, variant=None):
@@ -111,13 +120,23 @@ class Attention:
         if self.bias is not None:
             name, inputs = f"{name}_bias", [*inputs, torch.nn.functional.pad(self.bias, (0, -self.keys % 8))]
         if self.causal or self.visible is not None:
-            visible = torch.ones(1, 1, 1, 1, dtype=bool, device="cuda") if self.visible is None else self.visible
+            visible = (
+                torch.ones(1, 1, 1, 1, dtype=bool, device="cuda") if self.visible is None else self.visible
+            )
             by_query = self.causal or visible.shape[2] > 1
             attributes |= {"hiding": self.hiding, "uneven": int(by_query)}
             settings = {"block_rows": rows if by_query else 1, "tile": tile, "causal": int(self.causal)}
-            weighed = self.bias > self.bias.amax(3, True) - 5000 if self.hiding == 2 else visible[:1, :1, :1, :1]
+            settings |= {own: attributes[own] for own in ("q_parts", "k_parts")}
+            weighed = (
+                self.bias > self.bias.amax(3, True) - 5000 if self.hiding == 2 else visible[:1, :1, :1, :1]
+            )
             self.pack_mask, packed = prepare(
-                "attention_mask", visible.contiguous(), weighed.contiguous(), *inputs[:2], **settings, hiding=self.hiding
+                "attention_mask",
+                visible.contiguous(),
+                weighed.contiguous(),
+                *inputs[:2],
+                **settings,
+                hiding=self.hiding,
             )
             self.pack_mask()
             name, inputs = f"{name}_mask", [*inputs, *packed]

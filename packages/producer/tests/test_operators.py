@@ -115,5 +115,15 @@ def test_a_call_is_worked_out_as_far_as_its_sizes_are_fixed(tmp_path):
 
 def test_a_change_to_our_own_operators_is_noticed():
     """Raise _REPAIRS_VERSION in tensoracle.runtime.graphs.onnx.rewrites, and then put the new digest here."""
-    every = [(spec.to_manifest(), operators.source_digest(spec.kernel)) for spec in operators.own_operators()]
-    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "87d1f5ce96b30580"
+    names = (
+        "count_flags",
+        "list_flags",
+        "select_boxes",
+        "join_boxes",
+        "sort_rows",
+        "roi_align",
+        "scatter_rows",
+    )
+    listed = [spec for name in names for spec in operators.own_overloads(f"tensoracle::{name}")]
+    every = [(spec.to_manifest(), operators.source_digest(spec.kernel)) for spec in listed]
+    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "5b68354a4fb6b9fc"

@@ -30,7 +30,7 @@ def random(*shape, dtype=torch.float16):
     return torch.randn(shape, device="cuda").to(dtype)
 
 
-@pytest.mark.parametrize(("rows", "tile"), [(128, 128), (192, 128), (128, 96), (128, 64)])
+@pytest.mark.parametrize(("rows", "tile"), [(128, 128), (192, 128), (192, 80), (256, 96), (256, 64)])
 def test_any_lengths(variant, rows, tile):
     for queries, keys in [(1, 1), (3, 7), (65, 127), (129, 128), (193, 257), (17, 1031), (777, 95)]:
         assert_right(Attention(2, 3, queries, keys, 64), variant, rows, tile)
@@ -40,11 +40,14 @@ def test_any_lengths(variant, rows, tile):
 
 @pytest.mark.parametrize("width", [8, 24, 40, 72, 96, 104, 128, 160, 256])
 def test_each_width(variant, width):
-    assert_right(Attention(2, 3, 150, 300, width), variant, 128, 128 if width <= 128 else 64 if width < 256 else 32)
+    assert_right(
+        Attention(2, 3, 150, 300, width), variant, 128, 128 if width <= 128 else 64 if width < 256 else 32
+    )
 
 
 @pytest.mark.parametrize(
-    ("layout", "key_heads"), [("joined", 6), ("joined", 2), ("interleaved", 6), ("heads_first", 3), ("separate", 1)]
+    ("layout", "key_heads"),
+    [("joined", 6), ("joined", 2), ("interleaved", 6), ("heads_first", 3), ("separate", 1)],
 )
 def test_each_layout_and_grouped_queries(variant, layout, key_heads):
     assert_right(Attention(3, 6, 141, 141, 40, key_heads, layout), variant)
@@ -78,7 +81,9 @@ def test_masks_and_queries_that_see_no_key(variant, hiding, rows):
 
 
 def test_a_tile_that_is_wholly_masked_is_not_read(variant):
-    problem = Attention(2, 2, 300, 512, 64, visible=(torch.arange(512, device="cuda") // 128 != 1).view(1, 1, 1, -1))
+    problem = Attention(
+        2, 2, 300, 512, 64, visible=(torch.arange(512, device="cuda") // 128 != 1).view(1, 1, 1, -1)
+    )
     expected = problem.expected()
     problem.v[:, :, 128:256] = torch.nan
     assert error(problem.run(variant=variant), expected) < LIMITS[torch.float16]
@@ -121,11 +126,16 @@ def test_a_nan_stays_in_its_own_head(variant):
 
 @pytest.mark.parametrize(("rows", "columns", "width"), [(14, 14, 64), (3, 37, 80), (64, 64, 64)])
 def test_the_parts_of_a_grids_bias(rows, columns, width):
-    joined = random(2, 1, rows * columns, 4 * width)
+    joined = random(2, rows, columns, 4 * width)
     tables = [random(own, own + -own % 8, width) for own in (rows, columns)]
-    (found,) = call(f"grid_bias_{width + -width % 32}", joined, *tables, heads=3, q_start=width, q_step=width)
+    (found,) = call(
+        f"grid_bias_{width + -width % 32}", joined, *tables, heads=3, q_start=width, q_step=width, q_parts=1
+    )
     q = joined.double().view(2, rows, columns, 4, width)[:, :, :, 1:]
-    parts = [torch.einsum(f"bhwnc,{own}kc->bnhwk", q, table.double()) for own, table in zip("hw", tables, strict=True)]
+    parts = [
+        torch.einsum(f"bhwnc,{own}kc->bnhwk", q, table.double())
+        for own, table in zip("hw", tables, strict=True)
+    ]
     assert error(found, torch.cat(parts, 4).flatten(2, 3)) < 1e-3
 
 

@@ -10,25 +10,28 @@ from tensoracle.convert.onnx.graph.matching import reach
 from tensoracle.runtime.declaring.kernels import Kernels
 
 
-def _heads(x, count, width, start, step):
+def _heads(name, x, count, width, places):
+    start, step, parts = (places[f"{name}_{own}"] for own in ("start", "step", "parts"))
+    x = x.reshape(len(x), parts, -1, x.shape[-1]).astype(np.float64)
     assert start % 8 == step % 8 == x.shape[3] % 8 == 0
-    if x.shape[1] > 1:
-        assert x.shape[1] == count
-        return x[..., start : start + width].astype(np.float64)
-    return np.stack([x[:, 0, :, start + h * step :][..., :width] for h in range(count)], 1).astype(np.float64)
+    if parts > 1:
+        assert parts == count
+        return x[..., start : start + width]
+    return np.stack([x[:, 0, :, start + head * step :][..., :width] for head in range(count)], 1)
 
 
-def _attention_mask(_, visible, weighed, q, k, *, block_rows, tile, causal, hiding):
+def _attention_mask(_, visible, weighed, q, k, *, block_rows, tile, causal, hiding, q_parts, k_parts):
     assert visible.ndim == weighed.ndim == 4
     assert block_rows > 1 or (visible.shape[2] == weighed.shape[2] == 1 and not causal)
-    shown = np.tri(q.shape[2], k.shape[2], dtype=bool) if causal else np.ones(k.shape[2], bool)
+    queries, keys = q[0, ..., 0].size // q_parts, k[0, ..., 0].size // k_parts
+    shown = np.tri(queries, keys, dtype=bool) if causal else np.ones(keys, bool)
     # A key that is not weighed may be skipped.
     return np.where(weighed, visible & shown, -1), np.array([tile, block_rows, hiding])
 
 
 def _attention(name, q, k, v, *more, heads, key_heads, width, scale, gives_nan, hiding=0, uneven=0, **places):
     q, k, v = (
-        _heads(x, count, width, places[f"{own}_start"], places[f"{own}_step"]).repeat(heads // count, 1)
+        _heads(own, x, count, width, places).repeat(heads // count, 1)
         for own, x, count in zip("qkv", (q, k, v), (heads, key_heads, key_heads), strict=True)
     )
     scores, bias, more = q @ k.mT, 0, list(more)
@@ -48,15 +51,17 @@ def _attention(name, q, k, v, *more, heads, key_heads, width, scale, gives_nan, 
     return (y.transpose(0, 2, 1, 3).reshape(len(y), -1, heads * width).astype(np.float32),)
 
 
-def _grid_bias(_, q, by_row, by_column, *, heads, q_start, q_step):
-    q = _heads(q, heads, by_row.shape[2], q_start, q_step).reshape(len(q), heads, len(by_row), len(by_column), -1)
+def _grid_bias(_, q, by_row, by_column, *, heads, **places):
+    q = _heads("q", q, heads, by_row.shape[2], places).reshape(len(q), heads, len(by_row), len(by_column), -1)
     parts = [np.einsum("bnhwc,hkc->bnhwk", q, by_row), np.einsum("bnhwc,wkc->bnhwk", q, by_column)]
     return (np.concatenate(parts, -1).reshape(*q.shape[:2], q.shape[2] * q.shape[3], -1).astype(np.float32),)
 
 
 def _depthwise(_, x, weights, bias, *norm, epsilon=0):
     reach = [(len(weights) // 2,) * 2] * 2
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), *reach, (0, 0)]), weights.shape[:2], (1, 2))
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(x, [(0, 0), *reach, (0, 0)]), weights.shape[:2], (1, 2)
+    )
     y = np.einsum("nhwcij,ijc->nhwc", windows, weights.astype(np.float32)) + bias
     if norm:
         y = (y - y.mean(-1, keepdims=True)) / np.sqrt(y.var(-1, keepdims=True) + epsilon) * norm[0] + norm[1]
@@ -66,7 +71,10 @@ def _depthwise(_, x, weights, bias, *norm, epsilon=0):
 def computed(model):
     """The operators that run. TensorRT leaves out a node of which only the shape is read."""
     last = [value.producer() for value in model.graph.outputs]
-    return [node.op_type for node in reach(last, lambda node: () if node.op_type == "Shape" else node.predecessors())]
+    return [
+        node.op_type
+        for node in reach(last, lambda node: () if node.op_type == "Shape" else node.predecessors())
+    ]
 
 
 def launches(model):
@@ -75,7 +83,9 @@ def launches(model):
 
 def _implementation(name):
     function = next(
-        own for own in (_attention_mask, _attention, _grid_bias, _depthwise) if name.startswith(own.__name__[1:])
+        own
+        for own in (_attention_mask, _attention, _grid_bias, _depthwise)
+        if name.startswith(own.__name__[1:])
     )
 
     def run(_, *arrays, **attributes):
@@ -101,6 +111,8 @@ def evaluate(model, inputs):
         for name, own in node.attributes.items():
             if own.type == ir.AttributeType.TENSOR and own.value.dtype.name.endswith("FLOAT16"):
                 node.attributes[name] = ir.AttrTensor(name, ir.tensor(own.value.numpy().astype(np.float32)))
-    evaluator = ReferenceEvaluator(ir.to_proto(model), new_ops=list(map(_implementation, set(launches(model)))))
+    evaluator = ReferenceEvaluator(
+        ir.to_proto(model), new_ops=list(map(_implementation, set(launches(model))))
+    )
     with np.errstate(all="ignore"):
         return evaluator.run(None, {value.name: inputs[value.name] for value in model.graph.inputs})[0]

@@ -135,9 +135,18 @@ _MASKS = {
     for name, body in cases.items()
 }
 DECLINED = {
-    name: _MASKS.pop(name) for name in ("masked: subtracted", "masked: in two steps", "masked: by Einsum", "biased: before a mask", "biased: within a mask")
+    name: _MASKS.pop(name)
+    for name in (
+        "masked: subtracted",
+        "masked: in two steps",
+        "masked: by Einsum",
+        "biased: before a mask",
+        "biased: within a mask",
+    )
 } | {
-    "weights that are an output": _block(attention=blocks.WRITTEN, outputs=", float[batch,2,length,length] s2"),
+    "weights that are an output": _block(
+        attention=blocks.WRITTEN, outputs=", float[batch,2,length,length] s2"
+    ),
     "a soft cap": _block(attention=blocks.WRITTEN.replace("Div(s0, root)", "Tanh(s0)")),
     "a softmax of the queries": _block(attention=blocks.WRITTEN.replace("axis=-1", "axis=-2")),
 }

@@ -50,7 +50,8 @@ def test_what_the_kernel_cannot_do_is_left_to_tensorrt(tmp_path, always, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["separate layers", "one layer", "interleaved heads", "grouped queries", "three axes", "a grid's bias"]
+    "name",
+    ["separate layers", "one layer", "interleaved heads", "grouped queries", "three axes", "a grid's bias"],
 )
 def test_the_kernel_reads_one_product_and_nothing_is_transposed(tmp_path, always, name):
     model = routed(*TAKEN[name][0](tmp_path))
@@ -75,6 +76,8 @@ def test_the_program_gives_the_answer_of_its_file(tmp_path, always, name, dtype)
     path, inputs = TAKEN[name][0](tmp_path)
     axes = [zip(own.shape, inputs[own.name].shape, strict=True) for own in load_model(path).graph.inputs]
     dims = {axis.value: (1, size, 200) for own in axes for axis, size in own if not isinstance(axis, int)}
-    with open_engine(from_onnx(path, dtype=dtype), name="m", tune="kernels", dims=dims, verify=False) as engine:
+    with open_engine(
+        from_onnx(path, dtype=dtype), name="m", tune="kernels", dims=dims, verify=False
+    ) as engine:
         assert engine.entry.launches
         assert_as_the_file(engine(inputs)["y"], path, inputs, 5e-3 if dtype == "float16" else 4e-2)

@@ -1,6 +1,7 @@
 """The operators that come with tensoracle, in the domain "tensoracle". The runtime compiles them on a miss.
 
-To add one, write its CUDA source here, declare it in kernels.toml, and have a pass write a node of its name. The key
+To add one, write its CUDA source here, declare it, and have a pass write a node of its name. kernels.toml declares the
+fixed kernels; a *family*, which is compiled for the sizes in an operator's name, has a function here. The key
 of an ONNX model or a module holds the version of the repairs, and not these files. So a change to one of them needs a
 new version in tensoracle.runtime.graphs.onnx.rewrites, or old engines stay hits.
 """
@@ -15,10 +16,15 @@ from tensoracle.core.operators import OWN_DOMAIN, OperatorSpec
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.producer.build import RegisterSpillWarning, compile_bundle
 from tensoracle.producer.folder import EMBEDDING_NAME
-from tensoracle.producer.operators.attention import declare_attention, declare_attention_mask, declare_grid_bias
+from tensoracle.producer.operators.attention import (
+    declare_attention,
+    declare_attention_mask,
+    declare_grid_bias,
+)
 from tensoracle.producer.operators.depthwise import declare_depthwise
 from tensoracle.producer.operators.family import Declared
 from tensoracle.producer.project import Project, read_project
+from tensoracle.producer.sources import SourceSet
 from tensoracle.producer.spec import KernelSpec
 
 __all__ = ["compile_own_kernel", "own_kernel", "own_overloads", "source_digest"]
@@ -55,9 +61,7 @@ def source_digest(name: str) -> str:
     digest = hashlib.sha256()
     for spec in own_kernel(name):
         digest.update(repr((spec.declaration(), spec.compiler_options(), spec.targets)).encode())
-        digest.update(Path(spec.source).read_bytes())
-    for header in sorted(Path(__file__).parent.glob("*.cuh")):
-        digest.update(header.read_bytes())
+        digest.update(repr(SourceSet(spec.source, ()).digests()).encode())
     return digest.hexdigest()
 
 

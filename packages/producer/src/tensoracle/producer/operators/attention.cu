@@ -7,8 +7,6 @@
 #include "attention_portable.cuh"
 #endif
 
-#define OPERAND(x) const Half *x, long long x##_start, long long x##_token, long long x##_head, long long x##_batch
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attention(Half* y, void* maps, OPERAND(q), OPERAND(k), OPERAND(v),
 #if EXTRA
@@ -29,11 +27,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     return;
   }
   if (blockIdx.x >= worker_count()) return;
-  Problem p = {y,
-               {q + q_start, q_token, q_head, q_batch},
-               {k + k_start, k_token, k_head, k_batch},
-               {v + v_start, v_token, v_head, v_batch},
-               batch, heads, key_heads, queries, keys, width, scale, heads_together};
+  Problem p = {y,         OPERAND_OF(q), OPERAND_OF(k), OPERAND_OF(v), batch, heads,
+               key_heads, queries,       keys,          width,         scale, heads_together};
 #if EXTRA
   p.q_extra = q_extra;
   p.k_extra = k_extra;

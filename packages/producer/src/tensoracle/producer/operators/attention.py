@@ -4,8 +4,9 @@
     attention_128x96x64_extra32        with up to 32 more columns of queries and keys: a bias of low rank
     attention_128x96x64_bias_mask      with an added bias, and with the results of attention_mask
 
-q, k and v are each [B, 1, T, columns], in which a head starts at `start + head * step`, or [B, H, T, columns]. So they
-may be one tensor. The result is [B, T, H * width]. Every start, step and width, and a bias's row, is a multiple of 8.
+q, k and v are each [B, T, columns], in which a head starts at `start + head * step`, so they may be one tensor. With
+`parts` = H, one is [B, H, T, columns]. The result is [B, T, H * width]. Every start, step and width, and a bias's row,
+is a multiple of 8.
 """
 
 import re
@@ -13,15 +14,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tensoracle.core.operators import OWN_DOMAIN, OperatorSpec
-from tensoracle.producer.operators.family import HALVES, PORTABLE, Declared
+from tensoracle.producer.operators.family import (
+    HALVES,
+    PORTABLE,
+    Declared,
+    heads_arguments,
+    heads_signature,
+    heads_type,
+    in_pieces,
+    tokens_of,
+)
 from tensoracle.producer.spec import KernelSpec
 
-_NAME = re.compile(r"attention_(128|192|256)x(32|64|96|128)x(\d+)(?:_extra(\d+))?(_bias)?(_mask)?")
+_NAME = re.compile(r"attention_(128|192|256)x(32|48|64|80|96|112|128)x(\d+)(?:_extra(\d+))?(_bias)?(_mask)?")
 _FOLDER = Path(__file__).parent
 # Of an H100. On a GPU with fewer multiprocessors, the blocks that are left over end at once.
 _WORKERS = 132
 _HOPPER_SHARED_BYTES = 227 * 1024
 _MAP_BYTES = 7 * 128
+_QUERIES, _KEYS = tokens_of("q"), tokens_of("k")
+# Those that a computing thread can have, by the queries of a block.
+_REGISTERS = {128: 232, 192: 160, 256: 112}
 
 
 @dataclass(frozen=True)
@@ -48,15 +61,17 @@ class Shape:
 
 
 def _inputs(shape: Shape, half: str) -> dict[str, str]:
-    tokens = {"q": "queries", "k": "keys", "v": "keys"}
-    inputs = {x: f"{half}[batch, {x}_parts, {count}, {x}_columns]" for x, count in tokens.items()}
+    inputs = {x: heads_type(x, half) for x in "qkv"}
     if shape.extra:
-        inputs |= {"q_extra": f"{half}[batch, heads_again, queries, extra]", "k_extra": f"{half}[keys, extra]"}
+        inputs |= {
+            "q_extra": f"{half}[batch, heads_again, {_QUERIES}, extra]",
+            "k_extra": f"{half}[{_KEYS}, extra]",
+        }
     if shape.bias:
         inputs["bias"] = f"{half}[bias_batch, bias_heads, bias_rows, bias_columns]"
     if shape.mask:
-        inputs["bits"] = f"i32[mask_batch, mask_heads, cdiv(keys, {shape.tile}), mask_rows, 4]"
-        inputs["lists"] = f"i32[mask_batch, mask_heads, mask_blocks, cdiv(keys, {shape.tile}) + 1]"
+        inputs["bits"] = f"i32[mask_batch, mask_heads, cdiv({_KEYS}, {shape.tile}), mask_rows, 4]"
+        inputs["lists"] = f"i32[mask_batch, mask_heads, mask_blocks, cdiv({_KEYS}, {shape.tile}) + 1]"
     return inputs
 
 
@@ -66,7 +81,7 @@ def _signature(shape: Shape, half: str) -> dict[str, str]:
 
     signature = {"y": f"*{half}", "maps": "*u8"}
     for x in "qkv":
-        signature |= {x: f"*{half}"} | integers(f"{x}_start {x}_token {x}_head {x}_batch", "i64")
+        signature |= heads_signature(x, half)
     if shape.extra:
         signature |= {"q_extra": f"*{half}", "k_extra": f"*{half}", "extra": "i32"}
     if shape.bias:
@@ -82,8 +97,7 @@ def _kernels(name: str, shape: Shape, half: str, stages: tuple[int, int]) -> lis
     signature = _signature(shape, half)
     defines = {"GROUPS": shape.rows // 64, "TILE": shape.tile, "WIDTH": shape.width, "EXTRA": shape.extra}
     defines |= {"BIAS": shape.bias, "MASK": shape.mask, "BFLOAT": half == "bf16"}
-    aligned = {own: 16 for own, kind in signature.items() if kind == f"*{half}"}
-    aligned |= {own: 8 for own in signature if re.fullmatch(r"[qkv]_(start|token|head)|width|bias_columns", own)}
+    aligned = in_pieces(signature, "width", "bias_columns", "extra")
 
     def variant(title: str, size: int, targets: tuple[str, ...], **more: int) -> KernelSpec:
         return KernelSpec(
@@ -98,7 +112,9 @@ def _kernels(name: str, shape: Shape, half: str, stages: tuple[int, int]) -> lis
             targets=targets,
         )
 
-    rings = {"QUERY_STAGES": stages[0], "STAGES": stages[1], "OVERLAP": 1, "TURNS": 1}
+    rings = {"QUERY_STAGES": stages[0], "STAGES": stages[1], "REGISTERS": _REGISTERS[shape.rows]}
+    # The scores, the sums, the last tile's weights, and about 28 for the rest.
+    rings["OVERLAP"] = shape.tile // 2 + shape.width // 2 + shape.tile // 4 + 28 <= _REGISTERS[shape.rows]
     return [
         variant("hopper", shape.hopper_bytes(*stages), ("sm90a",), HOPPER=1, **rings),
         variant("portable", 2 * shape.tile * (2 * shape.width + shape.extra + 16), PORTABLE, HOPPER=0),
@@ -106,20 +122,16 @@ def _kernels(name: str, shape: Shape, half: str, stages: tuple[int, int]) -> lis
 
 
 def _operator(name: str, shape: Shape, half: str) -> OperatorSpec:
-    arguments = {}
-    for x, tokens in (("q", "queries"), ("k", "keys"), ("v", "keys")):
-        arguments[f"{x}_token"] = f"{x}_columns"
-        arguments[f"{x}_head"] = f"{x}_step + min({x}_parts - 1, 1) * ({tokens} * {x}_columns - {x}_step)"
-        arguments[f"{x}_batch"] = f"{x}_parts * {tokens} * {x}_columns"
+    arguments = {"queries": _QUERIES, "keys": _KEYS} | heads_arguments("q", "k", "v")
     # As many heads as have 16 MiB of keys and values, which the L2 cache holds.
-    fitting = "4194304 // max(1, keys * width)"
+    fitting = f"4194304 // max(1, {_KEYS} * width)"
     arguments["heads_together"] = f"max(1, uneven * min({fitting}, batch * heads))"
     return OperatorSpec(
         f"{OWN_DOMAIN}::{name}",
         f"{name}_{half}",
         _inputs(shape, half),
-        {"y": f"{half}[batch, queries, heads * width]"},
-        grid=f"min(batch * heads * cdiv(queries, {shape.rows}), {_WORKERS})",
+        {"y": f"{half}[batch, {_QUERIES}, heads * width]"},
+        grid=f"min(batch * heads * cdiv({_QUERIES}, {shape.rows}), {_WORKERS})",
         block=2 * shape.rows + 128,
         workspace={"maps": f"u8[{_WORKERS * _MAP_BYTES}]"},
         arguments=arguments,
@@ -153,25 +165,25 @@ def declare_attention_mask(name: str) -> list[Declared]:
     signature |= dict.fromkeys(["queries", "keys", "block_rows", "blocks", "tile", "causal", "hiding"], "i32")
     batch, heads = "max(batch, weighed_batch)", "max(heads, weighed_heads)"
     kernel = KernelSpec(name, _FOLDER / "attention_mask.cu", signature, targets=("sm90", *PORTABLE))
-    blocks = "max(1, min(block_rows - 1, 1) * cdiv(queries, block_rows))"
+    blocks = f"max(1, min(block_rows - 1, 1) * cdiv({_QUERIES}, block_rows))"
     outputs = {
-        "bits": f"i32[{batch}, {heads}, cdiv(keys, tile), block_rows * {blocks}, 4]",
-        "lists": f"i32[{batch}, {heads}, {blocks}, cdiv(keys, tile) + 1]",
+        "bits": f"i32[{batch}, {heads}, cdiv({_KEYS}, tile), block_rows * {blocks}, 4]",
+        "lists": f"i32[{batch}, {heads}, {blocks}, cdiv({_KEYS}, tile) + 1]",
     }
 
     def operator(half: str) -> OperatorSpec:
         inputs = {pointer: f"bool[{', '.join(own)}]" for pointer, own in flags.items()} | {
-            "q": f"{half}[q_batch, q_parts, queries, q_columns]",
-            "k": f"{half}[k_batch, k_parts, keys, k_columns]",
+            "q": f"{half}[q_batch, *q_rows, q_columns]",
+            "k": f"{half}[k_batch, *k_rows, k_columns]",
         }
         return OperatorSpec(
             f"{OWN_DOMAIN}::{name}",
             name,
             inputs,
             outputs,
-            grid=f"{batch} * {heads} * {blocks} * min(q_batch * queries * keys, 1)",
+            grid=f"{batch} * {heads} * {blocks} * min(q_batch * q_rows * k_rows, 1)",
             block=1024,
-            arguments={"blocks": blocks},
+            arguments={"blocks": blocks, "queries": _QUERIES, "keys": _KEYS},
         )
 
     return [Declared(operator(half), [kernel]) for half in HALVES]
@@ -183,24 +195,33 @@ def declare_grid_bias(name: str) -> list[Declared]:
         return []
 
     def declared(half: str) -> Declared:
-        signature = dict.fromkeys(("y", "q", "by_row", "by_column"), f"*{half}")
-        numbers = "batch heads rows columns row_terms column_terms width q_start q_step q_columns".split()
+        signature = (
+            {"y": f"*{half}"}
+            | heads_signature("q", half)
+            | dict.fromkeys(("by_row", "by_column"), f"*{half}")
+        )
+        signature |= dict.fromkeys(
+            ["batch", "heads", "rows", "columns", "row_terms", "column_terms", "width"], "i32"
+        )
         kernel = KernelSpec(
             f"{name}_{half}",
             _FOLDER / "grid_bias.cu",
-            signature | dict.fromkeys(numbers, "i32"),
-            dict.fromkeys(signature, 16) | dict.fromkeys(numbers[4:], 8),
+            signature,
+            in_pieces(signature, "row_terms", "column_terms", "width"),
             symbol="grid_bias",
             defines={"WIDTH": match[1], "BFLOAT": half == "bf16"},
             targets=("sm90", *PORTABLE),
         )
         inputs = {
-            "q": f"{half}[batch, 1, rows * columns, q_columns]",
+            "q": heads_type("q", half),
             "by_row": f"{half}[rows, row_terms, width]",
             "by_column": f"{half}[columns, column_terms, width]",
         }
         outputs = {"y": f"{half}[batch, heads, rows * columns, row_terms + column_terms]"}
         grid = ["cdiv(batch * heads * max(rows, columns), 128)", "rows + columns"]
-        return Declared(OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, 128), [kernel])
+        operator = OperatorSpec(
+            f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, 128, arguments=heads_arguments("q")
+        )
+        return Declared(operator, [kernel])
 
     return list(map(declared, HALVES))

@@ -1,8 +1,9 @@
 // Attention for compute capability 9.0, after FlashAttention-3 (Shah et al., 2024).
 //
-// One warp copies tiles into rings of shared memory. GROUPS groups of four warps take 64 queries each. They see
-// one stream of tiles, in which a job follows the last without a pause: while a group computes the softmax of
-// one tile, the tensor cores multiply the weights of the tile before by its values.
+// One warp copies tiles into rings of shared memory. GROUPS groups of four warps take 64 queries each. They
+// see one stream of tiles, in which a job follows the last without a pause: while a group computes the
+// softmax of one tile, the tensor cores multiply the weights of the tile before by its values. That OVERLAP
+// takes registers for both tiles; without it, only the other groups keep the tensor cores busy meanwhile.
 #pragma once
 
 #include "attention_problem.cuh"
@@ -60,7 +61,7 @@ class Loader {
       : p_(p), maps_(maps), shared_(shared) {}
 
   // The whole warp reads the lists, and its first lane does the rest.
-  __device__ void run() {
+  __device__ __forceinline__ void run() {
     const int lane = threadIdx.x % 32;
     for (int round = 0; job_.find(p_, round); ++round) {
       const int* const list = MASK ? job_.list(p_) : nullptr;
@@ -82,16 +83,18 @@ class Loader {
 
  private:
   // Returns the address after them.
-  __device__ unsigned load_panels(unsigned to, int count, int bytes, Map map, int4 at, Barrier& loaded) {
+  __device__ __forceinline__ unsigned load_panels(unsigned to, int count, int bytes, Map map, int4 at,
+                                                  Barrier& loaded) {
 #pragma unroll
     for (int panel = 0; panel < count; ++panel)
       load_panel(to + panel * bytes, maps_ + map, {at.x + panel * kPanelColumns, at.y, at.z, at.w}, loaded);
     return to + count * bytes;
   }
 
-  __device__ void load_tile(int round, int tile, int flags, int key_head) {
+  __device__ __forceinline__ void load_tile(int round, int tile, int flags, int key_head) {
     const int stage = ring_.stage, key = tile * TILE, bias_rows = p_.bias_rows > 1 ? kRows : 1;
-    const int4 queries = {0, job_.block * kRows, job_.head, job_.batch}, keys = {0, key, key_head, job_.batch};
+    const int4 queries = {0, job_.block * kRows, job_.head, job_.batch},
+               keys = {0, key, key_head, job_.batch};
     int bytes = kKeyPanels * kTilePanelBytes + kBiasPanels * bias_rows * kPanelRowBytes;
     const uint2 notice = {unsigned(flags | min(p_.keys - key, TILE) << kColumnsShift),
                           flags & kHides ? job_.first_bits(p_, tile) : 0};
@@ -119,7 +122,8 @@ class Loader {
     }
     shared_.v_free[stage].wait(ring_.parity ^ 1);
     shared_.v_loaded[stage].arrive_expecting(kPanels * kTilePanelBytes);
-    load_panels(shared_address(shared_.v[stage]), kPanels, kTilePanelBytes, kV, keys, shared_.v_loaded[stage]);
+    load_panels(shared_address(shared_.v[stage]), kPanels, kTilePanelBytes, kV, keys,
+                shared_.v_loaded[stage]);
     ring_.advance();
   }
 
@@ -136,7 +140,7 @@ class Computer {
   __device__ Computer(const Problem& p, const TensorMap* maps, Shared& shared, int warp)
       : p_(p), maps_(maps), shared_(shared), warp_(warp), lane_(threadIdx.x % 32) {}
 
-  __device__ void run() {
+  __device__ __forceinline__ void run() {
     clear_sums();
     softmax_.reset();
     if (warp_ / 4 == GROUPS - 1) pass_turn();
@@ -189,23 +193,23 @@ class Computer {
 
  private:
   // The groups start their products in turn, so that one's softmax runs beside another's products.
-  __device__ void await_turn() {
-    if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory");
+  __device__ __forceinline__ void await_turn() {
+    asm volatile("bar.sync %0, 256;" ::"r"(1 + warp_ / 4) : "memory");
   }
-  __device__ void pass_turn() {
-    if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(1 + (warp_ / 4 + 1) % GROUPS) : "memory");
+  __device__ __forceinline__ void pass_turn() {
+    asm volatile("bar.arrive %0, 256;" ::"r"(1 + (warp_ / 4 + 1) % GROUPS) : "memory");
   }
 
-  __device__ void release(Barrier& barrier) {
+  __device__ __forceinline__ void release(Barrier& barrier) {
     if (lane_ == 0) barrier.arrive();
   }
 
-  __device__ void clear_sums() {
+  __device__ __forceinline__ void clear_sums() {
 #pragma unroll
-    for (float& sum : sums_) sum = 0;
+    for (int i = 0; i < WIDTH / 2; ++i) sums_[i] = 0;
   }
 
-  __device__ void next_tile() {
+  __device__ __forceinline__ void next_tile() {
     shared_.k_loaded[k_ring_.stage].wait(k_ring_.parity);
     const uint2 notice = shared_.tiles[k_ring_.stage];
     // The shuffle tells the compiler that the warp does not diverge on them.
@@ -213,7 +217,7 @@ class Computer {
     if (MASK && flags_ & kHides) visible_ = load_bits(p_, notice.y, 16 * warp_ + lane_ / 4);
   }
 
-  __device__ void start_scores() {
+  __device__ __forceinline__ void start_scores() {
     const auto q = matrix_at(shared_address(shared_.q[q_ring_.stage]) + warp_ / 4 * 64 * kPanelRowBytes);
     const auto k = matrix_at(shared_address(shared_.k[k_ring_.stage]));
     begin_products();
@@ -227,7 +231,7 @@ class Computer {
     commit_products();
   }
 
-  __device__ void start_mixing() {
+  __device__ __forceinline__ void start_mixing() {
     constexpr int kAtOnce = WIDTH < 128 ? WIDTH : 128;
     shared_.v_loaded[v_ring_.stage].wait(v_ring_.parity);
     const auto v = matrix_at(shared_address(shared_.v[v_ring_.stage]), kTilePanelBytes);
@@ -243,13 +247,13 @@ class Computer {
     commit_products();
   }
 
-  __device__ void finish_mixing() {
+  __device__ __forceinline__ void finish_mixing() {
     pin(sums_);
     release(shared_.v_free[v_ring_.stage]);
     v_ring_.advance();
   }
 
-  __device__ void add_bias() {
+  __device__ __forceinline__ void add_bias() {
     const unsigned bias = shared_address(shared_.k[k_ring_.stage]) + kKeyPanels * kTilePanelBytes;
     const int row = p_.bias_rows > 1 ? 16 * warp_ + lane_ % 16 : 0;
 #pragma unroll
@@ -266,7 +270,7 @@ class Computer {
     __syncwarp();
   }
 
-  __device__ float2 weigh() {
+  __device__ __forceinline__ float2 weigh() {
     pin(scores_);
     const bool hides = MASK && flags_ & kHides, keeps_bias = BIAS && p_.hiding == kBiasAlone;
     if (hides && keeps_bias) hide(scores_, visible_, 0);
@@ -285,12 +289,12 @@ class Computer {
     return shrink;
   }
 
-  __device__ void round_weights() {
+  __device__ __forceinline__ void round_weights() {
 #pragma unroll
     for (int i = 0; i < TILE / 4; ++i) weights_[i] = pack(scores_[2 * i], scores_[2 * i + 1]);
   }
 
-  __device__ void store_result(float2 totals) {
+  __device__ __forceinline__ void store_result(float2 totals) {
     const float factors[2] = {normaliser(totals.x, p_.blind), normaliser(totals.y, p_.blind)};
     const unsigned panels = shared_address(shared_.y[warp_]);
     await_stores();
@@ -300,9 +304,10 @@ class Computer {
       HalfPair pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        pairs[i] = pack(sums_[8 * step + 2 * i] * factors[i % 2], sums_[8 * step + 2 * i + 1] * factors[i % 2]);
-      store_matrices(panels + step / 4 * kResultPanelBytes + place_in_panel(lane_ % 16, 2 * step + lane_ / 16),
-                     pairs);
+        pairs[i] =
+            pack(sums_[8 * step + 2 * i] * factors[i % 2], sums_[8 * step + 2 * i + 1] * factors[i % 2]);
+      store_matrices(
+          panels + step / 4 * kResultPanelBytes + place_in_panel(lane_ % 16, 2 * step + lane_ / 16), pairs);
     }
     publish_shared_writes();
     __syncwarp();
@@ -346,12 +351,12 @@ __device__ inline void attend(const Problem& p, void* workspace) {
   }
   __syncthreads();
   // The loader's group gives most of its registers to the others.
-  constexpr int kFew = GROUPS == 2 ? 40 : 32, kMany = GROUPS == 2 ? 232 : GROUPS == 3 ? 160 : 112;
+  constexpr int kFew = GROUPS == 2 ? 40 : 32;
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFew));
     if (warp == 0) Loader(p, maps, shared).run();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMany));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
     Computer(p, maps, shared, warp - 4).run();
   }
 }

@@ -1,7 +1,7 @@
 // Packs a mask for the attention kernels, once for all the layers that share it.
 //
-// A block of threads takes one mask's block of `block_rows` queries. It writes their bits, and lists the tiles of
-// keys that any of them needs: attention_problem.cuh has both layouts, and the meanings of `hiding`.
+// A block of threads takes one mask's block of `block_rows` queries. It writes their bits, and lists the
+// tiles of keys that any of them needs: attention_problem.cuh has both layouts, and the meanings of `hiding`.
 //
 // With kLowest, a query that sees no key needs them all. With kBiasAlone, `weighed` tells which are needed.
 
@@ -33,9 +33,10 @@ constexpr int kMostRows = 256;
 enum TileState { kNeeded = 1, kHides = 2 };
 
 extern "C" __global__ void __launch_bounds__(1024)
-    attention_mask(unsigned* bits, int* lists, const bool* visible, int batch, int heads, int rows, int columns,
-                   const bool* weighed, int weighed_batch, int weighed_heads, int weighed_rows,
-                   int weighed_columns, int queries, int keys, int block_rows, int blocks, int tile, int causal, int hiding) {
+    attention_mask(unsigned* bits, int* lists, const bool* visible, int batch, int heads, int rows,
+                   int columns, const bool* weighed, int weighed_batch, int weighed_heads, int weighed_rows,
+                   int weighed_columns, int queries, int keys, int block_rows, int blocks, int tile,
+                   int causal, int hiding) {
   __shared__ int sees[kMostRows];
   const int lane = threadIdx.x % 32, tiles = (keys + tile - 1) / tile;
   const long long mask = blockIdx.x / blocks;
@@ -45,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(1024)
   const Flags weighing = {weighed, weighed_batch, weighed_heads, weighed_rows, weighed_columns};
   int* const list = lists + blockIdx.x * (tiles + 1ll);
   for (int own = threadIdx.x; own < tiles; own += blockDim.x) list[1 + own] = 0;
-  if (threadIdx.x < kMostRows) sees[threadIdx.x] = threadIdx.x >= block_rows || first + threadIdx.x >= queries;
+  if (threadIdx.x < kMostRows)
+    sees[threadIdx.x] = threadIdx.x >= block_rows || first + threadIdx.x >= queries;
   __syncthreads();
 
   // Each thread makes one word. The 32 words of a warp are of one tile, unless a block has one row.
@@ -54,8 +56,11 @@ extern "C" __global__ void __launch_bounds__(1024)
     const int own = word / 4 / block_rows, row = word / 4 % block_rows, query = min(first + row, queries - 1);
     const int key = own * tile + word % 4 * 2, end = min(keys, (own + 1) * tile);
     const unsigned inside = pack_row(nullptr, 0, key, end);
-    const unsigned shown = pack_row(showing.row(of_batch, head, query), columns, key, causal ? min(end, query + 1) : end);
-    const unsigned needed = hiding == kBiasAlone ? pack_row(weighing.row(of_batch, head, query), weighed_columns, key, end) : shown;
+    const unsigned shown =
+        pack_row(showing.row(of_batch, head, query), columns, key, causal ? min(end, query + 1) : end);
+    const unsigned needed = hiding == kBiasAlone
+                                ? pack_row(weighing.row(of_batch, head, query), weighed_columns, key, end)
+                                : shown;
     bits[((mask * tiles + own) * blocks + block) * block_rows * 4 + word % (block_rows * 4)] = shown;
     if (shown) atomicOr(&sees[row], 1);
     unsigned state = (needed ? kNeeded : 0) | (shown != inside ? kHides : 0);
@@ -63,7 +68,8 @@ extern "C" __global__ void __launch_bounds__(1024)
     if (block_rows == 1 || lane == 0) atomicOr(&list[1 + own], state);
   }
   __syncthreads();
-  const bool visits_all = __syncthreads_or(hiding == kLowest && threadIdx.x < kMostRows && !sees[threadIdx.x]);
+  const bool visits_all =
+      __syncthreads_or(hiding == kLowest && threadIdx.x < kMostRows && !sees[threadIdx.x]);
   if (threadIdx.x >= 32) return;
 
   int count = 0;

@@ -5,7 +5,7 @@
 #include "attention_problem.cuh"
 
 // The padding spreads a column's pieces over the banks.
-constexpr int kKeyPitch = WIDTH + EXTRA + 8, kValuePitch = WIDTH + 8, kKeysAtOnce = 32;
+constexpr int kKeyPitch = WIDTH + EXTRA + 8, kValuePitch = WIDTH + 8, kKeysAtOnce = TILE % 32 ? 16 : 32;
 
 struct Shared {
   Half k[TILE][kKeyPitch], v[TILE][kValuePitch];
@@ -14,13 +14,15 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // Zeros take the place of what lies beyond `rows` and `columns`.
 template <int kColumns>
-__device__ inline void copy_tile(Half* to, int pitch, const Half* from, long long step, int rows, int columns) {
+__device__ inline void copy_tile(Half* to, int pitch, const Half* from, long long step, int rows,
+                                 int columns) {
   for (int piece = threadIdx.x; piece < TILE * kColumns / 8; piece += kThreads) {
     const int row = piece * 8 / kColumns, column = piece * 8 % kColumns;
     const bool inside = row < rows && column < columns;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * pitch + column)),
-                 "l"(inside ? from + row * step + column : from), "r"(inside ? 16 : 0)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to + row * pitch + column)),
+        "l"(inside ? from + row * step + column : from), "r"(inside ? 16 : 0)
+        : "memory");
   }
 }
 
@@ -31,10 +33,11 @@ class Computer {
 
   __device__ void run() {
     const bool computes = row_ < kRows;
-    load_queries<WIDTH>(queries_, start_of(p_.q, job_.head, 0), p_.q.token_step, p_.width);
+    load_queries<WIDTH>(queries_, p_.q.at(job_.batch, job_.head, 0), p_.q.token_step, p_.width);
     if constexpr (EXTRA > 0) {
       const long long head = job_.batch * p_.heads + job_.head;
-      load_queries<EXTRA>(queries_ + WIDTH / 16, p_.q_extra + head * p_.queries * p_.extra, p_.extra, p_.extra);
+      load_queries<EXTRA>(queries_ + WIDTH / 16, p_.q_extra + head * p_.queries * p_.extra, p_.extra,
+                          p_.extra);
     }
     softmax_.reset();
     const int* const list = MASK ? job_.list(p_) : nullptr;
@@ -52,10 +55,6 @@ class Computer {
  private:
   __device__ int query(int half) const { return job_.block * kRows + row_ + 8 * half; }
 
-  __device__ const Half* start_of(const Operand& x, int head, int token) const {
-    return x.data + job_.batch * x.batch_step + head * x.head_step + token * x.token_step;
-  }
-
   template <int kColumns>
   __device__ void load_queries(HalfPair (*to)[4], const Half* from, long long step, int columns) {
 #pragma unroll
@@ -69,10 +68,13 @@ class Computer {
   __device__ void load_tile(int key) {
     const int head = job_.key_head(p_), rows = p_.keys - key;
     __syncthreads();
-    copy_tile<WIDTH>(shared_.k[0], kKeyPitch, start_of(p_.k, head, key), p_.k.token_step, rows, p_.width);
-    copy_tile<WIDTH>(shared_.v[0], kValuePitch, start_of(p_.v, head, key), p_.v.token_step, rows, p_.width);
+    copy_tile<WIDTH>(shared_.k[0], kKeyPitch, p_.k.at(job_.batch, head, key), p_.k.token_step, rows,
+                     p_.width);
+    copy_tile<WIDTH>(shared_.v[0], kValuePitch, p_.v.at(job_.batch, head, key), p_.v.token_step, rows,
+                     p_.width);
     if constexpr (EXTRA > 0)
-      copy_tile<EXTRA>(shared_.k[0] + WIDTH, kKeyPitch, p_.k_extra + key * p_.extra, p_.extra, rows, p_.extra);
+      copy_tile<EXTRA>(shared_.k[0] + WIDTH, kKeyPitch, p_.k_extra + key * p_.extra, p_.extra, rows,
+                       p_.extra);
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
   }

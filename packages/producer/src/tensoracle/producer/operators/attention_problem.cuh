@@ -1,23 +1,19 @@
 // What the two attention kernels share: their arguments, the order of the work, and the online softmax.
 //
-// A *block of queries* has kRows of them, and a *tile* has TILE keys. One *job* is one head's block of queries.
+// A *block of queries* has kRows of them, and a *tile* has TILE keys. One *job* is one head's block of
+// queries.
 #pragma once
 
-#include "halves.cuh"
+#include "heads.cuh"
 
 constexpr int kRows = 64 * GROUPS, kThreads = 128 * (GROUPS + 1);
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
-struct Operand {
-  const Half* data;
-  long long token_step, head_step, batch_step;
-};
-
 // What becomes of a score that the mask hides.
 enum Hiding {
   kMinusInfinity,
-  kLowest,    // so a query that sees no key weighs them all alike
+  kLowest,  // so a query that sees no key weighs them all alike
   kBiasAlone
 };
 
@@ -140,8 +136,8 @@ struct Softmax {
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
       top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      shrink[r] = power_of_two(BIAS ? (most[r] - top) * factor
-                                    : __fmul_rn(most[r], factor) - __fmul_rn(top, factor));
+      shrink[r] =
+          power_of_two(BIAS ? (most[r] - top) * factor : __fmul_rn(most[r], factor) - __fmul_rn(top, factor));
       most[r] = top;
     }
     float sums[4] = {total[0] * shrink[0], 0, total[1] * shrink[1], 0};

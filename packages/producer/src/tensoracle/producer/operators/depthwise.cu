@@ -1,8 +1,9 @@
-// A depthwise convolution of SIZE x SIZE that keeps an image's size, and with NORM a layer norm of its channels.
-// Images are [batch, height, width, CHANNELS], and the weights [SIZE, SIZE, CHANNELS]. Sums are in fp32.
+// A depthwise convolution of SIZE x SIZE that keeps an image's size, and with NORM a layer norm of its
+// channels. Images are [batch, height, width, CHANNELS], and the weights [SIZE, SIZE, CHANNELS]. Sums are in
+// fp32.
 //
-// A block takes a patch of ROWS x 7 pixels. A thread holds one channel's weights and sums in registers, so that
-// each number that it loads serves many products.
+// A block takes a patch of ROWS x 7 pixels. A thread holds one channel's weights and sums in registers, so
+// that each number that it loads serves many products.
 #include "halves.cuh"
 
 constexpr int kColumns = 7, kPixels = ROWS * kColumns, kReach = SIZE / 2, kSpan = kColumns + SIZE - 1;
@@ -22,7 +23,9 @@ struct Patch {
 // In assembly, each load has its offset as a constant; from C++, the compiler keeps an address for each.
 template <int kColumn = 0>
 __device__ inline void load_columns(Half (&to)[kSpan], const Half* line, const Patch& patch) {
-  asm volatile("{ .reg .pred inside; setp.ne.b32 inside, %2, 0; mov.b16 %0, 0; @inside ld.global.nc.b16 %0, [%1 + %3]; }"
+  asm volatile(
+      "{ .reg .pred inside; setp.ne.b32 inside, %2, 0; mov.b16 %0, 0; @inside ld.global.nc.b16 %0, [%1 + "
+      "%3]; }"
       : "=h"(to[kColumn])
       : "l"(line), "r"(int{patch.has_column(kColumn - kReach)}), "n"(2 * CHANNELS * kColumn));
   if constexpr (kColumn + 1 < kSpan) load_columns<kColumn + 1>(to, line, patch);
@@ -135,7 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 384 / THREADS)
     for (int i = 0; i < SIZE * SIZE; ++i) taps[i / SIZE][i % SIZE] = widen(weights[i * CHANNELS + channel]);
 #pragma unroll 1
     for (int row = 0; row < ROWS; row += kRowsAtOnce)
-      convolve(reinterpret_cast<Half*>(results) + channel, x + channel, taps, widen(bias[channel]), patch, row);
+      convolve(reinterpret_cast<Half*>(results) + channel, x + channel, taps, widen(bias[channel]), patch,
+               row);
   }
   __syncthreads();
   for (int start = 0; start < kPixels; start += THREADS / kLanes) {

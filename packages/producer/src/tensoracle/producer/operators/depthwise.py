@@ -1,7 +1,7 @@
 """The declarations of the depthwise convolutions. An operator's name says which it is:
 
-    depthwise_7x96_rows4          7 x 7, of 96 channels, in patches of 4 rows
-    depthwise_7x96_rows4_norm     with a layer norm of each pixel's channels behind it
+depthwise_7x96_rows4          7 x 7, of 96 channels, in patches of 4 rows
+depthwise_7x96_rows4_norm     with a layer norm of each pixel's channels behind it
 """
 
 import re

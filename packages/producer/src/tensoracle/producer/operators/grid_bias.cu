@@ -3,7 +3,7 @@
 //     y[b, h, (row, column), :] = concat(by_row[row] @ q[b, (row, column), h], by_column[column] @ the same)
 //
 // The queries of one row or column of the grid share a table. A warp multiplies 32 of them by it.
-#include "halves.cuh"
+#include "heads.cuh"
 
 // Both factors may order their columns as they like. So a lane takes eight in a row, for two instructions.
 __device__ inline uint4 load_eight(const Half* row, int step, int width) {
@@ -12,9 +12,8 @@ __device__ inline uint4 load_eight(const Half* row, int step, int width) {
 }
 
 extern "C" __global__ void __launch_bounds__(128)
-    grid_bias(Half* y, const Half* q, const Half* by_row, const Half* by_column, int batch, int heads,
-              int rows, int columns, int row_terms, int column_terms, int width, int q_start, int q_step,
-              int q_columns) {
+    grid_bias(Half* y, OPERAND(q), const Half* by_row, const Half* by_column, int batch, int heads, int rows,
+              int columns, int row_terms, int column_terms, int width) {
   const bool is_row = blockIdx.y < rows;
   const int line = is_row ? blockIdx.y : blockIdx.y - rows, length = is_row ? columns : rows;
   const int terms = is_row ? row_terms : column_terms, lane = threadIdx.x % 32;
@@ -30,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(128)
     const unsigned head = number % heads, along = number / heads % length;
     const long long image = number / heads / length, tokens = rows * columns;
     const int token = is_row ? line * columns + along : along * columns + line;
-    const Half* const query = q + (image * tokens + token) * q_columns + q_start + head * q_step;
+    const Half* const query = OPERAND_OF(q).at(image, head, token);
 #pragma unroll
     for (int step = 0; step < WIDTH / 32; ++step) queries[i][step] = load_eight(query, step, width);
     Half* const result = y + ((image * heads + head) * tokens + token) * (row_terms + column_terms);

@@ -25,7 +25,7 @@ __device__ inline void await_products() {
 template <int kCount>
 __device__ inline void pin(float (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
 // sums [64, N] = a [64, 16] @ b [N, 16]^T, plus the sums so far if `adds`. Both are in shared memory.

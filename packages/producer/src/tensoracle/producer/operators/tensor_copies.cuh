@@ -49,7 +49,9 @@ struct Ring {
 };
 
 // Lets TMA and wgmma see this thread's earlier writes to shared memory.
-__device__ inline void publish_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void publish_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Four axes of halves. The first is contiguous, and the others' steps are multiples of 8 elements.
 struct Strided {
@@ -86,9 +88,9 @@ __device__ inline void make_map(TensorMap* map, TensorMap* draft, const Strided&
   __syncwarp();
   if (lane == 0) {
     // Four axes; 16-bit elements; the 128-byte swizzle; zeros beyond the edges.
-    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "3")
-                     SET_IN_MAP("elemtype", "b32", "1") SET_IN_MAP("interleave_layout", "b32", "0")
-                         SET_IN_MAP("swizzle_mode", "b32", "3") SET_IN_MAP("fill_mode", "b32", "0")::"r"(address),
+    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "3") SET_IN_MAP(
+                     "elemtype", "b32", "1") SET_IN_MAP("interleave_layout", "b32", "0")
+                     SET_IN_MAP("swizzle_mode", "b32", "3") SET_IN_MAP("fill_mode", "b32", "0")::"r"(address),
                  "l"(tensor.data)
                  : "memory");
     describe_axis<0>(address, tensor, kPanelColumns);
@@ -98,7 +100,8 @@ __device__ inline void make_map(TensorMap* map, TensorMap* draft, const Strided&
   }
   __syncwarp();
   asm volatile(
-      "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;\n"
+      "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], "
+      "128;\n"
       "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
       "cp.async.bulk.commit_group;\n"
       "cp.async.bulk.wait_group.read 0;" ::"l"(map),

@@ -54,7 +54,7 @@ def _take_triangle(site: Site, queries: int | None, keys: int | None) -> None:
     for one, other in (operands(both), operands(both)[::-1]) if both else ():
         flags = constant(one)
         is_square = flags is not None and flags.size == queries * keys and flags.shape[-2:] == (queries, keys)
-        if is_square and (flags == np.tri(queries, keys, dtype=bool)).all():
+        if is_square and np.all(flags == np.tri(queries, keys, dtype=bool)):
             site.is_causal, site.mask = True, Mask(unrepeated(other))
 
 
@@ -66,7 +66,9 @@ def _choose(site: Site, sizes: Sizes) -> _Choice | None:
     if not (width := size(site.q, -1)) or width % PIECE or size(site.v, -1) != width:
         return None
     heads = [size(own if axes == 4 else site.scores or own, 1) for own in (site.q, site.k, site.v)]
-    if (axes == 4 or site.scores) and not (heads[0] and heads[1] == heads[2] and heads[0] % (heads[1] or -7) == 0):
+    if (axes == 4 or site.scores) and not (
+        heads[0] and heads[1] == heads[2] and heads[0] % (heads[1] or -7) == 0
+    ):
         return None
     _take_triangle(site, size(site.q, -2), size(site.v, -2))
     if any(sizes.declared(term) is None for term in site.terms()):
@@ -104,7 +106,7 @@ class _Router:
         """[B * H, ...] becomes [B, H, ...]. Where the graph never parts the two, there is one head."""
         if rank(value) != 3:
             return value
-        leading = list(site.scores.shape or ())[:2] if site.scores else [(value.shape or ())[0], 1]
+        leading = list(site.scores.shape or ())[:2] if site.scores else [*list(value.shape or ())[:1], 1]
         parted = add("Reshape", self._with_shape(add.along("Unsqueeze", value, [1])), [-1, leading[1], 0, 0])
         parted.shape = ir.Shape([*leading, *(value.shape or ())[1:]])
         return parted
@@ -121,7 +123,7 @@ class _Router:
 
     def _operand(self, add: Inserter, source: Source) -> ir.Value:
         def reshape() -> ir.Value:
-            return add.along("Unsqueeze", add("Reshape", source.root, list(source.shape)), [1])
+            return add("Reshape", source.root, list(source.shape))
 
         return self._once((source.root, source.shape), reshape) if source.shape else source.root
 
@@ -140,7 +142,12 @@ class _Router:
         return add("Pad", add("Expand", total, count), add("Concat", [0] * 7, missing, axis=0))
 
     def _packed(
-        self, add: Inserter, choice: _Choice, lengths: list[ir.Value], bias: ir.Value | None
+        self,
+        add: Inserter,
+        choice: _Choice,
+        lengths: list[ir.Value],
+        parts: dict[str, int],
+        bias: ir.Value | None,
     ) -> tuple[list[ir.Value], dict[str, int]]:
         """The results of attention_mask, and what the attention must know of them. A `bias` tells which tiles count."""
         site, mask = choice.site, choice.site.mask
@@ -152,9 +159,15 @@ class _Router:
             floor = add("Sub", add.along("ReduceMax", bias, [3]), _NEGLIGIBLE)
             weighed, is_uneven = add("Not", add("Less", bias, floor)), is_uneven or size(bias, 2) != 1
         hiding = int(mask.hiding if mask else Hiding.MINUS_INFINITY if bias is None else Hiding.BIAS_ALONE)
-        settings = {"block_rows": choice.rows if is_uneven else 1, "tile": choice.tile, "causal": int(site.is_causal)}
+        settings = {
+            "block_rows": choice.rows if is_uneven else 1,
+            "tile": choice.tile,
+            "causal": int(site.is_causal),
+        }
         given = [add("Not", flags) if mask and not mask.shows else flags, weighed, *lengths]
-        packed = call_own_operator(add, "attention_mask", given, [INT32, INT32], hiding=hiding, **settings)
+        packed = call_own_operator(
+            add, "attention_mask", given, [INT32, INT32], hiding=hiding, **settings, **parts
+        )
         return packed, {"hiding": hiding, "uneven": int(is_uneven)}
 
     def _sources(self, q: ir.Value, k: ir.Value, v: ir.Value) -> list[Source]:
@@ -172,23 +185,31 @@ class _Router:
         q, k, v = (self._by_head(add, site, own) for own in (site.q, site.k, site.v))
         if site.is_written_out:
             turn = made_by(k, "Transpose")
-            order = [list(turn.attributes.get_ints("perm", ()))[axis] for axis in _TURNED] if turn else _TURNED
+            order = (
+                [list(turn.attributes.get_ints("perm", ()))[axis] for axis in _TURNED] if turn else _TURNED
+            )
             k = add("Transpose", operands(turn)[0] if turn else k, perm=order)
             k.shape = v.shape
         sources, width = self._sources(q, k, v), size(q, 3) or 0
         given = [self._operand(add, own) for own in sources]
         name = f"attention_{choice.rows}x{choice.tile}x{width + -width % 16}"
         scale = site.scale * sources[0].factor * sources[1].factor
-        attributes: dict[str, Any] = {"heads": sources[0].heads, "key_heads": sources[1].heads, "width": width}
+        attributes: dict[str, Any] = {
+            "heads": sources[0].heads,
+            "key_heads": sources[1].heads,
+            "width": width,
+        }
         for letter, source in zip("qkv", sources, strict=True):
-            attributes |= {f"{letter}_start": source.start, f"{letter}_step": source.step}
+            attributes |= source.attributes(letter)
         # What depends on the lengths is shared only where they are known to be the same.
         lengths = tuple((sizes.generic(own) or [own] * 3)[2] for own in (q, v))
         masking = None
         if grid := choice.grid:
             name, factor = f"{name}_extra{grid.terms + -grid.terms % 16}", site.biases[0][1] / scale
             given.append(grid.of_queries(add, q, sources[0], given[0], sizes))
-            given.append(self._once((grid.counts, factor), lambda: add.constant(grid.places() * factor, q.dtype)))
+            given.append(
+                self._once((grid.counts, factor), lambda: add.constant(grid.places() * factor, q.dtype))
+            )
         elif site.biases:
             name, bias = f"{name}_bias", self._once(tuple(site.biases), lambda: self._bias(add, site))
             given.append(self._once((bias, lengths), lambda: self._in_whole_pieces(add, bias, v)))
@@ -196,8 +217,12 @@ class _Router:
             is_only_mask = not site.is_causal and (not site.mask or site.mask.hiding == Hiding.BIAS_ALONE)
             masking = bias if is_only_mask and size(bias, 1) == 1 else None
         if site.mask or site.is_causal or masking is not None:
-            name, key = f"{name}_mask", (site.mask, site.is_causal, masking, choice.rows, choice.tile, lengths)
-            packed, settings = self._once(key, lambda: self._packed(add, choice, given[:2], masking))
+            name, key = (
+                f"{name}_mask",
+                (site.mask, site.is_causal, masking, choice.rows, choice.tile, lengths),
+            )
+            parts = {"q_parts": sources[0].parts, "k_parts": sources[1].parts}
+            packed, settings = self._once(key, lambda: self._packed(add, choice, given[:2], parts, masking))
             given, attributes = given + packed, attributes | settings
         attributes |= {"scale": scale, "gives_nan": int(site.is_written_out)}
         (joined,) = call_own_operator(add, name, given, [q.dtype], **attributes)

@@ -46,7 +46,12 @@ class Source:
     step: int = 0
     factor: float = 1
     shape: tuple[int, ...] = ()
-    """What makes [B, T, columns] of the root. Empty if it is [B, H, T, D]."""
+    """What makes [B, ..., columns] of the root, if it is not that already."""
+    parts: int = 1
+    """The heads, if they have an axis of their own before the tokens'."""
+
+    def attributes(self, name: str) -> dict[str, int]:
+        return {f"{name}_start": self.start, f"{name}_step": self.step, f"{name}_parts": self.parts}
 
 
 def _join(editor: Editor, layers: Sequence[Linear]) -> None:
@@ -73,7 +78,9 @@ def join_projections(editor: Editor, parts: Sequence[ir.Value], places: dict[ir.
         return () if node.domain or is_op(node, *_SEARCH_ENDS) else node.predecessors()
 
     found = reach(filter(None, map(ir.Value.producer, parts)), earlier)
-    products = sorted((node for node in found if is_op(node, "MatMul") and node in places), key=places.__getitem__)
+    products = sorted(
+        (node for node in found if is_op(node, "MatMul") and node in places), key=places.__getitem__
+    )
     by_source: dict[ir.Value, list[Linear]] = {}
     for layer in filter(None, map(linear_of, products)):
         is_plain = layer.result.shape and layer.result.dtype == parts[0].dtype
@@ -111,13 +118,18 @@ def _in_place(root: ir.Value, view: View, heads: ir.Value, sizes: Sizes, *, grou
         return None
     others, own = (view.axes[0], view.axes[2]), View.of(whole).axes
     if whole == (batch, count, tokens, width) and (view.axes[0], by_head, *view.axes[2:]) == own:
-        return Source(root, count, factor=view.factor)
+        return Source(root, count, factor=view.factor, parts=count)
     if not (reshape := _as_tokens(root, whole, heads, shape)):
         return None
     is_inside = view.start + (count - 1) * step + width <= reshape[2]
-    if others != View.of((batch, tokens, reshape[2])).axes[:2] or not is_inside or (view.start | step) % PIECE:
+    if (
+        others != View.of((batch, tokens, reshape[2])).axes[:2]
+        or not is_inside
+        or (view.start | step) % PIECE
+    ):
         return None
-    return Source(root, count, view.start, step, view.factor, reshape)
+    is_ready = len(whole) > 2 and (whole[0], whole[-1]) == (batch, reshape[2])
+    return Source(root, count, view.start, step, view.factor, () if is_ready else reshape)
 
 
 def source_of(heads: ir.Value, sizes: Sizes, *, grouped: bool = False, scaled: bool = True) -> Source:
@@ -129,7 +141,7 @@ def source_of(heads: ir.Value, sizes: Sizes, *, grouped: bool = False, scaled: b
     count, width, turn = size(heads, 1) or 0, size(heads, 3) or 0, made_by(heads, "Transpose")
     if turn and permutation(turn) == HEADS:
         return Source(operands(turn)[0], count, step=width, shape=(0, 0, count * width))
-    return Source(heads, count)
+    return Source(heads, count, parts=count)
 
 
 def place_result(add: Inserter, old: ir.Value, joined: ir.Value, heads: ir.Value, sizes: Sizes) -> None:

@@ -75,14 +75,18 @@ class Site:
 
 def _choice(term: ir.Value) -> tuple[Mask, float] | None:
     """For an additive mask of zeros and one low number, the flags that choose between them, and that number."""
-    while (node := made_by(term, "Cast", "Identity", "Expand")) and operands(node)[0].dtype != ir.DataType.BOOL:
+    while (node := made_by(term, "Cast", "Identity", "Expand")) and operands(node)[
+        0
+    ].dtype != ir.DataType.BOOL:
         term = operands(node)[0]
     if not (choice := made_by(term, "Where")):
         return None
     flags, first, second = operands(choice)
     for shows, zero, low in ((True, first, second), (False, second, first)):
         if scalar(zero) == 0 and (level := scalar(low) or 0) <= _LOW:
-            return Mask(unrepeated(flags), shows, Hiding.LOWEST if level > -math.inf else Hiding.MINUS_INFINITY), level
+            return Mask(
+                unrepeated(flags), shows, Hiding.LOWEST if level > -math.inf else Hiding.MINUS_INFINITY
+            ), level
     return None
 
 
@@ -118,7 +122,10 @@ def _of_operator(node: ir.Node, opset: int) -> Site | None:
 def _is_absorbing(flags: ir.Value, later: Step | None) -> bool:
     """Whether they are where the next step adds a very low number, as precision/mask_edits.py finds those."""
     comparison = made_by(flags, "Greater")
-    if not (comparison and later and is_op(later.node, "Add")) or (scalar(operands(comparison)[1]) or 0) < -_LOW:
+    if (
+        not (comparison and later and is_op(later.node, "Add"))
+        or (scalar(operands(comparison)[1]) or 0) < -_LOW
+    ):
         return False
     sizes = operands(comparison)[0]
     while cast := made_by(sizes, "Cast"):
@@ -192,7 +199,8 @@ def _of_softmax(scoring: Scoring, sizes: Sizes) -> Site | None:
         return None
     if any(only_reader(value, node.op_type) is not node for value, node in zip(values, nodes, strict=False)):
         return None
-    site = Site(last, *operands(first), operands(last)[1], last.outputs[0], is_written_out=True)  # type: ignore[call-arg,misc]
+    (q, k), v = operands(first), operands(last)[1]
+    site = Site(last, q, k, v, last.outputs[0], is_written_out=True)
     fits = _keeps_axes(site, values, sizes) and scoring.is_along_rows and _take_steps(site, steps)
     return site if fits else None
 

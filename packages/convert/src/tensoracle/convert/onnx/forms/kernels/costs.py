@@ -1,6 +1,17 @@
-"""Whether a kernel of ours pays, and which of its shapes."""
+"""Whether a kernel of ours pays, and which of its shapes is the fastest.
 
+Times are microseconds on an H100 or H200 with TensorRT-RTX 1.6, fitted to the sweep of benchmarks/bench_kernels.py.
+"""
+
+import math
 from dataclasses import dataclass
+
+_MULTIPROCESSORS = 132
+# By the queries of a block: the time of a tile of 64-wide heads, as a fixed part and a part for each key; and the
+# registers that its scores and sums may fill.
+_BLOCKS = {128: (0.25, 0.0082, 160), 192: (0.18, 0.0116, 104), 256: (0.26, 0.0147, 80)}
+_TILES = (128, 112, 96, 80, 64, 48, 32)
+_SHARED_BYTES = 226 * 1024
 
 
 @dataclass(frozen=True)
@@ -13,26 +24,61 @@ class AttentionWork:
     keys: int
     width: int
     extra: int = 0
+    """The terms of a grid's bias."""
     has_bias: bool = False
     has_mask: bool = False
     is_causal: bool = False
+    saved: float = 0
+    """What our kernels around this one save."""
+
+
+def _fits(work: AttentionWork, rows: int, tile: int) -> bool:
+    """In the registers, and in shared memory with the shallowest rings."""
+    values, extra, bias = (
+        math.ceil(own / 64) * 128 for own in (work.width, work.extra, tile * work.has_bias)
+    )
+    shared = rows * (2 * values + extra + 2 * bias) + 2 * tile * (2 * values + extra)
+    registers = (tile + work.width + -work.width % 16) // 2 + 8 * work.has_bias
+    return shared <= _SHARED_BYTES and registers <= _BLOCKS[rows][2]
+
+
+def _own_time(work: AttentionWork, rows: int, tile: int) -> float:
+    fixed, by_key, _ = _BLOCKS[rows]
+    each = fixed + by_key * tile * (0.5 + work.width / 128 + work.extra / 400 + 0.4 * work.has_bias)
+    ends = range(rows, work.queries + rows, rows)
+    jobs = [
+        math.ceil(min(end if work.is_causal else work.keys, work.keys) / tile) * each + 0.3 for end in ends
+    ]
+    rounds = work.heads * len(jobs) / _MULTIPROCESSORS
+    # Jobs of unlike lengths fill the last round.
+    return 5 + max(max(jobs), (rounds if work.is_causal else math.ceil(rounds)) * sum(jobs) / len(jobs))
+
+
+def _tensorrt_time(work: AttentionWork) -> float:
+    """Its kernel skips no tile, and reads a mask as it does a bias. A grid's bias has to be written out first."""
+    millions = work.heads * math.ceil(work.queries / 128) * math.ceil(work.keys / 64) * 128 * 64 / 1e6
+    adds = work.has_bias or work.has_mask or work.is_causal or work.extra
+    return 4 + millions * (0.55 + work.width / 142 + (0.8 if adds else 0) + (1 if work.extra else 0))
 
 
 def attention_tiling(work: AttentionWork) -> tuple[int, int] | None:
     """The queries of a block and the keys of a tile. None if TensorRT is faster."""
-    if work.width > 128 or (work.extra and (work.has_bias or work.width + work.extra > 192)):
+    tilings = [(rows, tile) for rows in _BLOCKS for tile in _TILES if _fits(work, rows, tile)]
+    if not tilings or work.width > 256 or not work.queries * work.keys:
         return None
-    if work.heads * work.queries * work.keys < 5e6:
-        return None
-    return (128, 64) if work.has_bias and work.width > 64 else (128, 128)
+    best = min(tilings, key=lambda own: _own_time(work, *own))
+    # At a cut, TensorRT adds the projections' bias and copies the residual in kernels of their own.
+    cut = 4 + work.heads * (2 * work.queries + 2 * work.keys) * work.width / 1e6
+    return best if _own_time(work, *best) + cut < 0.95 * _tensorrt_time(work) + work.saved else None
 
 
 def depthwise_rows(shape: tuple[int, ...], size: int, *, has_norm: bool) -> int | None:
     """The rows of a block's patch, for images of [N, C, height, width]. None if TensorRT is faster."""
     batch, channels, height, width = shape
-    if size < 7:
+    if size < 7 or (not has_norm and math.prod(shape) < 2e5):
         return None
-    for rows in (7, 4, 2, 1):
-        if batch * -(-height // rows) * -(-width // 7) * min(channels, 384) >= 120 * 384 and rows * channels < 7000:
+    fitting = [rows for rows in (7, 4, 2, 1) if rows * channels < 7000]
+    for rows in fitting:
+        if batch * math.ceil(height / rows) * math.ceil(width / 7) * min(channels, 384) >= 120 * 384:
             return rows
-    return None
+    return fitting[-1] if fitting and math.prod(shape) > 2e5 else None

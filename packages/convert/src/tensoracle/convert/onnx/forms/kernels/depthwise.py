@@ -38,7 +38,9 @@ def _kernel_size(node: ir.Node) -> int | None:
     channels, side, get = size(x, 1), size(weights, 2) or 0, node.attributes.get_ints
     if not channels or channels % 8 or not all(map(is_constant, [weights, *bias])):
         return None
-    is_depthwise = weights.shape == [channels, 1, side, side] and node.attributes.get_int("group", 1) == channels
+    is_depthwise = (
+        weights.shape == [channels, 1, side, side] and node.attributes.get_int("group", 1) == channels
+    )
     is_padded = node.attributes.get_string("auto_pad", "").startswith("SAME")
     is_padded |= list(get("pads", ())) == [side // 2] * 4
     is_dense = {*get("strides", ()), *get("dilations", ())} <= {1}
@@ -48,7 +50,11 @@ def _kernel_size(node: ir.Node) -> int | None:
 def _norm_after(result: ir.Value) -> ir.Node | None:
     turn = only_reader(result, "Transpose")
     norm = only_reader(turn.outputs[0], "LayerNormalization") if turn and permutation(turn) == _LAST else None
-    if not norm or norm.attributes.get_int("axis", -1) not in (-1, 3) or any(own.uses() for own in norm.outputs[1:]):
+    if (
+        not norm
+        or norm.attributes.get_int("axis", -1) not in (-1, 3)
+        or any(own.uses() for own in norm.outputs[1:])
+    ):
         return None
     vectors = [constant(own) for own in operands(norm)[1:]]
     return norm if all(own is not None and own.shape == (size(result, 1),) for own in vectors) else None
@@ -65,8 +71,13 @@ def _channels_last(editor: Editor, value: ir.Value, depth: int = _MOST_MOVED) ->
     turn, node = made_by(value, "Transpose"), value.producer()
     if turn and permutation(turn) == _FIRST:
         return operands(turn)[0]
-    readers = value.uses()
-    if node and depth and is_op(node, "Add", "Mul") and all(rank(own) == 4 or is_constant(own) for own in operands(node)):
+    readers = list(value.uses())
+    if (
+        node
+        and depth
+        and is_op(node, "Add", "Mul")
+        and all(rank(own) == 4 or is_constant(own) for own in operands(node))
+    ):
         add, given = Inserter(editor, node), []
         for own in operands(node):
             if (numbers := constant(own)) is None:
@@ -122,9 +133,10 @@ def _cancel_transposes(editor: Editor, model: ir.Model) -> None:
 def use_depthwise_kernels(model: ir.Model, target: Target) -> bool:
     editor, sizes, chosen = Editor(model), Sizes(model, target), []
     for node in nodes_of(model, "Conv"):
-        if (side := _kernel_size(node)) and (shape := sizes.usual(operands(node)[0])):
-            if rows := costs.depthwise_rows(shape, side, has_norm=_norm_after(node.outputs[0]) is not None):
-                chosen.append((node, side, rows))
+        if not (side := _kernel_size(node)) or not (shape := sizes.usual(operands(node)[0])):
+            continue
+        if rows := costs.depthwise_rows(shape, side, has_norm=_norm_after(node.outputs[0]) is not None):
+            chosen.append((node, side, rows))
     for node, side, rows in chosen:
         _call_kernel(editor, node, side, rows)
     if chosen:

@@ -48,7 +48,9 @@ class GridBias:
 
     def places(self) -> NDArray[np.float64]:
         rows, columns = np.indices(self.counts).reshape(2, -1)
-        return np.hstack([np.eye(_padded(own))[at] for own, at in zip(self.counts, (rows, columns), strict=True)])
+        return np.hstack(
+            [np.eye(_padded(own))[at] for own, at in zip(self.counts, (rows, columns), strict=True)]
+        )
 
     def _table(self, axis: int, queries: ir.Value, sizes: Sizes) -> NDArray[Any] | None:
         """If that part is the product of the queries with a constant table for each of their rows, or columns."""
@@ -75,9 +77,9 @@ class GridBias:
         heads, tokens, width = (size(queries, axis) or 0 for axis in (1, 2, 3))
         tables = [own for axis in (0, 1) if (own := self._table(axis, queries, sizes)) is not None]
         is_alike = len(tables) == 2 and len(tables[0]) * len(tables[1]) == tokens
-        if is_alike and source.shape and source.factor == 1 and width <= _WIDEST:
+        if is_alike and source.factor == 1 and width <= _WIDEST:
             given = [operand, *(add.constant(own, queries.dtype) for own in tables)]
-            name, places = f"grid_bias_{-(-width // 32) * 32}", {"q_start": source.start, "q_step": source.step}
+            name, places = f"grid_bias_{-(-width // 32) * 32}", source.attributes("q")
             return call_own_operator(add, name, given, [queries.dtype], heads=heads, **places)[0]
         parts = [
             add("Pad", add("Reshape", part, [-1, heads, tokens, count]), [0] * 7 + [-count % PIECE])

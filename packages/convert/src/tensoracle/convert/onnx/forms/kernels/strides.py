@@ -38,7 +38,9 @@ class View:
 
     @staticmethod
     def of(shape: Shape) -> "View":
-        return View(0, tuple(_joined([(own, math.prod(shape[axis + 1 :]))]) for axis, own in enumerate(shape)))
+        return View(
+            0, tuple(_joined([(own, math.prod(shape[axis + 1 :]))]) for axis, own in enumerate(shape))
+        )
 
     @property
     def runs(self) -> tuple[Run, ...]:
