@@ -57,6 +57,27 @@ def _grid_bias(_, q, by_row, by_column, *, heads, **places):
     return (np.concatenate(parts, -1).reshape(*q.shape[:2], q.shape[2] * q.shape[3], -1).astype(np.float32),)
 
 
+def _rotate_heads(name, q, k, first, second, factors, columns, *, heads, key_heads, skipped, epsilon, **places):
+    rotated = []
+    for letter, given, count, own in zip("qk", (q, k), (heads, key_heads), factors, strict=True):
+        x = _heads(letter, given, count, first.shape[2], places)
+        normal = x[:, :, skipped:]
+        if name.endswith("norm"):
+            normal = normal / np.sqrt(np.mean(normal**2, -1, keepdims=True) + epsilon)
+        x[:, :, skipped:] = sum(normal[..., columns[i]] * own[i] * (first, second)[i][:, None] for i in (0, 1))
+        rotated.append(x.transpose(0, 2, 1, 3).reshape(len(x), x.shape[2], -1))
+    return (np.concatenate(rotated, 2).astype(np.float32),)
+
+
+def _relative_bias(_, q, k, q_table, k_table, q_places, k_places, *, q_factor, k_factor, **places):
+    by_query, by_key = (
+        np.take_along_axis(_heads(name, x, len(table), table.shape[2], places) @ table.mT, own[None, None], 3)
+        for name, x, table, own in (("q", q, q_table, q_places), ("k", k, k_table, k_places))
+    )
+    y = q_factor * by_query + k_factor * by_key.mT
+    return (np.pad(y, [(0, 0)] * 3 + [(0, -y.shape[3] % 8)]).astype(np.float32),)
+
+
 def _depthwise(_, x, weights, bias, *norm, epsilon=0):
     reach = [(len(weights) // 2,) * 2] * 2
     windows = np.lib.stride_tricks.sliding_window_view(
@@ -84,7 +105,7 @@ def launches(model):
 def _implementation(name):
     function = next(
         own
-        for own in (_attention_mask, _attention, _grid_bias, _depthwise)
+        for own in (_attention_mask, _attention, _rotate_heads, _grid_bias, _relative_bias, _depthwise)
         if name.startswith(own.__name__[1:])
     )
 

@@ -109,6 +109,67 @@ def _on_grid(factor):
     )
 
 
+_ROTARY = {
+    "halves": """{x}a, {x}b = Split<axis=3, num_outputs=2>({x})  {x}n = Neg({x}b)  {x}t = Concat<axis=-1>({x}n, {x}a)
+        {x}c = Mul({x}, cosines)  {x}s = Mul(sines, {x}t)  {x}r = Add({x}c, {x}s)""",
+    "pairs": """{x}e = Slice({x}, zero, far, last, two)  {x}o = Slice({x}, one, far, last, two)  {x}n = Neg({x}o)
+        {x}u = Unsqueeze({x}n, fifth)  {x}w = Unsqueeze({x}e, fifth)  {x}j = Concat<axis=4>({x}u, {x}w)
+        {x}t = Reshape({x}j, flat)  {x}c = Mul({x}, cosines)  {x}s = Mul({x}t, sines)  {x}r = Add({x}c, {x}s)""",
+    "a part": """{x}a, {x}b, {x}p = Split<axis=3>({x}, parts)  {x}ac = Mul({x}a, near)  {x}as = Mul({x}a, other)
+        {x}bc = Mul({x}b, near)  {x}bs = Mul({x}b, other)  {x}f = Sub({x}ac, {x}bs)  {x}g = Add({x}bc, {x}as)
+        {x}r = Concat<axis=3>({x}f, {x}g, {x}p)""",
+}
+_RMS = """{x}_2 = Pow({x}, square)  {x}_m = ReduceMean({x}_2, last)  {x}_e = Add({x}_m, small)  {x}_s = Sqrt({x}_e)
+    {x}_i = Reciprocal({x}_s)  {x}_n = Mul({x}, {x}_i)  {x}_g = Mul(gain_{x}, {x}_n)"""
+_ROTARY["a norm"] = f"{_RMS}  {_ROTARY['halves'].replace('{x}', '{x}_g')}  {{x}}r = Identity({{x}}_gr)"
+_ROTARY["a norm alone"] = "{x}r = RMSNormalization<epsilon=0.1>({x}, gain_{x})"
+_ROTARY["a class token"] = f"""{{x}}_0 = Slice({{x}}, zero, one, two)  {{x}}_1 = Slice({{x}}, one, far, two)
+    {_ROTARY["pairs"].replace("{x}", "{x}_1").replace("sines", "sines_1")}
+    {{x}}r = Concat<axis=2>({{x}}_0, {{x}}_1r)"""
+
+
+def _rotated(kind, *, given=False):
+    """With `given`, the tables are inputs, and differ from row to row."""
+    nodes = f"{_QKV}  {_ROTARY[kind].format(x='q')}  {_ROTARY[kind].format(x='k')}  a = Attention(qr, kr, v)  {_MERGE}"
+    shapes = {"sines": (15, 8), "cosines": (1, 1, 15, 8), "sines_1": (14, 8), "cosines_1": (14, 8)}
+    shapes |= {"near": (15, 2), "other": (15, 2), "gain_q": (8,), "gain_k": (8,)}
+    constants = {name: weights(*shape, scale=1, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    constants |= {"zero": [0], "one": [1], "two": [2], "last": [-1], "fifth": [4], "far": [2**40], "parts": [2, 2, 4]}
+    constants |= {"flat": [0, 0, 0, 8], "square": np.float32(2), "small": np.float32(0.1)}
+    if not given:
+        return _text(_FIXED, nodes, _X, **_LAYER, **constants)
+    tables = {name: weights(2, 1, 15, 8, scale=1, seed=len(constants.pop(name))) for name in ("sines", "cosines")}
+    signature = _VARYING.replace(" x", " x, float[b,1,t,8] sines, float[b,1,t,8] cosines")
+    return _text(signature, nodes, _X | tables, **_LAYER, **constants)
+
+
+_DISTANCES = np.arange(15)[:, None] - np.arange(15)
+_DISENTANGLED = _text(
+    _FIXED,
+    f"""{_QKV}  q2 = Reshape(q, flat)  k2 = Reshape(k, flat)  v2 = Reshape(v, flat)
+    t = Transpose<perm=[0,2,1]>(k2)  s0 = MatMul(q2, t)
+    {_split("r", "embedded")}  r2 = Squeeze(r, zero)  r3 = Tile(r2, twice)  r4 = Transpose<perm=[0,2,1]>(r3)
+    o3 = Tile(other, twice)  o4 = Transpose<perm=[0,2,1]>(o3)
+    c0 = MatMul(q2, r4)  ci = Expand(ahead, square)  c1 = GatherElements<axis=-1>(c0, ci)  c2 = Div(c1, root)
+    p0 = MatMul(k2, o4)  pi = Expand(behind, square)  p1 = GatherElements<axis=-1>(p0, pi)
+    p2 = Transpose<perm=[0,2,1]>(p1)  b = Add(c2, p2)  s1 = Add(s0, b)  s2 = Reshape(s1, parted)
+    p = Softmax(s2)  p3 = Reshape(p, square)  a0 = MatMul(p3, v2)  a = Reshape(a0, by_head)  {_MERGE}""".replace("wr", "wk"),
+    _X,
+    **_LAYER,
+    embedded=weights(1, 12, 32, scale=1),
+    other=weights(4, 12, 8),
+    ahead=np.clip(_DISTANCES + 6, 0, 11)[None],
+    behind=np.clip(5 - _DISTANCES, 0, 11)[None],
+    flat=[-1, 15, 8],
+    zero=[0],
+    twice=[2, 1, 1],
+    square=[8, 15, 15],
+    parted=[2, 4, 15, 15],
+    by_head=[2, 4, 15, 8],
+    root=np.float32(3),
+)
+
+
 def _convolutions(ending):
     """Two of ConvNeXt's blocks."""
     block = """c{n} = Conv<group=24, pads=[3,3,3,3]>(x{n}, taps, bias)  l{n} = Transpose<perm=[0,2,3,1]>(c{n})
@@ -161,6 +222,9 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
     "one head": (_ONE_HEAD, ["x32"]),
     "a grid's bias": (_on_grid("q"), ["grid_bias_32", "x16_extra16"]),
     "a grid's bias from the keys": (_on_grid("k"), ["x16_extra16"]),
+    "DeBERTa's bias": (_DISENTANGLED, ["relative_bias_32", "x16_bias"]),
+    **{f"rotary: {kind}": (_rotated(kind), ["norm" if "norm" in kind else "heads_8", "x16"]) for kind in _ROTARY},
+    "rotary tables that vary": (_rotated("halves", given=True), ["heads_8", "x16"]),
     "depthwise": (_convolutions("n{n} = Relu(l{n})"), ["rows4"] * 2),
     "depthwise and norm": (_convolutions("n{n} = LayerNormalization(l{n}, gain)"), ["rows4_norm"] * 2),
 }

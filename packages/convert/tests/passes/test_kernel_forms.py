@@ -51,7 +51,7 @@ def test_what_the_kernel_cannot_do_is_left_to_tensorrt(tmp_path, always, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["separate layers", "one layer", "interleaved heads", "grouped queries", "three axes", "a grid's bias"],
+    ["separate layers", "one layer", "interleaved heads", "grouped queries", "three axes", "a grid's bias", "DeBERTa's bias"],
 )
 def test_the_kernel_reads_one_product_and_nothing_is_transposed(tmp_path, always, name):
     model = routed(*TAKEN[name][0](tmp_path))
@@ -70,7 +70,7 @@ def test_a_residual_stream_has_its_channels_last_between_the_kernels(tmp_path, a
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "float16") for name in TAKEN]
-    + [(name, "bfloat16") for name in ("masked: added", "three axes", "a grid's bias", "depthwise and norm")],
+    + [(name, "bfloat16") for name in ("masked: added", "three axes", "a grid's bias", "rotary: a norm", "depthwise and norm")],
 )
 def test_the_program_gives_the_answer_of_its_file(tmp_path, always, name, dtype):
     path, inputs = TAKEN[name][0](tmp_path)

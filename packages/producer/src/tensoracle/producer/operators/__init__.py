@@ -16,11 +16,8 @@ from tensoracle.core.operators import OWN_DOMAIN, OperatorSpec
 from tensoracle.core.scratch import scratch_folder
 from tensoracle.producer.build import RegisterSpillWarning, compile_bundle
 from tensoracle.producer.folder import EMBEDDING_NAME
-from tensoracle.producer.operators.attention import (
-    declare_attention,
-    declare_attention_mask,
-    declare_grid_bias,
-)
+from tensoracle.producer.operators.attention import declare_attention, declare_attention_mask
+from tensoracle.producer.operators.positions import declare_grid_bias, declare_relative_bias, declare_rotation
 from tensoracle.producer.operators.depthwise import declare_depthwise
 from tensoracle.producer.operators.family import Declared
 from tensoracle.producer.project import Project, read_project
@@ -29,7 +26,7 @@ from tensoracle.producer.spec import KernelSpec
 
 __all__ = ["compile_own_kernel", "own_kernel", "own_overloads", "source_digest"]
 
-_FAMILIES = (declare_attention, declare_attention_mask, declare_grid_bias, declare_depthwise)
+_FAMILIES = (declare_attention, declare_attention_mask, declare_rotation, declare_grid_bias, declare_relative_bias, declare_depthwise)
 
 
 @functools.cache

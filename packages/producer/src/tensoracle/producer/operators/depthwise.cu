@@ -79,12 +79,6 @@ __device__ inline float sum_of_lanes(float own) {
   return own;
 }
 
-__device__ inline void unpack_eight(float (&to)[8], uint4 piece) {
-  const HalfPair pairs[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) to[i] = i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x;
-}
-
 // Every lane of the warp calls it. `y` is null for those that have no pixel.
 __device__ inline void normalise(uint4* y, const uint4* x, const uint4* gain, const uint4* shift,
                                  float epsilon) {

@@ -5,12 +5,6 @@
 // The queries of one row or column of the grid share a table. A warp multiplies 32 of them by it.
 #include "heads.cuh"
 
-// Both factors may order their columns as they like. So a lane takes eight in a row, for two instructions.
-__device__ inline uint4 load_eight(const Half* row, int step, int width) {
-  const int column = 32 * step + threadIdx.x % 4 * 8;
-  return column < width ? __ldg(reinterpret_cast<const uint4*>(row + column)) : uint4{};
-}
-
 extern "C" __global__ void __launch_bounds__(128)
     grid_bias(Half* y, OPERAND(q), const Half* by_row, const Half* by_column, int batch, int heads, int rows,
               int columns, int row_terms, int column_terms, int width) {
@@ -31,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(128)
     const int token = is_row ? line * columns + along : along * columns + line;
     const Half* const query = OPERAND_OF(q).at(image, head, token);
 #pragma unroll
-    for (int step = 0; step < WIDTH / 32; ++step) queries[i][step] = load_eight(query, step, width);
+    for (int step = 0; step < WIDTH / 32; ++step) queries[i][step] = load_for_products(query, step, width);
     Half* const result = y + ((image * heads + head) * tokens + token) * (row_terms + column_terms);
     results[i] = wanted < count ? result + (is_row ? 0 : row_terms) : nullptr;
   }
@@ -44,13 +38,10 @@ extern "C" __global__ void __launch_bounds__(128)
       const int term = min(start + lane / 8 * 8 + 2 * part + lane / 4 % 2, terms - 1);
 #pragma unroll
       for (int step = 0; step < WIDTH / 32; ++step) {
-        const uint4 b = load_eight(table + term * width, step, width);
+        const uint4 b = load_for_products(table + term * width, step, width);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint4 upper = queries[2 * half][step], lower = queries[2 * half + 1][step];
-          multiply_add(sums[half][part], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-          multiply_add(sums[half][part], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-        }
+        for (int half = 0; half < 2; ++half)
+          multiply_add_twice(sums[half][part], queries[2 * half][step], queries[2 * half + 1][step], b);
       }
     }
     const int term = start + lane % 4 * 8;

@@ -28,6 +28,12 @@ __device__ inline float widen(Half bits) {
 
 __device__ inline float2 unpack(HalfPair pair) { return {widen(Half(pair)), widen(Half(pair >> 16))}; }
 
+__device__ inline void unpack_eight(float (&to)[8], uint4 piece) {
+  const HalfPair pairs[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) to[i] = i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x;
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }

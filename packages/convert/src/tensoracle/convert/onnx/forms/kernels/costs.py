@@ -28,8 +28,14 @@ class AttentionWork:
     has_bias: bool = False
     has_mask: bool = False
     is_causal: bool = False
-    saved: float = 0
-    """What our kernels around this one save."""
+    has_lookups: bool = False
+    """Whether the bias is DeBERTa's."""
+    is_rotated: bool = False
+
+
+def pays(own_time: float, tensorrt_time: float) -> bool:
+    """The estimates are rough, and one plan is the simpler engine."""
+    return own_time < 0.95 * tensorrt_time
 
 
 def _fits(work: AttentionWork, rows: int, tile: int) -> bool:
@@ -56,9 +62,15 @@ def _own_time(work: AttentionWork, rows: int, tile: int) -> float:
 
 def _tensorrt_time(work: AttentionWork) -> float:
     """Its kernel skips no tile, and reads a mask as it does a bias. A grid's bias has to be written out first."""
-    millions = work.heads * math.ceil(work.queries / 128) * math.ceil(work.keys / 64) * 128 * 64 / 1e6
+    millions = work.heads * math.ceil(work.queries / 128) * math.ceil(work.keys / 128) * 128 * 128 / 1e6
     adds = work.has_bias or work.has_mask or work.is_causal or work.extra
     return 4 + millions * (0.55 + work.width / 142 + (0.8 if adds else 0) + (1 if work.extra else 0))
+
+
+def _saved(work: AttentionWork) -> float:
+    """By our kernels for the positions, over TensorRT's."""
+    millions = work.heads * work.queries / 1e6
+    return work.is_rotated * 4 * millions * work.width + work.has_lookups * (10 + 8 * millions * work.keys)
 
 
 def attention_tiling(work: AttentionWork) -> tuple[int, int] | None:
@@ -69,16 +81,17 @@ def attention_tiling(work: AttentionWork) -> tuple[int, int] | None:
     best = min(tilings, key=lambda own: _own_time(work, *own))
     # At a cut, TensorRT adds the projections' bias and copies the residual in kernels of their own.
     cut = 4 + work.heads * (2 * work.queries + 2 * work.keys) * work.width / 1e6
-    return best if _own_time(work, *best) + cut < 0.95 * _tensorrt_time(work) + work.saved else None
+    return best if pays(_own_time(work, *best) + cut, _tensorrt_time(work) + _saved(work)) else None
 
 
 def depthwise_rows(shape: tuple[int, ...], size: int, *, has_norm: bool) -> int | None:
     """The rows of a block's patch, for images of [N, C, height, width]. None if TensorRT is faster."""
     batch, channels, height, width = shape
-    if size < 7 or (not has_norm and math.prod(shape) < 2e5):
-        return None
     fitting = [rows for rows in (7, 4, 2, 1) if rows * channels < 7000]
-    for rows in fitting:
-        if batch * math.ceil(height / rows) * math.ceil(width / 7) * min(channels, 384) >= 120 * 384:
-            return rows
-    return fitting[-1] if fitting and math.prod(shape) > 2e5 else None
+    products = math.prod(shape) * size**2 / 1e6
+    if not fitting or not pays(8 + 0.075 * products, (5 + 0.31 * products if size >= 7 else 0) + 3 * has_norm):
+        return None
+    patches = (batch * math.ceil(height / rows) * math.ceil(width / 7) for rows in fitting)
+    # The tallest that gives each multiprocessor twelve warps.
+    fills = (count * min(channels, 384) >= 120 * 384 for count in patches)
+    return next((rows for rows, enough in zip(fitting, fills, strict=True) if enough), fitting[-1])

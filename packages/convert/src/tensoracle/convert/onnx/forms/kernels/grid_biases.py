@@ -14,9 +14,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from tensoracle.convert.onnx.forms.kernels.attention_operands import PIECE, Source
+from tensoracle.convert.onnx.forms.kernels.attention_operands import PIECE, source_of
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
 from tensoracle.convert.onnx.forms.kernels.strides import RESHAPES, views_of
+from tensoracle.convert.onnx.forms.kernels.writing import Writing
 from tensoracle.convert.onnx.graph.inserting import Inserter
 from tensoracle.convert.onnx.graph.matching import constant, made_by, operands, size
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
@@ -70,15 +71,14 @@ class GridBias:
             return None
         return np.pad(table, [(0, 0), (0, -self.counts[axis] % PIECE), (0, 0)])
 
-    def of_queries(
-        self, add: Inserter, queries: ir.Value, source: Source, operand: ir.Value, sizes: Sizes
-    ) -> ir.Value:
-        """Concat(by_row, by_column), as [B, H, T, terms]. `operand` is the queries' source as the kernels take it."""
+    def of_queries(self, add: Inserter, queries: ir.Value, writing: Writing) -> ir.Value:
+        """Concat(by_row, by_column), as [B, H, T, terms]."""
+        sizes, source = writing.sizes, source_of(queries, writing.sizes, scaled=False)
         heads, tokens, width = (size(queries, axis) or 0 for axis in (1, 2, 3))
         tables = [own for axis in (0, 1) if (own := self._table(axis, queries, sizes)) is not None]
         is_alike = len(tables) == 2 and len(tables[0]) * len(tables[1]) == tokens
-        if is_alike and source.factor == 1 and width <= _WIDEST:
-            given = [operand, *(add.constant(own, queries.dtype) for own in tables)]
+        if is_alike and width <= _WIDEST:
+            given = [writing.operand(add, source), *(add.constant(own, queries.dtype) for own in tables)]
             name, places = f"grid_bias_{-(-width // 32) * 32}", source.attributes("q")
             return call_own_operator(add, name, given, [queries.dtype], heads=heads, **places)[0]
         parts = [
