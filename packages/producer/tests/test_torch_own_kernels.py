@@ -139,12 +139,21 @@ def test_the_parts_of_a_grids_bias(rows, columns, width):
     assert error(found, torch.cat(parts, 4).flatten(2, 3)) < 1e-3
 
 
-@pytest.mark.parametrize(("width", "norm", "skipped"), [(8, False, 0), (80, True, 0), (64, False, 3), (256, True, 0)])
+@pytest.mark.parametrize(
+    ("width", "norm", "skipped"), [(8, False, 0), (80, True, 0), (64, False, 3), (256, True, 0)]
+)
 def test_rotations(width, norm, skipped):
     joined = random(3, 37, 9 * width)
     tables, factors = random(2, 3, 37 - skipped, width).float(), random(2, 2, width).float()
     columns = torch.stack([torch.randperm(width, device="cuda") for _ in range(2)])
-    places = {"q_start": 0, "k_start": 7 * width, "q_step": width, "k_step": width, "q_parts": 1, "k_parts": 1}
+    places = {
+        "q_start": 0,
+        "k_start": 7 * width,
+        "q_step": width,
+        "k_step": width,
+        "q_parts": 1,
+        "k_parts": 1,
+    }
     name, given = f"rotate_heads_{width}{'_norm' * norm}", [joined, joined, *tables, factors, columns.int()]
     (found,) = call(name, *given, heads=5, key_heads=2, skipped=skipped, epsilon=0.1, **places)
     expected = joined.double().view(3, 37, 9, width)[:, :, [0, 1, 2, 3, 4, 7, 8]]
@@ -163,7 +172,9 @@ def test_a_relative_bias_with_any_places(width):
         places = [(150 + distance).clamp(0, 299), (140 - distance.T).clamp(0, 299).contiguous()]
         if scattered:
             places = [torch.randint_like(own, -300, 300) for own in places]
-        layout = {f"{x}_{own}": 3 if own == "parts" else 0 for x in "qk" for own in ("start", "step", "parts")}
+        layout = {
+            f"{x}_{own}": 3 if own == "parts" else 0 for x in "qk" for own in ("start", "step", "parts")
+        }
         given = [q, k, *tables, *(own.int() for own in places)]
         (found,) = call(f"relative_bias_{width + -width % 32}", *given, q_factor=0.5, k_factor=0.25, **layout)
         by_query, by_key = (

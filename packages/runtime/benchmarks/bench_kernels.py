@@ -44,7 +44,9 @@ class Case:
 
         inputs = ", ".join(declared(*pair) for pair in self.inputs.items())
         header = '<ir_version: 10, opset_import: ["" : 23]>'
-        model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({declared('y', self.expected)}) {{{self.nodes}}}")
+        model = onnx.parser.parse_model(
+            f"{header} g ({inputs}) => ({declared('y', self.expected)}) {{{self.nodes}}}"
+        )
         for name, own in self.constants.items():
             array = own.numpy(force=True) if torch.is_tensor(own) else np.array(own)
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
@@ -87,7 +89,10 @@ def attention(batch: int, heads: int, tokens: int, width: int, kind: str) -> Cas
 def layer(batch: int, heads: int, tokens: int, width: int, kind: str) -> Case:
     """A norm, the projections, the attention, its output's layer with the residual, and the next norm."""
     (node, mask), size = _masking(kind, batch, heads, tokens), heads * width
-    x, weights = _random(batch, tokens, size), {f"w{name}": _random(size, size, scale=size**-0.5) for name in "qkvo"}
+    x, weights = (
+        _random(batch, tokens, size),
+        {f"w{name}": _random(size, size, scale=size**-0.5) for name in "qkvo"},
+    )
     bias, gain = _random(size, scale=0.1), 1 + _random(size, scale=0.1)
     nodes = "n = LayerNormalization(x, gain)  " + "".join(
         f"{p}0 = MatMul(n, w{p})  {p}1 = Add({p}0, bias)  {p}2 = Reshape({p}1, heads)  "
@@ -97,7 +102,9 @@ def layer(batch: int, heads: int, tokens: int, width: int, kind: str) -> Case:
     nodes += f"""a = {node}  t = Transpose<perm=[0,2,1,3]>(a)  m = Reshape(t, joined)  o0 = MatMul(m, wo)
         o1 = Add(o0, bias)  r = Add(o1, x)  y = LayerNormalization(r, gain)"""
     normal = functional.layer_norm(x.float(), [size], gain.float())
-    parts = [(normal @ weights[f"w{p}"].float() + bias).unflatten(2, (heads, width)).transpose(1, 2) for p in "qkv"]
+    parts = [
+        (normal @ weights[f"w{p}"].float() + bias).unflatten(2, (heads, width)).transpose(1, 2) for p in "qkv"
+    ]
     mixed = _attend(parts, kind, mask.get("mask")).transpose(1, 2).flatten(2)
     expected = functional.layer_norm(mixed @ weights["wo"].float() + bias + x, [size], gain.float())
     constants = weights | {"bias": bias, "gain": gain, "heads": [0, 0, heads, width], "joined": [0, 0, size]}
@@ -125,8 +132,14 @@ _CASES: dict[str, tuple[Callable[..., Case], list[tuple[Any, ...]]]] = {
     "layers": (
         layer,
         [
-            *((batch, 12, tokens, 64, "none") for batch, tokens in ((1, 577), (1, 2048), (8, 197), (32, 197), (8, 577))),
-            *((batch, 12, tokens, 64, "padding") for batch, tokens in ((1, 512), (32, 128), (8, 256), (4, 512))),
+            *(
+                (batch, 12, tokens, 64, "none")
+                for batch, tokens in ((1, 577), (1, 2048), (8, 197), (32, 197), (8, 577))
+            ),
+            *(
+                (batch, 12, tokens, 64, "padding")
+                for batch, tokens in ((1, 512), (32, 128), (8, 256), (4, 512))
+            ),
             *((batch, 8, tokens, 128, "causal") for batch, tokens in ((1, 512), (1, 2048), (16, 128))),
             *((8, 12, 512, 64, kind) for kind in ("causal", "bias")),
             *((4, 8, 1024, width, "none") for width in (32, 80, 128, 160)),
@@ -142,17 +155,24 @@ _CASES: dict[str, tuple[Callable[..., Case], list[tuple[Any, ...]]]] = {
     ),
 }
 CASES = {
-    f"{group} {' '.join(map(str, own))}": partial(make, *own) for group, (make, all_) in _CASES.items() for own in all_
+    f"{group} {' '.join(map(str, own))}": partial(make, *own)
+    for group, (make, all_) in _CASES.items()
+    for own in all_
 }
 
 
 def _captured(case: Case, path: Path, form: str) -> Any:
     """A CUDA graph of several calls, whose answer has been checked. It keeps what it needs."""
-    engine = open_engine(from_onnx(path, dtype="float16"), name=form, tune=form, verify=False, cache_dir=path.parent)
+    engine = open_engine(
+        from_onnx(path, dtype="float16"), name=form, tune=form, verify=False, cache_dir=path.parent
+    )
     assert bool(engine.entry.launches) == (form == "kernels")
     y, stream = torch.empty_like(case.expected, dtype=torch.float16), torch.cuda.Stream()
     graph: Any = torch.cuda.CUDAGraph()
-    execution, addresses = engine.create_execution(), {name: own.data_ptr() for name, own in case.inputs.items()}
+    execution, addresses = (
+        engine.create_execution(),
+        {name: own.data_ptr() for name, own in case.inputs.items()},
+    )
     torch.cuda.synchronize()
     execution.enqueue(addresses | {"y": y.data_ptr()}, stream.cuda_stream)
     stream.synchronize()

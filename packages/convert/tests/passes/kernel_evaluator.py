@@ -57,14 +57,18 @@ def _grid_bias(_, q, by_row, by_column, *, heads, **places):
     return (np.concatenate(parts, -1).reshape(*q.shape[:2], q.shape[2] * q.shape[3], -1).astype(np.float32),)
 
 
-def _rotate_heads(name, q, k, first, second, factors, columns, *, heads, key_heads, skipped, epsilon, **places):
+def _rotate_heads(
+    name, q, k, first, second, factors, columns, *, heads, key_heads, skipped, epsilon, **places
+):
     rotated = []
     for letter, given, count, own in zip("qk", (q, k), (heads, key_heads), factors, strict=True):
         x = _heads(letter, given, count, first.shape[2], places)
         normal = x[:, :, skipped:]
         if name.endswith("norm"):
             normal = normal / np.sqrt(np.mean(normal**2, -1, keepdims=True) + epsilon)
-        x[:, :, skipped:] = sum(normal[..., columns[i]] * own[i] * (first, second)[i][:, None] for i in (0, 1))
+        x[:, :, skipped:] = sum(
+            normal[..., columns[i]] * own[i] * (first, second)[i][:, None] for i in (0, 1)
+        )
         rotated.append(x.transpose(0, 2, 1, 3).reshape(len(x), x.shape[2], -1))
     return (np.concatenate(rotated, 2).astype(np.float32),)
 

@@ -133,12 +133,24 @@ def _rotated(kind, *, given=False):
     nodes = f"{_QKV}  {_ROTARY[kind].format(x='q')}  {_ROTARY[kind].format(x='k')}  a = Attention(qr, kr, v)  {_MERGE}"
     shapes = {"sines": (15, 8), "cosines": (1, 1, 15, 8), "sines_1": (14, 8), "cosines_1": (14, 8)}
     shapes |= {"near": (15, 2), "other": (15, 2), "gain_q": (8,), "gain_k": (8,)}
-    constants = {name: weights(*shape, scale=1, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
-    constants |= {"zero": [0], "one": [1], "two": [2], "last": [-1], "fifth": [4], "far": [2**40], "parts": [2, 2, 4]}
+    constants = {
+        name: weights(*shape, scale=1, seed=seed) for seed, (name, shape) in enumerate(shapes.items())
+    }
+    constants |= {
+        "zero": [0],
+        "one": [1],
+        "two": [2],
+        "last": [-1],
+        "fifth": [4],
+        "far": [2**40],
+        "parts": [2, 2, 4],
+    }
     constants |= {"flat": [0, 0, 0, 8], "square": np.float32(2), "small": np.float32(0.1)}
     if not given:
         return _text(_FIXED, nodes, _X, **_LAYER, **constants)
-    tables = {name: weights(2, 1, 15, 8, scale=1, seed=len(constants.pop(name))) for name in ("sines", "cosines")}
+    tables = {
+        name: weights(2, 1, 15, 8, scale=1, seed=len(constants.pop(name))) for name in ("sines", "cosines")
+    }
     signature = _VARYING.replace(" x", " x, float[b,1,t,8] sines, float[b,1,t,8] cosines")
     return _text(signature, nodes, _X | tables, **_LAYER, **constants)
 
@@ -153,7 +165,9 @@ _DISENTANGLED = _text(
     c0 = MatMul(q2, r4)  ci = Expand(ahead, square)  c1 = GatherElements<axis=-1>(c0, ci)  c2 = Div(c1, root)
     p0 = MatMul(k2, o4)  pi = Expand(behind, square)  p1 = GatherElements<axis=-1>(p0, pi)
     p2 = Transpose<perm=[0,2,1]>(p1)  b = Add(c2, p2)  s1 = Add(s0, b)  s2 = Reshape(s1, parted)
-    p = Softmax(s2)  p3 = Reshape(p, square)  a0 = MatMul(p3, v2)  a = Reshape(a0, by_head)  {_MERGE}""".replace("wr", "wk"),
+    p = Softmax(s2)  p3 = Reshape(p, square)  a0 = MatMul(p3, v2)  a = Reshape(a0, by_head)  {_MERGE}""".replace(
+        "wr", "wk"
+    ),
     _X,
     **_LAYER,
     embedded=weights(1, 12, 32, scale=1),
@@ -190,6 +204,8 @@ def _convolutions(ending):
     )
 
 
+_T5 = "both = And(real, causal)  m = Where(both, learned, lowest)"
+_NESTED = "c = Where(causal, zero, lowest)  m = Where(real, c, lowest)"
 _MASKS = {
     f"{group}: {name}": _masked(body)
     for group, cases in {"masked": masks.MASKED, "hidden": masks.HIDDEN, "biased": masks.BIASED}.items()
@@ -213,6 +229,13 @@ DECLINED = {
 }
 # With the endings of the operators' names.
 TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
+    "T5's bias within a mask": (_masked(f"{_T5}  y = Attention(q, k, v, m)"), ["mask", "bias_mask"]),
+    "the same, written out": (_masked(f"{_T5}  s = Add(scores, m)  {masks.SOFTMAX}"), ["mask", "bias_mask"]),
+    "a mask within a mask": (
+        _masked(f"{_NESTED}  s = Add(scores, m)  {masks.SOFTMAX}"),
+        ["mask", "bias_mask"],
+    ),
+    "the same for the operator": (_masked(f"{_NESTED}  y = Attention(q, k, v, m)"), ["mask", "bias_mask"]),
     "separate layers": (_block(), ["mask", "x32_mask"]),
     "one layer": (_block(projections=blocks.PACKED, attention=blocks.PLAIN), ["x32"]),
     "interleaved heads": (_block(projections=blocks.INTERLEAVED, attention=blocks.WRITTEN), ["x32"]),
@@ -223,7 +246,10 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
     "a grid's bias": (_on_grid("q"), ["grid_bias_32", "x16_extra16"]),
     "a grid's bias from the keys": (_on_grid("k"), ["x16_extra16"]),
     "DeBERTa's bias": (_DISENTANGLED, ["relative_bias_32", "x16_bias"]),
-    **{f"rotary: {kind}": (_rotated(kind), ["norm" if "norm" in kind else "heads_8", "x16"]) for kind in _ROTARY},
+    **{
+        f"rotary: {kind}": (_rotated(kind), ["norm" if "norm" in kind else "heads_8", "x16"])
+        for kind in _ROTARY
+    },
     "rotary tables that vary": (_rotated("halves", given=True), ["heads_8", "x16"]),
     "depthwise": (_convolutions("n{n} = Relu(l{n})"), ["rows4"] * 2),
     "depthwise and norm": (_convolutions("n{n} = LayerNormalization(l{n}, gain)"), ["rows4_norm"] * 2),

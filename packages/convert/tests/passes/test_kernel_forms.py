@@ -44,6 +44,15 @@ def test_a_routed_graph_gives_the_answer_of_its_file(tmp_path, always, name):
     assert_as_the_file(evaluate(model, inputs), path, inputs, 3e-3)
 
 
+@pytest.mark.parametrize(
+    "name", ["masked: added", "masked: chosen", "a mask within a mask", "T5's bias within a mask"]
+)
+def test_so_does_one_in_bfloat16(tmp_path, always, name):
+    path, inputs = TAKEN[name][0](tmp_path)
+    assert launches(model := routed(path, inputs, "bfloat16"))
+    assert_as_the_file(evaluate(model, inputs), path, inputs, 4e-2)
+
+
 @pytest.mark.parametrize("name", DECLINED)
 def test_what_the_kernel_cannot_do_is_left_to_tensorrt(tmp_path, always, name):
     assert not launches(routed(*DECLINED[name](tmp_path)))
@@ -51,7 +60,15 @@ def test_what_the_kernel_cannot_do_is_left_to_tensorrt(tmp_path, always, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["separate layers", "one layer", "interleaved heads", "grouped queries", "three axes", "a grid's bias", "DeBERTa's bias"],
+    [
+        "separate layers",
+        "one layer",
+        "interleaved heads",
+        "grouped queries",
+        "three axes",
+        "a grid's bias",
+        "DeBERTa's bias",
+    ],
 )
 def test_the_kernel_reads_one_product_and_nothing_is_transposed(tmp_path, always, name):
     model = routed(*TAKEN[name][0](tmp_path))
@@ -70,7 +87,10 @@ def test_a_residual_stream_has_its_channels_last_between_the_kernels(tmp_path, a
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [(name, "float16") for name in TAKEN]
-    + [(name, "bfloat16") for name in ("masked: added", "three axes", "a grid's bias", "rotary: a norm", "depthwise and norm")],
+    + [
+        (name, "bfloat16")
+        for name in ("masked: added", "three axes", "a grid's bias", "rotary: a norm", "depthwise and norm")
+    ],
 )
 def test_the_program_gives_the_answer_of_its_file(tmp_path, always, name, dtype):
     path, inputs = TAKEN[name][0](tmp_path)

@@ -150,6 +150,23 @@ def compile_bundle(
     bundle has compiled and verified. Raises CompileError, and ArgumentError where a signature does not match the
     code; both are ValueErrors. Spilled registers give a RegisterSpillWarning.
     """
+    built = compile_quietly(specs, root, targets, operators=operators, ptx=ptx, jobs=jobs, force=force)
+    for spill in built.spills:
+        warnings.warn(spill, RegisterSpillWarning, stacklevel=2)
+    return built
+
+
+def compile_quietly(
+    specs: KernelSpec | Iterable[KernelSpec],
+    root: StrPath,
+    targets: str | Iterable[str | int],
+    *,
+    operators: OperatorSpec | Iterable[OperatorSpec] = (),
+    ptx: bool | str = False,
+    jobs: int | None = None,
+    force: bool = False,
+) -> BuildResult:
+    """As compile_bundle, with no warning: a caller can do nothing about the spills of tensoracle's own kernels."""
     specs, root = [specs] if isinstance(specs, KernelSpec) else list(specs), user_path(root, "root")
     if not specs or not all(isinstance(spec, KernelSpec) for spec in specs):
         raise ArgumentError(f"specs is {specs!r}; pass one or more KernelSpec")
@@ -180,8 +197,6 @@ def compile_bundle(
         for entry in manifest["cubins"]
         if entry["spilled_bytes"]
     )
-    for spill in spills:
-        warnings.warn(spill, RegisterSpillWarning, stacklevel=2)
     return BuildResult(
         root=root,
         digest=manifest["digest"],

@@ -8,25 +8,31 @@ new version in tensoracle.runtime.graphs.onnx.rewrites, or old engines stay hits
 
 import functools
 import hashlib
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from tensoracle.core.operators import OWN_DOMAIN, OperatorSpec
 from tensoracle.core.scratch import scratch_folder
-from tensoracle.producer.build import RegisterSpillWarning, compile_bundle
+from tensoracle.producer.build import compile_quietly
 from tensoracle.producer.folder import EMBEDDING_NAME
 from tensoracle.producer.operators.attention import declare_attention, declare_attention_mask
-from tensoracle.producer.operators.positions import declare_grid_bias, declare_relative_bias, declare_rotation
 from tensoracle.producer.operators.depthwise import declare_depthwise
 from tensoracle.producer.operators.family import Declared
+from tensoracle.producer.operators.positions import declare_grid_bias, declare_relative_bias, declare_rotation
 from tensoracle.producer.project import Project, read_project
 from tensoracle.producer.sources import SourceSet
 from tensoracle.producer.spec import KernelSpec
 
 __all__ = ["compile_own_kernel", "own_kernel", "own_overloads", "source_digest"]
 
-_FAMILIES = (declare_attention, declare_attention_mask, declare_rotation, declare_grid_bias, declare_relative_bias, declare_depthwise)
+_FAMILIES = (
+    declare_attention,
+    declare_attention_mask,
+    declare_rotation,
+    declare_grid_bias,
+    declare_relative_bias,
+    declare_depthwise,
+)
 
 
 @functools.cache
@@ -65,9 +71,8 @@ def source_digest(name: str) -> str:
 @functools.cache
 def compile_own_kernel(name: str) -> dict[str, bytes]:
     """The files of a bundle that holds that kernel alone. Raises CompileError."""
-    # Some spill a few registers on some GPUs, which the caller can do nothing about.
-    with scratch_folder() as folder, warnings.catch_warnings(action="ignore", category=RegisterSpillWarning):
-        root = compile_bundle(
+    with scratch_folder() as folder:
+        root = compile_quietly(
             own_kernel(name), folder / "bundle", _project().targets, ptx=_project().ptx
         ).root
         return {

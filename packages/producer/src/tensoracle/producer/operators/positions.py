@@ -78,7 +78,12 @@ def declare_rotation(name: str) -> list[Declared]:
     return _declare(
         match,
         operands="qk",
-        inputs={"first": table, "second": table, "factors": f"fp32[2, 2, {width}]", "columns": f"i32[2, {width}]"},
+        inputs={
+            "first": table,
+            "second": table,
+            "factors": f"fp32[2, 2, {width}]",
+            "columns": f"i32[2, {width}]",
+        },
         result=f"batch, {_QUERIES}, (heads + key_heads) * {width}",
         integers="batch tokens heads key_heads table_batch table_tokens skipped",
         reals=["epsilon"],

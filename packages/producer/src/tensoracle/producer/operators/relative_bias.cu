@@ -1,9 +1,10 @@
 // DeBERTa's bias, from products with tables of relative positions that are never written out:
 //
-//     y[b, h, i, j] = q_factor * q[b, h, i] . q_table[h, q_places[i, j]] + k_factor * k[b, h, j] . k_table[h, k_places[j, i]]
+//     y[b, h, i, j] = q_factor * q[b, h, i] . q_table[h, q_places[i, j]] + k_factor * k[b, h, j] . k_table[h,
+//     k_places[j, i]]
 //
-// A block takes 64 x 64 of y for several heads. Near tokens have near places, so a warp multiplies its 16 tokens
-// by the few rows of the table that they need. Any other places are right too, and take more rounds.
+// A block takes 64 x 64 of y for several heads. Near tokens have near places, so a warp multiplies its 16
+// tokens by the few rows of the table that they need. Any other places are right too, and take more rounds.
 #include "heads.cuh"
 
 constexpr int kSide = 64, kSpan = 96, kPitch = kSpan + 8;
@@ -14,8 +15,9 @@ struct Shared {
 };
 
 // 16 tokens from `first` on, by the rows from `lowest` to `highest` of the table, as far as kSpan of them.
-__device__ inline void multiply(Half (*to)[kPitch], const Operand& x, int batch, int head, int first, int tokens,
-                                const Half* table, int lowest, int highest, int width, float factor) {
+__device__ inline void multiply(Half (*to)[kPitch], const Operand& x, int batch, int head, int first,
+                                int tokens, const Half* table, int lowest, int highest, int width,
+                                float factor) {
   const int lane = threadIdx.x % 32;
   uint4 upper[WIDTH / 32], lower[WIDTH / 32];
 #pragma unroll
@@ -60,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(128, 3)
     int lowest = places, highest = 0;
 #pragma unroll
     for (int n = 0; n < 32; ++n) {
-      const long long i = min(top + 16 * warp + n / 2, queries - 1), j = min(left + 2 * lane + n % 2, keys - 1);
+      const long long i = min(top + 16 * warp + n / 2, queries - 1),
+                      j = min(left + 2 * lane + n % 2, keys - 1);
       const int given = __ldg(part ? k_places + j * queries + i : q_places + i * keys + j);
       const int place = min(max(given < 0 ? given + places : given, 0), places - 1);
       lowest = min(lowest, place);
@@ -72,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(128, 3)
   }
   __syncthreads();
   int widest = 0;
-  for (int n = 0; n < 8; ++n) widest = max(widest, shared.highest[n / 4][n % 4] - shared.lowest[n / 4][n % 4]);
+  for (int n = 0; n < 8; ++n)
+    widest = max(widest, shared.highest[n / 4][n % 4] - shared.lowest[n / 4][n % 4]);
 
   const int pairs = (keys + 7) / 8 * 4;
   for (int matrix = blockIdx.y; matrix < batch * heads; matrix += gridDim.y) {
@@ -81,9 +85,11 @@ extern "C" __global__ void __launch_bounds__(128, 3)
     for (int start = 0; start <= widest; start += kSpan) {
       __syncthreads();
       multiply(shared.products[0] + 16 * warp, OPERAND_OF(q), of_batch, head, top + 16 * warp, queries,
-               q_table + head * places * width, shared.lowest[0][warp] + start, shared.highest[0][warp], width, q_factor);
+               q_table + head * places * width, shared.lowest[0][warp] + start, shared.highest[0][warp],
+               width, q_factor);
       multiply(shared.products[1] + 16 * warp, OPERAND_OF(k), of_batch, head, left + 16 * warp, keys,
-               k_table + head * places * width, shared.lowest[1][warp] + start, shared.highest[1][warp], width, k_factor);
+               k_table + head * places * width, shared.lowest[1][warp] + start, shared.highest[1][warp],
+               width, k_factor);
       __syncthreads();
 #pragma unroll
       for (int part = 0; part < 2; ++part) {

@@ -2,8 +2,8 @@
 //
 //     y[d] = the sum over i < 2 of  head[columns[i, d]] * factors[is a key, i, d] * tables[i][token, d]
 //
-// That covers halves and interleaved pairs, a part of a head, and a norm's gain. The first `skipped` tokens are
-// copied. y is [batch, tokens, all the queries' heads and then the keys'].
+// That covers halves and interleaved pairs, a part of a head, and a norm's gain. The first `skipped` tokens
+// are copied. y is [batch, tokens, all the queries' heads and then the keys'].
 #include "heads.cuh"
 
 // Each lane has eight columns of kHeadsAtOnce heads of one token.
@@ -12,7 +12,8 @@ constexpr int kLanes = kPieces <= 4 ? 4 : kPieces <= 8 ? 8 : kPieces <= 16 ? 16 
 
 template <class Four, class Number>
 __device__ inline void load_eight(Number (&to)[8], const Number* from) {
-  const Four low = __ldg(reinterpret_cast<const Four*>(from)), high = __ldg(reinterpret_cast<const Four*>(from) + 1);
+  const Four low = __ldg(reinterpret_cast<const Four*>(from)),
+             high = __ldg(reinterpret_cast<const Four*>(from) + 1);
   const Number all[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
   for (int i = 0; i < 8; ++i) to[i] = all[i];
@@ -45,10 +46,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   uint4 pieces[kHeadsAtOnce];
 #pragma unroll
   for (int h = 0; h < kHeadsAtOnce; ++h) {
-    const Half* const from = (is_key ? OPERAND_OF(k) : OPERAND_OF(q)).at(of_batch, min(head + h, count - 1), token);
+    const Half* const from =
+        (is_key ? OPERAND_OF(k) : OPERAND_OF(q)).at(of_batch, min(head + h, count - 1), token);
     pieces[h] = __ldg(reinterpret_cast<const uint4*>(from + column));
   }
-  const long long table_row = of_batch % table_batch * table_tokens + min(max(token - skipped, 0), table_tokens - 1);
+  const long long table_row =
+      of_batch % table_batch * table_tokens + min(max(token - skipped, 0), table_tokens - 1);
   float weights[2][8];
   int places[2][8];
 #pragma unroll

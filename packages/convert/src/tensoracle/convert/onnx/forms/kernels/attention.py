@@ -23,7 +23,7 @@ from tensoracle.convert.onnx.forms.kernels.attention_operands import (
     place_result,
     source_of,
 )
-from tensoracle.convert.onnx.forms.kernels.attention_sites import Hiding, Mask, Site, find_sites
+from tensoracle.convert.onnx.forms.kernels.attention_sites import Hiding, Site, find_sites, mask_of
 from tensoracle.convert.onnx.forms.kernels.attention_terms import Terms
 from tensoracle.convert.onnx.forms.kernels.grid_biases import GridBias, grid_bias_of
 from tensoracle.convert.onnx.forms.kernels.relative_biases import Lookup, lookups_of, relative_bias
@@ -34,7 +34,6 @@ from tensoracle.convert.onnx.forms.kernels.writing import Writing
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.inserting import Inserter
 from tensoracle.convert.onnx.graph.matching import constant, made_by, operands, permutation, rank, size
-from tensoracle.convert.onnx.graph.padding_masks import unrepeated
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
@@ -59,7 +58,7 @@ def _take_triangle(site: Site, queries: int | None, keys: int | None) -> None:
         flags = constant(one)
         is_square = flags is not None and flags.size == queries * keys and flags.shape[-2:] == (queries, keys)
         if is_square and np.all(flags == np.tri(queries, keys, dtype=bool)):
-            site.is_causal, site.mask = True, Mask(unrepeated(other))
+            site.is_causal, site.mask = True, mask_of(other)
 
 
 def _has_fixed_heads(site: Site) -> bool:
@@ -110,7 +109,9 @@ class _Call:
         self._choice, self._writing, site = choice, writing, choice.site
         self._add = add = Inserter(editor, site.last)
         self._terms = Terms(add, site, writing)
-        q, k, v, *tokens = map(self._terms.by_head, (site.q, site.k, site.v, *(own.tokens for own in choice.lookups)))
+        q, k, v, *tokens = map(
+            self._terms.by_head, (site.q, site.k, site.v, *(own.tokens for own in choice.lookups))
+        )
         if site.is_written_out:
             turn = made_by(k, "Transpose")
             order = [permutation(turn)[axis] for axis in _TURNED] if turn and permutation(turn) else None
@@ -128,17 +129,29 @@ class _Call:
             values = source_of(v, sizes, grouped=grouped, scaled=False)
             if keys.heads == values.heads:
                 break
-        return [*rotate_in_kernel(self._add, [source_of(q, sizes), keys], size(q, 3) or 0, finder, self._writing), values]
+        return [
+            *rotate_in_kernel(self._add, [source_of(q, sizes), keys], size(q, 3) or 0, finder, self._writing),
+            values,
+        ]
 
     def _add_terms(self, sources: list[Source]) -> str:
         """Gives the kernel the biases and the mask. Returns what they add to its name."""
-        add, terms, writing, choice, site = self._add, self._terms, self._writing, self._choice, self._choice.site
+        add, terms, writing, choice, site = (
+            self._add,
+            self._terms,
+            self._writing,
+            self._choice,
+            self._choice.site,
+        )
         q, _, v, *tokens = operands(self._holder)
         # What depends on the lengths is shared only where they are known to be the same.
         lengths = tuple((writing.sizes.generic(own) or [own] * 3)[2] for own in (q, v))
         name, deciding = "_bias" if site.biases else "", None
         if grid := choice.grid:
-            name, factor = f"_extra{grid.terms + -grid.terms % 16}", site.biases[0][1] / self._attributes["scale"]
+            name, factor = (
+                f"_extra{grid.terms + -grid.terms % 16}",
+                site.biases[0][1] / self._attributes["scale"],
+            )
             self._given.append(grid.of_queries(add, q, writing))
             self._given.append(writing.constant(add, grid.places() * factor, q.dtype))
         elif choice.lookups:
@@ -151,7 +164,9 @@ class _Call:
         if not (site.mask or site.is_causal or deciding):
             return name
         key = (site.mask, site.is_causal, deciding, choice.rows, choice.tile, lengths)
-        packed, settings = writing.once(key, lambda: terms.packed_mask(sources, deciding, choice.rows, choice.tile))
+        packed, settings = writing.once(
+            key, lambda: terms.packed_mask(sources, deciding, choice.rows, choice.tile)
+        )
         self._given += packed
         self._attributes |= settings
         return f"{name}_mask"

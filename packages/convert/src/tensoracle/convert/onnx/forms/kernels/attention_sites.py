@@ -23,11 +23,14 @@ from tensoracle.convert.onnx.graph.matching import (
     size,
 )
 from tensoracle.convert.onnx.graph.padding_masks import unrepeated
-from tensoracle.convert.onnx.precision.scores import Scoring, Step, find_scorings
+from tensoracle.convert.onnx.precision.masks import mask_bound
+from tensoracle.convert.onnx.precision.scores import LevelFinder, Scoring, Step, find_scorings
 from tensoracle.convert.onnx.repairs.attention import is_plain, tells_who_sees, zeroing_of
 
 # A score that low has no weight beside any that a model computes.
 _LOW = -1e4
+# From there down, a mask in float16 has been made to absorb the scores.
+_HIDING = -mask_bound(FLOAT16) / 2
 _UNCHANGED = ("Reshape", "Cast", "Identity")
 
 
@@ -57,6 +60,7 @@ class Site:
     k: ir.Value
     v: ir.Value
     result: ir.Value
+    levels_of: LevelFinder
     scale: float = 1
     is_written_out: bool = False
     """Then k is transposed, and a row of minus infinities gives NaN. The operator gives zeros."""
@@ -69,125 +73,162 @@ class Site:
     flat: set[ir.Value] = field(default_factory=set)
     """The masks and biases that join scores of three axes."""
 
+    def is_mild(self, bias: ir.Value) -> bool:
+        """Whether it holds no finite mask, which would compete with another for a query that sees no key."""
+        return not self.levels_of(bias).sentinel and self.levels_of(bias).size < -_HIDING
+
     def terms(self) -> set[ir.Value]:
         return {term for term, _ in self.biases} | ({self.mask.flags} if self.mask else set())
 
 
-def _choice(term: ir.Value) -> tuple[Mask, float] | None:
-    """For an additive mask of zeros and one low number, the flags that choose between them, and that number."""
-    while (node := made_by(term, "Cast", "Identity", "Expand")) and operands(node)[
-        0
-    ].dtype != ir.DataType.BOOL:
-        term = operands(node)[0]
-    if not (choice := made_by(term, "Where")):
-        return None
-    flags, first, second = operands(choice)
-    for shows, zero, low in ((True, first, second), (False, second, first)):
-        if scalar(zero) == 0 and (level := scalar(low) or 0) <= _LOW:
-            return Mask(
-                unrepeated(flags), shows, Hiding.LOWEST if level > -math.inf else Hiding.MINUS_INFINITY
-            ), level
+def mask_of(flags: ir.Value, *, shows: bool = True, hiding: Hiding = Hiding.MINUS_INFINITY) -> Mask:
+    """With the flags as they were before they were negated or repeated, which the layers share."""
+    flags = unrepeated(flags)
+    node = made_by(flags, "Not", "Cast", "Identity")
+    if node is None or operands(node)[0].dtype != ir.DataType.BOOL:
+        return Mask(flags, shows, hiding)
+    return mask_of(operands(node)[0], shows=shows != is_op(node, "Not"), hiding=hiding)
+
+
+def _before(value: ir.Value, *ops: str) -> ir.Value:
+    while node := made_by(value, *ops):
+        value = operands(node)[0]
+    return value
+
+
+def _add(site: Site, term: ir.Value, *, absorbs: bool = False) -> None:
+    """Where(flags, a bias or zero, a low number) is a mask, if that number leaves nothing of a score.
+
+    In bfloat16 its size alone does that. In float16 it takes a Where, and then the term `absorbs` the scores.
+    """
+    choice = None if site.mask else made_by(_before(term, "Cast", "Identity", "Expand"), "Where")
+    for shown, hidden in ((1, 2), (2, 1)) if choice else ():
+        flags, bias, low = (operands(choice)[own] for own in (0, shown, hidden))  # type: ignore[arg-type]
+        level, is_zero = scalar(low) or 0, scalar(bias) == 0
+        is_finite_mask = (level < -1e30 or (absorbs and level <= _HIDING)) and not site.is_causal
+        if (level == -math.inf or is_finite_mask) and (
+            is_zero or (bias.dtype == term.dtype and site.is_mild(bias))
+        ):
+            hiding = Hiding.LOWEST if level > -math.inf else Hiding.MINUS_INFINITY
+            site.mask = mask_of(flags, shows=shown == 1, hiding=hiding)
+            site.biases += [] if is_zero else [(bias, 1)]
+            return
+    site.biases.append((term, 1))
+
+
+def _are_where_it_hides(flags: ir.Value, term: ir.Value) -> bool:
+    """Whether they are where the term is very low, as precision/mask_edits.py finds that."""
+    comparison = made_by(flags, "Greater")
+    magnitude = comparison and made_by(_before(operands(comparison)[0], "Cast"), "Abs")
+    if not (comparison and magnitude) or (scalar(operands(comparison)[1]) or 0) < -_HIDING:
+        return False
+    return _before(operands(magnitude)[0], "Cast") is _before(term, "Cast")
+
+
+def _are_its_blind_rows(flags: ir.Value, term: ir.Value) -> bool:
+    """As precision/attention.py finds the queries from which the term hides every key."""
+    least = made_by(_before(flags, "Cast"), "ReduceMin")
+    axes = least and [*least.attributes.get_ints("axes", ()), *map(scalar, operands(least)[1:])]
+    both = least and made_by(_before(operands(least)[0], "Cast"), "And")
+    if not both or axes != [3] or not np.all(constant(operands(both)[1])):
+        return False
+    return _are_where_it_hides(operands(both)[0], term)
+
+
+def _add_to_operator(site: Site, term: ir.Value, sizes: Sizes) -> None:
+    """Its queries may have been zeroed, so that the term absorbs their scores. The kernel can do that instead."""
+    zeroing = None if site.is_causal else made_by(site.q, "Where")
+    flags, zero, q = operands(zeroing) if zeroing else [site.q] * 3
+    if (
+        not zeroing
+        or scalar(zero) != 0
+        or not sizes.declared(flags)
+        or size(flags, -1) != 1
+        or q.shape != site.q.shape
+    ):
+        return _add(site, term)
+    absorbs = _are_its_blind_rows(flags, term)
+    _add(site, term, absorbs=absorbs)
+    if absorbs or not site.mask:
+        site.q, site.mask = q, site.mask or Mask(flags, False, Hiding.BIAS_ALONE)
     return None
 
 
-def _add(site: Site, term: ir.Value) -> None:
-    """A finite mask is a bias, unless it is so large that it leaves nothing of a score, as in bfloat16."""
-    mask, level = _choice(term) or (None, 0)
-    is_exact = level == -math.inf or (level < -1e30 and not site.is_causal)
-    if mask and is_exact and not site.mask:
-        site.mask = mask
-    else:
-        site.biases.append((term, 1))
-
-
-def _of_operator(node: ir.Node, opset: int) -> Site | None:
-    q, k, v, *given = operands(node)
+def _of_operator(node: ir.Node, opset: int, sizes: Sizes, levels: LevelFinder) -> Site | None:
+    q, k, v = operands(node)[:3]
     if not is_plain(node, opset) or not (width := size(q, 3)):
         return None
-    site = Site(node, q, k, v, node.outputs[0], node.attributes.get_float("scale", width**-0.5))
+    site = Site(node, q, k, v, node.outputs[0], levels, node.attributes.get_float("scale", width**-0.5))
     site.is_causal = bool(node.attributes.get_int("is_causal", 0))
-    if mask := operand(node, 3):
-        if mask.dtype == ir.DataType.BOOL:
-            site.mask = Mask(unrepeated(mask))
-        else:
-            _add(site, mask)
+    if (mask := operand(node, 3)) and mask.dtype == ir.DataType.BOOL:
+        site.mask = mask_of(mask)
+    elif mask:
+        _add_to_operator(site, mask, sizes)
     # The kernel gives those zeros itself.
     if choice := zeroing_of(site.result):
         kept = operands(choice)[0]
-        if np.all(constant(kept)) or (given and tells_who_sees(kept, given[0])):
+        if np.all(constant(kept)) or (mask and tells_who_sees(kept, mask)):
             site.result = choice.outputs[0]
     return site
 
 
-def _is_absorbing(flags: ir.Value, later: Step | None) -> bool:
-    """Whether they are where the next step adds a very low number, as precision/mask_edits.py finds those."""
-    comparison = made_by(flags, "Greater")
-    if (
-        not (comparison and later and is_op(later.node, "Add"))
-        or (scalar(operands(comparison)[1]) or 0) < -_LOW
-    ):
+def _take_choice(site: Site, step: Step, later: list[Step]) -> bool:
+    """For a Where. It may take the first of the `later` steps too."""
+    flags, filling, shows = operands(step.node)[0], scalar(operands(step.node)[step.other]), step.index == 1
+    if filling == 0:
+        has_bias = bool(site.biases)
+        term = later[0].joining if later and is_op(later[0].node, "Add") else None
+        if term and not shows and _are_where_it_hides(flags, term):
+            _add(site, term, absorbs=True)
+            later.pop(0)
+        if site.mask:
+            return True
+        site.mask = Mask(flags, shows, Hiding.BIAS_ALONE)
+        return not has_bias
+    if filling is None or filling > _LOW:
         return False
-    sizes = operands(comparison)[0]
-    while cast := made_by(sizes, "Cast"):
-        sizes = operands(cast)[0]
-    if not (magnitude := made_by(sizes, "Abs")):
-        return False
-    # One side may have been kept in fp32.
-    terms = [operands(magnitude)[0], operands(later.node)[later.other]]
-    uncast = [operands(cast)[0] if (cast := made_by(own, "Cast")) else own for own in terms]
-    return uncast[0] is uncast[1]
+    hiding = Hiding.MINUS_INFINITY if filling == -math.inf else Hiding.LOWEST
+    site.mask = mask_of(flags, shows=shows, hiding=hiding)
+    return True
 
 
 def _take_steps(site: Site, steps: list[Step]) -> bool:
     """False if the kernel cannot do what they do."""
     while steps:
-        step = steps.pop(0)
-        node, is_last = step.node, not any(own.joining for own in steps)
-        earlier = site.terms()
-        if scaled := scaling(node):
-            if site.mask:
-                return False
+        step, earlier = steps.pop(0), site.terms()
+        if (scaled := scaling(step.node)) and not site.mask:
             site.scale *= scaled[1]
             site.biases = [(term, factor * scaled[1]) for term, factor in site.biases]
-        elif is_op(node, "Add") and not (site.mask and site.mask.hiding == Hiding.LOWEST):
-            _add(site, operands(node)[step.other])
-        elif is_op(node, "Where") and not site.mask:
-            flags, filling = operands(node)[0], scalar(operands(node)[step.other])
-            if filling == 0 and step.index == 2 and _is_absorbing(flags, steps[0] if steps else None):
-                site.mask = (_choice(operands(steps[0].node)[steps[0].other]) or [None])[0]
-            if site.mask:
-                steps.pop(0)
-            elif filling == 0 and not site.biases:
-                site.mask = Mask(flags, step.index == 1, Hiding.BIAS_ALONE)
-            elif filling == -math.inf:
-                site.mask = Mask(unrepeated(flags), step.index == 1)
-            elif filling is not None and filling <= _LOW and is_last:
-                site.mask = Mask(unrepeated(flags), step.index == 1, Hiding.LOWEST)
-            else:
+        elif is_op(step.node, "Add") and not (site.mask and site.mask.hiding == Hiding.LOWEST):
+            _add(site, operands(step.node)[step.other])
+        elif is_op(step.node, "Where") and not site.mask:
+            if not _take_choice(site, step, steps):
                 return False
-        elif not is_op(node, *_UNCHANGED):
+        elif not is_op(step.node, *_UNCHANGED):
             return False
-        if rank(node.outputs[0]) == 3:
+        if rank(step.node.outputs[0]) == 3:
             site.flat |= site.terms() - earlier
+    if site.mask and site.mask.hiding == Hiding.LOWEST:
+        return all(site.is_mild(bias) for bias, _ in site.biases)
     return bool(site.biases) or not site.mask or site.mask.hiding != Hiding.BIAS_ALONE
 
 
 def _keeps_axes(site: Site, values: list[ir.Value], sizes: Sizes) -> bool:
     """Whether the scores, on their way, only have their batch and heads joined or parted, and are never repeated."""
-    known = list(filter(None, map(sizes.generic, values)))
-    if len(known) < len(values):
-        # Nothing then tells whether a mask repeats the scores, but none does so for a model's own four axes.
-        return all(rank(own) == 4 and not made_by(own, "Reshape") for own in values)
+    # A sum's sizes often have other names than its terms'. A mask that repeats the scores would do so at any size.
+    is_reshaped = any(made_by(own, "Reshape") for own in values)
+    known = list(filter(None, map(sizes.generic if is_reshaped else sizes.usual, values)))
     site.scores = next((own for own in values if rank(own) == 4), None)
     return (
-        all(len(own) in (3, 4) for own in known)
+        len(known) == len(values)
+        and all(len(own) in (3, 4) for own in known)
         and len({(math.prod(own), own[-2:]) for own in known}) == 1
         and len({own for own in known if len(own) == 4}) <= 1
         and len(known[0]) == len(known[-1])
     )
 
 
-def _of_softmax(scoring: Scoring, sizes: Sizes) -> Site | None:
+def _of_softmax(scoring: Scoring, sizes: Sizes, levels: LevelFinder) -> Site | None:
     steps = list(reversed(scoring.steps))
     scores = operands(steps[0].node)[steps[0].index] if steps else operands(scoring.softmax)[0]
     nodes = [*(step.node for step in steps), scoring.softmax]
@@ -200,15 +241,20 @@ def _of_softmax(scoring: Scoring, sizes: Sizes) -> Site | None:
     if any(only_reader(value, node.op_type) is not node for value, node in zip(values, nodes, strict=False)):
         return None
     (q, k), v = operands(first), operands(last)[1]
-    site = Site(last, q, k, v, last.outputs[0], is_written_out=True)
+    site = Site(last, q, k, v, last.outputs[0], levels, is_written_out=True)
     fits = _keeps_axes(site, values, sizes) and scoring.is_along_rows and _take_steps(site, steps)
     return site if fits else None
 
 
 def find_sites(model: ir.Model, sizes: Sizes) -> list[Site]:
     """Those of the main graph that are in 16 bits, in its order. A bias that was kept in fp32 needs its digits."""
-    found = [_of_operator(node, model.opset_imports[""]) for node in nodes_of(model, "Attention")]
-    found += [_of_softmax(own, sizes) for own in find_scorings(model) if own.softmax.graph is model.graph]
+    levels = LevelFinder(model)
+    found = [
+        _of_operator(node, model.opset_imports[""], sizes, levels) for node in nodes_of(model, "Attention")
+    ]
+    found += [
+        _of_softmax(own, sizes, levels) for own in find_scorings(model) if own.softmax.graph is model.graph
+    ]
     places = {node: place for place, node in enumerate(model.graph)}
     sites = [
         site

@@ -56,7 +56,9 @@ class Terms:
     def may_skip_by(self, bias: ir.Value) -> bool:
         """Whether it alone decides which keys count, and is likely to be a mask: all heads share it."""
         mask = self._site.mask
-        return not self._site.is_causal and (not mask or mask.hiding == Hiding.BIAS_ALONE) and size(bias, 1) == 1
+        return (
+            not self._site.is_causal and (not mask or mask.hiding == Hiding.BIAS_ALONE) and size(bias, 1) == 1
+        )
 
     def packed_mask(
         self, sources: Sequence[Source], bias: ir.Value | None, rows: int, tile: int

@@ -89,7 +89,9 @@ def depthwise_rows(shape: tuple[int, ...], size: int, *, has_norm: bool) -> int 
     batch, channels, height, width = shape
     fitting = [rows for rows in (7, 4, 2, 1) if rows * channels < 7000]
     products = math.prod(shape) * size**2 / 1e6
-    if not fitting or not pays(8 + 0.075 * products, (5 + 0.31 * products if size >= 7 else 0) + 3 * has_norm):
+    if not fitting or not pays(
+        8 + 0.075 * products, (5 + 0.31 * products if size >= 7 else 0) + 3 * has_norm
+    ):
         return None
     patches = (batch * math.ceil(height / rows) * math.ceil(width / 7) for rows in fitting)
     # The tallest that gives each multiprocessor twelve warps.

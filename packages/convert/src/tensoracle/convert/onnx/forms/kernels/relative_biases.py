@@ -64,7 +64,10 @@ def _lookup(term: ir.Value, factor: float, shape: tuple[int, ...], heads: int, s
     count, width = size(table, 1) or 0, size(table, 2) or 0
     table = operands(tile)[0] if (tile := made_by(table, "Tile")) else table
     places = operands(spread)[0] if (spread := made_by(places, "Expand")) else places
-    if sizes.generic(table) != (heads, count, width) or sizes.generic(places) not in (shape[1:], (1, *shape[1:])):
+    if sizes.generic(table) != (heads, count, width) or sizes.generic(places) not in (
+        shape[1:],
+        (1, *shape[1:]),
+    ):
         return None
     fits = width % 8 == 0 and width <= _WIDEST and count <= _MOST_PLACES
     return Lookup(tokens, table, places, factor) if fits else None
@@ -91,7 +94,9 @@ def _places(add: Inserter, places: ir.Value, writing: Writing) -> ir.Value:
     return add.along("Squeeze", add.cast(places, INT32), [0] if rank(places) == 3 else [])
 
 
-def relative_bias(add: Inserter, lookups: Sequence[Lookup], sources: Sequence[Source], writing: Writing) -> ir.Value:
+def relative_bias(
+    add: Inserter, lookups: Sequence[Lookup], sources: Sequence[Source], writing: Writing
+) -> ir.Value:
     """[B, H, T, S], with rows of whole pieces. `sources` are those of the lookups' tokens."""
     given = [writing.operand(add, own) for own in sources]
     given += [add.cast(own.table, given[0].dtype or FLOAT) for own in lookups]
@@ -100,4 +105,6 @@ def relative_bias(add: Inserter, lookups: Sequence[Lookup], sources: Sequence[So
     for name, lookup, source in zip("qk", lookups, sources, strict=True):
         attributes |= source.attributes(name) | {f"{name}_factor": float(lookup.factor * source.factor)}
     width = size(lookups[0].table, 2) or 0
-    return call_own_operator(add, f"relative_bias_{width + -width % 32}", given, [given[0].dtype], **attributes)[0]
+    return call_own_operator(
+        add, f"relative_bias_{width + -width % 32}", given, [given[0].dtype], **attributes
+    )[0]

@@ -1,7 +1,7 @@
 """One kernel normalises and rotates the queries and the keys, ahead of the attention's.
 
-    before:  q, k = rope(norm(heads of `all`)), each by several of TensorRT's kernels
-    after:   both = tensoracle::rotate_heads_...(all, tables)              [B, T, (H + key heads) * D]
+before:  q, k = rope(norm(heads of `all`)), each by several of TensorRT's kernels
+after:   both = tensoracle::rotate_heads_...(all, tables)              [B, T, (H + key heads) * D]
 """
 
 import math
@@ -52,7 +52,11 @@ def rotation_of(source: Source, width: int, finder: RotationFinder) -> Rotation 
 def _terms(rotation: Rotation, tables: Sequence[Table]) -> _Terms | None:
     width = rotation.sums.size
     first = min(term.column for own in rotation.sums for term in own.terms)
-    columns, factors, places = np.tile(np.arange(width), (2, 1)), np.zeros((2, width)), np.full((2, width), -1)
+    columns, factors, places = (
+        np.tile(np.arange(width), (2, 1)),
+        np.zeros((2, width)),
+        np.full((2, width), -1),
+    )
     for column, own in enumerate(rotation.sums):
         slots = [tables.index(term.table) if term.table else 0 for term in own.terms]
         if len(set(slots)) < len(slots):
@@ -77,7 +81,11 @@ def _table(add: Inserter, table: Table, columns: NDArray[np.int64], writing: Wri
     """As fp32 [B or 1, T or 1, D]. Column -1 is ones."""
     if (known := writing.folded(table.value)) is not None:
         rows: Any = np.array(known, np.float32, ndmin=table.rank)
-        rows = np.pad(rows.reshape(len(rows), rows.shape[table.token_axis], -1), [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        rows = np.pad(
+            rows.reshape(len(rows), rows.shape[table.token_axis], -1),
+            [(0, 0), (0, 0), (0, 1)],
+            constant_values=1,
+        )
         return writing.constant(add, rows[:, :, columns], FLOAT)
     whole = add.along("Unsqueeze", add.cast(table.value, FLOAT), range(table.rank - (rank(table.value) or 0)))
     count = math.prod(size(table.value, -axis) or 1 for axis in range(1, table.rank - 2))
@@ -109,7 +117,9 @@ def rotate_in_kernel(
     if np.any(first.columns != second.columns) or np.any(first.table_columns != second.table_columns):
         return list(sources)
     tables = [
-        writing.once((own, columns.tobytes()), lambda own=own, columns=columns: _table(add, own, columns, writing))
+        writing.once(
+            (own, columns.tobytes()), lambda own=own, columns=columns: _table(add, own, columns, writing)
+        )
         for own, columns in zip(q.tables, first.table_columns, strict=False)
     ] or [writing.constant(add, np.ones((1, 1, width)), FLOAT)] * 2
     given = [_unrotated(add, q, first.first, writing), _unrotated(add, k, second.first, writing)]
@@ -133,5 +143,6 @@ def rotate_in_kernel(
     both.shape = ir.Shape([shape[0], shape[q.token_axis], (sources[0].heads + sources[1].heads) * width])
     starts = (0, sources[0].heads * width)
     return [
-        replace(own, root=both, start=start, step=width, parts=1) for own, start in zip(sources, starts, strict=True)
+        replace(own, root=both, start=start, step=width, parts=1)
+        for own, start in zip(sources, starts, strict=True)
     ]

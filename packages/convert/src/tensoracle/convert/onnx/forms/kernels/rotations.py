@@ -113,7 +113,7 @@ def _norm_of(node: ir.Node) -> tuple[ir.Value, float] | None:
         if not (addition and mean and square) or not mean.attributes.get_int("keepdims", 1):
             continue
         base, second = operands(square)
-        axes = list(mean.attributes.get_ints("axes", ())) or list(map(scalar, operands(mean)[1:]))
+        axes = [*mean.attributes.get_ints("axes", ()), *map(scalar, operands(mean)[1:])]
         is_square = scalar(second) == 2 if is_op(square, "Pow") else second is base
         epsilon = scalar(operands(addition)[1])
         if is_square and axes in ([-1], [3]) and _uncast(base) is _uncast(x) and epsilon is not None:
@@ -174,9 +174,13 @@ class RotationFinder:
             return found if value.dtype and value.dtype.is_floating_point() else None
         if is_op(node, "Neg"):
             return None if found.skipped else replace(found, sums=found.sums * -1)
-        trailing = list(value.shape or ())[_LEADING:]
+        trailing = [size(value, axis) or 0 for axis in range(_LEADING, rank(value) or 0)]
         is_within_heads = same_leading_axes(first, value, _LEADING)
-        return replace(found, sums=found.sums.reshape(trailing)) if is_within_heads and not found.skipped else None
+        return (
+            replace(found, sums=found.sums.reshape(trailing))
+            if is_within_heads and not found.skipped
+            else None
+        )
 
     def _times(self, found: Rotation, other: ir.Value, token_axis: int) -> Rotation | None:
         axes, shape = _LEADING + found.sums.ndim, self._sizes.declared(other)
@@ -184,7 +188,9 @@ class RotationFinder:
             return None
         sizes = [size(other, axis - axes) if axes - axis <= len(shape) else 1 for axis in range(axes)]
         trailing = [own or 0 for own in sizes[_LEADING:]]
-        if sizes[_LEADING - token_axis] != 1 or not all(map(lambda a, b: a in (1, b), trailing, found.sums.shape)):
+        if sizes[_LEADING - token_axis] != 1 or not all(
+            map(lambda a, b: a in (1, b), trailing, found.sums.shape)
+        ):
             return None
         if (numbers := constant(other)) is not None and sizes[:_LEADING] == [1] * _LEADING:
             return replace(found, sums=found.sums * numbers.astype(np.float64).reshape(trailing))
@@ -207,7 +213,11 @@ class RotationFinder:
         if axis == token_axis:
             count = first.tokens[1]
             is_prefix = first.is_identity and (*first.tokens, *last.tokens) == (0, count, count, TO_THE_END)
-            return replace(last, tokens=(0, TO_THE_END), skipped=count) if is_prefix and len(parts) == 2 else None
+            return (
+                replace(last, tokens=(0, TO_THE_END), skipped=count)
+                if is_prefix and len(parts) == 2
+                else None
+            )
         if axis < _LEADING or any(own.tokens != first.tokens for own in parts):
             return None
         if is_op(node, "Concat"):
@@ -217,7 +227,8 @@ class RotationFinder:
         return replace(first, sums=first.sums + last.sums * (-1 if is_op(node, "Sub") else 1))
 
     def _part(self, found: Rotation, node: ir.Node, value: ir.Value, token_axis: int) -> Rotation | None:
-        axis, index = node.attributes.get_int("axis", 0), Any
+        axis = node.attributes.get_int("axis", 0)
+        index: Any = None
         numbers = [constant(own) for own in operands(node)[1:]]
         if is_op(node, "Split"):
             lengths = [size(own, axis) for own in node.outputs[: (value.index() or 0) + 1]]

@@ -49,9 +49,12 @@ class Writing:
         return self.once(key, lambda: add.constant(array, dtype))
 
     def operand(self, add: Inserter, source: Source) -> ir.Value:
-        if not source.shape:
-            return source.root
-        return self.once((source.root, source.shape), lambda: add("Reshape", source.root, list(source.shape)))
+        def reshape() -> ir.Value:
+            tokens = add("Reshape", source.root, list(source.shape))
+            tokens.shape = ir.Shape([None, None, source.shape[-1]])
+            return tokens
+
+        return self.once((source.root, source.shape), reshape) if source.shape else source.root
 
     @functools.cached_property
     def _folder(self) -> Folder:
