@@ -162,8 +162,8 @@ _DISENTANGLED = _text(
     t = Transpose<perm=[0,2,1]>(k2)  s0 = MatMul(q2, t)
     {_split("r", "embedded")}  r2 = Squeeze(r, zero)  r3 = Tile(r2, twice)  r4 = Transpose<perm=[0,2,1]>(r3)
     o3 = Tile(other, twice)  o4 = Transpose<perm=[0,2,1]>(o3)
-    c0 = MatMul(q2, r4)  ci = Expand(ahead, square)  c1 = GatherElements<axis=-1>(c0, ci)  c2 = Div(c1, root)
-    p0 = MatMul(k2, o4)  pi = Expand(behind, square)  p1 = GatherElements<axis=-1>(p0, pi)
+    c0 = MatMul(q2, r4)  ci = Expand(ahead, square)  c1 = GatherElements<axis=2>(c0, ci)  c2 = Div(c1, root)
+    p0 = MatMul(k2, o4)  pi = Expand(behind, square)  p1 = GatherElements<axis=2>(p0, pi)
     p2 = Transpose<perm=[0,2,1]>(p1)  b = Add(c2, p2)  s1 = Add(s0, b)  s2 = Reshape(s1, parted)
     p = Softmax(s2)  p3 = Reshape(p, square)  a0 = MatMul(p3, v2)  a = Reshape(a0, by_head)  {_MERGE}""".replace(
         "wr", "wk"

@@ -49,7 +49,8 @@ def test_a_routed_graph_gives_the_answer_of_its_file(tmp_path, always, name):
 )
 def test_so_does_one_in_bfloat16(tmp_path, always, name):
     path, inputs = TAKEN[name][0](tmp_path)
-    assert launches(model := routed(path, inputs, "bfloat16"))
+    model = routed(path, inputs, "bfloat16")
+    assert launches(model)
     assert_as_the_file(evaluate(model, inputs), path, inputs, 4e-2)
 
 

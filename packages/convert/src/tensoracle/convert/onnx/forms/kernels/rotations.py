@@ -246,8 +246,9 @@ class RotationFinder:
             return None
         if axis >= _LEADING:
             return replace(found, sums=np.asarray(found.sums[(*[slice(None)] * (axis - _LEADING), index)]))
-        is_range = isinstance(index, slice) and index.step in (None, 1) and 0 <= index.start < index.stop
-        if axis != token_axis or not is_range or found.tables or found.tokens != (0, TO_THE_END):
+        if not isinstance(index, slice) or index.step not in (None, 1) or not 0 <= index.start < index.stop:
+            return None
+        if axis != token_axis or found.tables or found.tokens != (0, TO_THE_END):
             return None
         reaches_end = index.stop >= (size(operands(node)[0], axis) or 2**31 - 1)
         return replace(found, tokens=(index.start, TO_THE_END if reaches_end else index.stop))
