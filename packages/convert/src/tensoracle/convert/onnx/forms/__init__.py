@@ -72,7 +72,9 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (gemms_to_matmuls, _Gain.FEWER_KERNELS),
         (normalise_in_windows, _Gain.FEWER_KERNELS),
         (slice_padding_masks, _Gain.LESS_WORK),
-        (partial(use_attention_kernels, target=target), _Gain.OWN_KERNELS),
+        # Not yet by default.
+        *[(partial(use_attention_kernels, target=target), _Gain.OWN_KERNELS)]
+        * (not (target.is_measured and target.may_launch)),
         (partial(use_depthwise_kernels, target=target), _Gain.OWN_KERNELS),
         (decompose_attention, _Gain.FEWER_KERNELS),
         (fuse_rotary_qkv, _Gain.FEWER_KERNELS),
