@@ -12,6 +12,7 @@ from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
+from tensoracle.runtime.backend.output_views import with_viewed_outputs_copied
 from tensoracle.runtime.backend.programs.calls import allow_operators, required_calls
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
@@ -243,7 +244,8 @@ class Build:
             with BuildProgress(identity["name"]) as progress:
                 config.progress_monitor = progress.monitor
                 if self._backend.is_rtx:
-                    plan = self._builder.build_serialized_network(network, config)
+                    with with_viewed_outputs_copied(network):
+                        plan = self._builder.build_serialized_network(network, config)
                 else:
                     timed = TimedBuild(self._builder, network, config)
                     self._request.build_with_timings(timed)

@@ -144,7 +144,7 @@ class LoadedEngine:
             self._engine = _last(owned)
             if self._engine is None:
                 _native.diagnose_plugins("\n".join(errors.messages))
-                errors.messages += _diagnosis(backend, runtime, plan)
+                errors.messages += [] if errors.kind() else _diagnosis(backend, runtime, plan)
                 reason = errors.explain(
                     f"{backend.name} {backend.version} could not load {identity['name']!r}"
                 )

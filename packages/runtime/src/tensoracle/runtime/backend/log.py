@@ -13,7 +13,8 @@ _log = logging.getLogger("tensoracle.tensorrt")
 # By ILogger.Severity. TensorRT's information is a builder's diary, so it counts as debugging.
 _LEVELS = (logging.CRITICAL, logging.ERROR, logging.WARNING, logging.DEBUG, logging.DEBUG - 5)
 # The ONNX parser says so of every int64 input and output. A call with another type is refused in any case.
-_INT64_REMINDER = "has Int64 binding."
+# It also remarks on each empty constant, such as the shape of a scalar.
+_HARMLESS = ("has Int64 binding.", "Overriding data to nullptr")
 # It only warns that it takes uint8 for int8, which cuts off the upper half of the values.
 UINT8_AS_INT8 = "Defaulting to INT8 instead"
 # TensorRT gives no error code to Python. It says "OutOfMemory", or passes on CUDA's words or name.
@@ -78,7 +79,7 @@ def shielded(function: Callable[..., object]) -> Any:
 
 
 def _record(severity: Any, message: str) -> None:
-    level = logging.DEBUG if message.endswith(_INT64_REMINDER) else _LEVELS[int(severity)]
+    level = logging.DEBUG if message.endswith(_HARMLESS) else _LEVELS[int(severity)]
     level = logging.ERROR if UINT8_AS_INT8 in message else level
     collector = _thread.collector
     if collector is not None:
