@@ -94,6 +94,55 @@ def more_poolings(_, x):
     )
 
 
+@case(("b", 2, "h", "w"), in_ci=False)
+def poolings_with_places(_, x):
+    pooled, places = F.max_pool2d(x, 2, return_indices=True)
+    return (
+        F.max_unpool2d(pooled, places, 2, output_size=x.shape),
+        *F.max_pool1d(x[:, 0], 3, 2, 1, 2, return_indices=True),
+        *F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+    )
+
+
+@case(("b", "t", 4), ("b", "t", below(4)))
+def picks_and_shifts(_, x, ids):
+    torch._check_tensor_all(ids >= 0)
+    return (
+        x[:, :, None].squeeze((2, 3)),
+        x.squeeze(-1),
+        x.take_along_dim(ids[..., None], 2),
+        torch.fft.fftshift(x, 1),
+        torch.searchsorted(torch.linspace(-1, 1, 9, device=x.device), x, right=True),
+    )
+
+
+@case(("b", "t", 5), in_ci=False)
+def ranks(_, x):
+    ties = (2 * x).floor()
+    return (
+        *x.median(1),
+        *x.kthvalue(2),
+        x.quantile(0.3, 1),
+        ties.argsort(dim=1, stable=True),
+        x.logcumsumexp(1),
+    )
+
+
+@case(("b", 6000), ("b", 4000, 2), in_ci=False)
+def long_sorts(_, scores, columns):
+    return *scores.sort(descending=True), columns.topk(3900, 1, largest=False).values
+
+
+@case(("b", 3, "h", "w"), ("b", "t", 3), ("t", below(4)), in_ci=False)
+def geometry(_, x, points, cells):
+    theta = 0.1 * x[:, :2, 0, :3] + torch.eye(2, 3, device=x.device)
+    return (
+        *(F.affine_grid(theta, x.shape, align_corners=own) for own in (False, True)),
+        *(torch.cdist(points, 2 * points.flip(1), power) for power in (1, 2)),
+        points.new_zeros(4, 3).index_reduce(0, cells, points[0], "amax", include_self=False),
+    )
+
+
 @case(("b", 2, "h", "w"))
 def resampling(_, x):
     lines = [torch.linspace(-1, 1, size, device=x.device) for size in x.shape[2:]]

@@ -27,7 +27,7 @@ def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
 
 
 def _words(error: BaseException) -> str:
-    paragraph = str(error).strip().partition("\n\n")[0].splitlines()[:_MAX_LINES]
+    paragraph = re.split("\n\n|\nException raised from", str(error).strip())[0].splitlines()[:_MAX_LINES]
     return f"{type(error).__name__}: {' '.join(' '.join(paragraph).split())}"
 
 
@@ -103,6 +103,11 @@ def explain_counted_size(node: torch.fx.Node, module: torch.nn.Module) -> str:
         how, way = (
             "The result has as many rows as the repeats add up to",
             "Give repeat_interleave its output_size",
+        )
+    elif "bincount" in str(node.target):
+        how, way = (
+            "The result is as long as the greatest value",
+            "Count into a tensor of zeros with index_add",
         )
     else:
         how, way = _READS_A_NUMBER, _USE_A_MASK

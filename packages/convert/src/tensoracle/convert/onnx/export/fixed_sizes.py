@@ -16,6 +16,7 @@ from tensoracle.core import BuildError
 _aten = torch.ops.aten
 _COUNTING = (
     _aten.item.default,
+    _aten.bincount.default,
     _aten._local_scalar_dense.default,
     _aten.repeat_interleave.self_Tensor,
     _aten.repeat_interleave.Tensor,

@@ -81,6 +81,11 @@ def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
     return functional.one_hot(tensor, num_classes)
 
 
+def _is_said_to_hold(condition: Any) -> Any:
+    """torch._check_tensor_all asks this. An engine keeps no assertion, and some releases cannot translate this one."""
+    return torch.tensor(True)
+
+
 class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, sizes: SizeWatch) -> None:
         super().__init__()
@@ -102,6 +107,7 @@ class _OwnFunctions(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return function(*args, **kwargs)
         own: dict[Any, Any] = {
             _ATTENTION: _attend,
+            torch.Tensor._is_all_true: _is_said_to_hold,
             torch.Tensor.numel: count_elements,
             torch.nn.functional.grid_sample: sample_grid_without_cudnn,
             torch.nn.functional.one_hot: _one_hot,

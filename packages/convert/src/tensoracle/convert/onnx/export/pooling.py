@@ -1,4 +1,4 @@
-"""Stand-ins for poolings whose windows depend on a size. PyTorch's decompositions build in the example's windows."""
+"""Stand-ins for poolings whose windows depend on a size, which PyTorch would build in, or that give places."""
 
 import math
 from typing import Any
@@ -61,6 +61,13 @@ def _wide(x: Any) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def _greatest(windows: Any, places: Any, axis: int, beyond: Any) -> tuple[Any, Any]:
+    """Each window's maximum and its place. `beyond` is greater than every place."""
+    x = windows.amax(axis)
+    first = torch.where(windows == x.unsqueeze(axis), places, beyond).amin(axis)
+    return x, torch.where(x.isnan(), torch.where(windows.isnan(), places, 0).amax(axis), first)
+
+
 def _adaptive_maximum(count: int) -> StandIn:
     """Of equal values the first one's place is given, and of NaNs the last one's.
 
@@ -76,9 +83,7 @@ def _adaptive_maximum(count: int) -> StandIn:
                 windows, places = x.unsqueeze(axis - 1), found.unsqueeze(axis - 1)
             else:
                 windows, places = (_spread(own, axis, _windows(x, axis, size)[0]) for own in (x, found))
-            x = windows.amax(axis)
-            first = torch.where(windows == x.unsqueeze(axis), places, math.prod(shape)).amin(axis)
-            found = torch.where(x.isnan(), torch.where(windows.isnan(), places, 0).amax(axis), first)
+            x, found = _greatest(windows, places, axis, math.prod(shape))
         return (x, found) if return_indices else x
 
     return pool
@@ -101,6 +106,65 @@ def _over_whole_axes(count: int, reduction: str) -> StandIn:
     return pool
 
 
+def _maximum_with_places(count: int) -> StandIn:
+    """TensorRT's pooling gives no places. Of equal values the first one's is given, and of NaNs the last one's."""
+
+    def pool(
+        input: Any,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = True,
+    ) -> Any:
+        x, shape = input, input.shape[-count:]
+        found = torch.arange(math.prod(shape), device=x.device).view(shape).expand_as(x)
+        settings = (_listed(own, count) for own in (kernel_size, stride or kernel_size, padding, dilation))
+        for axis, window, step, pad, gap in reversed(list(zip(range(-count, 0), *settings, strict=True))):
+            size = x.shape[axis]
+            results = (size + 2 * pad - gap * (window - 1) - 1 + (step - 1) * ceil_mode) // step + 1
+            # The last window must start before the padding on the right.
+            results = torch.sym_min(results, (size + pad + step - 1) // step) if ceil_mode else results
+            starts = torch.arange(results, device=x.device)[:, None] * step - pad
+            # A place in the padding repeats the window's first or last element.
+            first, last = (
+                starts + (-starts).clamp(min=0).add(gap - 1) // gap * gap,
+                size - 1 - (size - 1 - starts) % gap,
+            )
+            within = (starts + gap * torch.arange(window, device=x.device)).maximum(first).minimum(last)
+            x, found = _greatest(
+                _spread(x, axis, within), _spread(found, axis, within), axis, math.prod(shape)
+            )
+        return x, found
+
+    return pool
+
+
+def _unpool(count: int) -> StandIn:
+    """For the function of torch.nn.functional, which names `output_size`. The operator has other arguments."""
+
+    def spread(
+        input: Any,
+        indices: Any,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        output_size: Any = None,
+    ) -> Any:
+        settings = (_listed(own, count) for own in (kernel_size, stride or kernel_size, padding))
+        axes = zip(input.shape[-count:], *settings, strict=True)
+        usual = [(size - 1) * step - 2 * pad + window for size, window, step, pad in axes]
+        sizes, leading = list(output_size or usual)[-count:], input.shape[:-count]
+        flat = input.new_zeros(*leading, math.prod(sizes))
+        return flat.scatter(-1, indices.flatten(-count), input.flatten(-count)).unflatten(-1, sizes)
+
+    def unpool(*args: Any, **kwargs: Any) -> Any:
+        return spread(*args, **kwargs) if "output_size" in kwargs else NotImplemented
+
+    return unpool
+
+
 @stands_in("interpolate")
 def _interpolate(
     input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any
@@ -119,5 +183,7 @@ for _count in (1, 2, 3):
     stands_in(f"adaptive_max_pool{_count}d", f"adaptive_max_pool{_count}d_with_indices")(
         _adaptive_maximum(_count)
     )
+    stands_in(f"max_pool{_count}d_with_indices")(_maximum_with_places(_count))
+    stands_in(f"max_unpool{_count}d")(_unpool(_count))
     stands_in(f"avg_pool{_count}d")(_over_whole_axes(_count, "mean"))
     stands_in(f"max_pool{_count}d")(_over_whole_axes(_count, "amax"))

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
+from tensoracle.convert.onnx.export.standing_in import stands_in, varies
 from tensoracle.convert.onnx.export.translating import Translation, elementwise, term, translates
 from tensoracle.convert.onnx.graph import formulas
 from tensoracle.convert.onnx.graph.layout import count_to, length, take, unsqueeze
@@ -35,6 +37,16 @@ def _logcumsumexp(x: Term, dim: int) -> Term:
     return _scan([x], x.value.shape, dim, lambda earlier, later: [formulas.logaddexp(later[0], earlier[0])])[
         0
     ]
+
+
+@stands_in("logcumsumexp")
+def _logcumsumexp_of_any_length(input: Any, dim: int) -> Any:
+    """Every prefix is summed apart. TensorRT-RTX would take many minutes to build the 31 steps of a scan."""
+    if not input.ndim or not varies(input.shape[dim]):
+        return NotImplemented
+    places = torch.arange(input.shape[dim], device=input.device)
+    prefixes = torch.where(places <= places[:, None], input.movedim(dim, -1)[..., None, :], -torch.inf)
+    return prefixes.logsumexp(-1).movedim(-1, dim)
 
 
 @translates("cumprod")

@@ -4,8 +4,10 @@
 from tensoracle.convert.onnx.export import (  # noqa: F401
     bags,
     functions,
+    geometry,
     indexing,
     memory_formats,
+    orders,
     pooling,
     ramps,
     recurrent,

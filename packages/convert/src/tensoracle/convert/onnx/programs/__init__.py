@@ -27,6 +27,7 @@ from tensoracle.convert.onnx.programs.declared_calls import (
 )
 from tensoracle.convert.onnx.programs.nodes import FindOperator, operator_name
 from tensoracle.convert.onnx.programs.scatters import scatter_with_kernels, warn_of_looped_experts
+from tensoracle.convert.onnx.programs.sorts import long_float_sorts, sort_with_kernels
 from tensoracle.convert.onnx.programs.stand_ins import CutCall, cut_out
 from tensoracle.core import BuildError
 
@@ -52,7 +53,9 @@ def operators_in(model: ir.Model, find: FindOperator) -> list[str]:
 
 
 def needs_program(model: ir.Model, find: FindOperator) -> bool:
-    return has_bounded_results(model) or bool(declared_nodes(model, find) or reducing_scatters(model))
+    return has_bounded_results(model) or bool(
+        declared_nodes(model, find) or reducing_scatters(model) or long_float_sorts(model)
+    )
 
 
 def _make_names_unique(model: ir.Model) -> None:
@@ -80,7 +83,7 @@ def lower_operators(
         lengths = run_at_upper_bounds(model, origins)
         passes.append(run_at_upper_bounds.__name__)
         common.RemoveUnusedNodesPass()(model)
-    passes += run_passes(model, [scatter_with_kernels])
+    passes += run_passes(model, [scatter_with_kernels, sort_with_kernels])
     # Those that are left are the references of declared operators.
     model.functions.clear()
     editor, calls = Editor(model), []

@@ -23,15 +23,16 @@ from tensoracle.convert.onnx.graph.layout import (
 from tensoracle.convert.onnx.graph.matching import all_nodes_of, operand, operands, rank, scalar
 from tensoracle.convert.onnx.graph.replacing import Replacement, replace_each
 from tensoracle.convert.onnx.graph.terms import INT64, Term
+from tensoracle.convert.onnx.programs.sorts import MOST_SORTED
 from tensoracle.convert.onnx.repairs.indices.bounds import IntegerBounds
 
-_MOST_SORTED, _MOST_VALUES = 3840, 2048
+_MOST_VALUES = 2048
 
 
 def _may_be_too_long(node: ir.Node) -> bool:
     x, count = operands(node)[0], operand(node, 1)
     is_integer = x.dtype is not None and x.dtype.is_integer()
-    return is_integer and rank(x) == 1 and count is not None and (scalar(count) or np.inf) > _MOST_SORTED
+    return is_integer and rank(x) == 1 and count is not None and (scalar(count) or np.inf) > MOST_SORTED
 
 
 def count_long_sorts(model: ir.Model) -> bool:

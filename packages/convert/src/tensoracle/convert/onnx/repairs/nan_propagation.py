@@ -65,7 +65,9 @@ def _choose_nan(editor: Editor, node: ir.Node, x: Term) -> None:
     """As in NumPy and PyTorch, NaN is the greatest value of a sort, and is chosen by both argmax and argmin."""
     op, sign = ("Max", -1) if node.op_type == "ArgMin" else ("Min", 1)
     finite = x.apply(op, sign * float(ml_dtypes.finfo(x.dtype.numpy()).max))
-    node.replace_input_with(0, where(x.is_nan(), sign * math.inf, finite).value)
+    ranked = where(x.is_nan(), sign * math.inf, finite).value
+    ranked.shape = x.value.shape
+    node.replace_input_with(0, ranked)
     values = node.outputs[0]
     if node.op_type == "TopK" and (values.uses() or values.is_graph_output()):
         axis = node.attributes.get_int("axis", -1)
