@@ -71,10 +71,11 @@ def test_len_of_a_tensor_does_not_fix_its_size(device):  # noqa: F811
     assert "len" not in globals()
 
 
-def test_a_shortcut_for_some_values_is_not_blamed_on_a_size():
+# All rows are alike in a batch of one, whatever its values.
+@pytest.mark.parametrize("applies", [lambda x: (x == x[0]).all(), lambda x: (x == x).all()])
+def test_a_shortcut_for_some_values_is_not_blamed_on_a_size(applies):
     def shortcut(_, x):
-        # All rows are alike in a batch of one, whatever its values.
-        return x if not torch.compiler.is_exporting() and (x == x[0]).all() else x * 2
+        return x if not torch.compiler.is_exporting() and applies(x) else x * 2
 
     assert "for some values of its inputs" in refusal(shortcut, torch.randn(2, 4))
 
@@ -85,9 +86,9 @@ def test_a_function_of_torch_that_fixes_a_size_is_blamed_for_it():
 
 
 def test_a_failure_of_the_builder_names_the_line_and_not_tensorrts_source():
-    text = refusal(lambda _, x: x.sort(1).values, torch.randn(2, 4000))
+    text = refusal(lambda _, x: x.long().sort(1).values, torch.randn(2, 4000))
     assert "at most 3,840" in text
-    assert "x.sort(1)" in text
+    assert "x.long().sort(1)" in text
     assert "/_src/" not in text
 
 

@@ -20,6 +20,8 @@ from tensoracle.runtime.graphs.varying import Shapes, VaryingSizes, at_bound, cl
 _RUN_OF_SIZES = 4
 # A limit on values, such as a clamp's, shows only for large ones.
 _LOUD = 64
+# No order of sums explains so large a difference in fp32.
+_ANOTHER_PATH = 0.1
 _BY_VALUES = (
     "for some values of its inputs, found at the shapes {}, the module computes something else than it does while it "
     "is exported. So its code takes another path for them unless it is traced, as some of transformers' models do "
@@ -107,10 +109,13 @@ def first_baked_in(
     make_inputs: Callable[[Shapes], Arrays],
     module: Callable[[Arrays], Arrays],
     program: Callable[[Arrays], Arrays],
+    *,
+    makes_choices: bool,
 ) -> Suspect | None:
     """The first suspect at which the program does not compute what the module does.
 
-    Raises BuildError if the same values show that at the traced sizes too.
+    Raises BuildError if the same values show that at the traced sizes too. With `makes_choices`, as by a top-k, a
+    last digit may change the module's answer entirely.
     """
 
     def gap(inputs: Arrays) -> float | None:
@@ -128,6 +133,8 @@ def first_baked_in(
     for factor in (1, _LOUD) if has_floats else (1,):
         # Code may compute the same thing in another way while it is traced.
         usual = gap(_scaled(make_inputs(traced), factor))
+        if factor == 1 and not makes_choices and (usual or 0) > _ANOTHER_PATH:
+            raise BuildError(_BY_VALUES.format(dict(traced)), kind="export")
         if usual is None or usual > SAME_ANSWER:
             continue
         limit = 10 * max(usual, SAME_ANSWER if factor > 1 else SAME_ANSWER / 10)

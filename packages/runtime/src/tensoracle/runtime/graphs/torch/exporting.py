@@ -115,6 +115,7 @@ class ModuleExporter:
             lambda shapes: self.sampler.made_up(shapes).inputs,
             self.sampler.outputs,
             run_program,
+            makes_choices=self.sampler.makes_choices,
         ):
             raise _BakedIn(suspect)
         self.suspects = [suspect.shapes for suspect in suspects]

@@ -44,7 +44,7 @@ class ModuleSampler:
         """`example` has shapes that the engine takes. Raises BuildError for a module that no engine can stand for."""
         self._module, self._answerer, self._sizes, self._verify = module, answerer, sizes, verify
         self._label, self._shapes = type(module).__name__, shapes_of(example)
-        self._makes_choices, self._write_indices = False, set[str]()
+        self.makes_choices, self._write_indices = False, set[str]()
         try:
             self.example_answer = self._run(example)
         except BuildError:
@@ -87,7 +87,7 @@ class ModuleSampler:
     def _run(self, inputs: Arrays, jitter: float = 0) -> Answer:
         effects = Effects(self._answerer.written, jitter=jitter)
         answer = self._answerer.answer(self._answerer.replica(self._module), inputs, [effects])
-        self._makes_choices |= effects.makes_choices
+        self.makes_choices |= effects.makes_choices
         self._write_indices |= effects.write_indices
         return answer
 
@@ -136,7 +136,7 @@ class ModuleSampler:
         choices = plan_shapes(self._sizes, self._shapes, suspects)
         samples = [self._first, *answer_each(answer_at, choices, [self._shapes])]
         rows = examine_rows(self.outputs, self._sizes, samples)
-        if self._makes_choices:
+        if self.makes_choices:
             samples = [replace(sample, slack=self._slack(sample, precision)) for sample in samples]
         samples[1:1] = (Reference(inputs, self.outputs(inputs)) for inputs in self._verify)
         return References(samples, "the module in fp32", precision, rows)
