@@ -1,6 +1,7 @@
 """Running a module in true fp32 on this thread alone, whatever its types and torch's settings."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 _HALVES = (torch.float16, torch.bfloat16)
 _CONVOLUTIONS = {torch.conv1d: 1, torch.conv2d: 2, torch.conv3d: 3}
+_MOST_UNFOLDED_BYTES = 1 << 30
 _VIEWS = {
     *(
         "data",
@@ -81,12 +83,35 @@ def _convolve_without_tf32(
     dilation: Any = 1,
     groups: int = 1,
 ) -> torch.Tensor | None:
-    """The one operator that takes that setting as an argument. None for a call that it cannot express."""
+    """By the one operator that takes that setting as an argument. None for a call that it cannot express.
+
+    Without TF32, cuDNN may choose an FFT whose workspace is tens of gigabytes. torch's own kernels unfold one sample
+    at a time instead. Where that is too large, cuDNN gets channels-last operands, for which it has no FFT.
+    """
     if isinstance(padding, str) or input.ndim != rank + 2 or not input.is_cuda:
         return None
-    sizes = ([size] * rank if isinstance(size, int) else size for size in (stride, padding, dilation))
-    settings = {"benchmark": False, "deterministic": False, "cudnn_enabled": True, "allow_tf32": False}
-    return torch._convolution(input, weight, bias, *sizes, False, [0] * rank, groups, **settings)
+    strides, pads, dilations = (
+        [size] * rank if isinstance(size, int) else list(size) * (rank // len(size))
+        for size in (stride, padding, dilation)
+    )
+    unfolded = (
+        math.prod((*input.shape[1:], *weight.shape[2:], input.itemsize)) // groups // math.prod(strides)
+    )
+    with_cudnn = unfolded > _MOST_UNFOLDED_BYTES or _is_rounded("mm", [input])
+    if with_cudnn and rank == 1:
+        sizes = [1, *strides], [0, *pads], [1, *dilations]
+        rows = _convolve_without_tf32(2, input[:, :, None], weight[:, :, None], bias, *sizes, groups)
+        return None if rows is None else rows[:, :, 0]
+    is_plain = input.is_contiguous() and weight.is_contiguous()
+    if with_cudnn:
+        layout = torch.channels_last if rank == 2 else torch.channels_last_3d
+        input, weight = (own.to(memory_format=layout) for own in (input, weight))
+    settings = {"benchmark": False, "deterministic": False, "cudnn_enabled": with_cudnn, "allow_tf32": False}
+    result = torch._convolution(
+        input, weight, bias, strides, pads, dilations, False, [0] * rank, groups, **settings
+    )
+    # The module may take a view that only its own layout allows.
+    return result.contiguous() if is_plain else result
 
 
 class _InFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
