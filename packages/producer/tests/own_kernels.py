@@ -80,6 +80,7 @@ class Attention:
     visible: object = None
     causal: bool = False
     hiding: int = 0
+    blind: int = 0
     bias: object = None
     extra: int = 0
     dtype: torch.dtype = torch.float16
@@ -140,7 +141,7 @@ class Attention:
             )
             self.pack_mask()
             name, inputs = f"{name}_mask", [*inputs, *packed]
-        sizes = {"heads": self.heads, "key_heads": self.key_heads, "width": self.width}
+        sizes = {"heads": self.heads, "key_heads": self.key_heads, "width": self.width, "blind": self.blind}
         launch, (y,) = prepare(name, *inputs, variant=variant, scale=self.width**-0.5, **sizes, **attributes)
         return launch, y.view(self.batch, self.queries, self.heads, self.width).transpose(1, 2)
 
@@ -150,18 +151,15 @@ class Attention:
         return y
 
     def expected(self):
-        def tiled(x):
-            return x.repeat(self.batch // len(x), 1, 1, 1)
-
         k, v = (one.double().repeat_interleave(self.heads // self.key_heads, 1) for one in (self.k, self.v))
         scores = self.q.double() @ k.mT
         if self.extra:
             scores += self.extras[0].double() @ self.extras[1].double().T
         scores *= self.width**-0.5
         if self.visible is not None:
-            scores.masked_fill_(~tiled(self.visible), [-torch.inf, -1e300, 0][self.hiding])
+            scores.masked_fill_(~self.visible, [-torch.inf, -1e300, 0][self.hiding])
         if self.bias is not None:
-            scores += tiled(self.bias)
+            scores += self.bias
         if self.causal:
             scores.masked_fill_(torch.ones_like(scores[0, 0], dtype=bool).triu(1), -torch.inf)
         return scores.softmax(-1).nan_to_num(0) @ v

@@ -77,6 +77,7 @@ def test_a_bundle_carries_its_operators(tmp_path):
         ('x = "fp32[*rows, columns]"', 'z = "fp32[*rows, columns]"', "pointer 'x' is no input"),
         ('y = "fp32[*rows, columns]"', 'y = "fp32[*others]"', r"\*others, which no input has"),
         ('y = "fp32[*rows, columns]"', 'x = "fp32[*rows, columns]"', "name the input in `initial`"),
+        ("block = 256", 'block = 256\nrequires = { it = "rows" }', "give a size and what it must be"),
         ("factor = 1e-5", "factr = 1e-5", "defaults names 'factr'"),
         ("block = 256", f"block = 256\n{TOML[TOML.index('[[operator]]') :]}", "is declared twice"),
     ],
@@ -111,6 +112,17 @@ def test_a_call_is_worked_out_as_far_as_its_sizes_are_fixed(tmp_path):
     ]
     with pytest.raises(BuildError, match=r"it: its input 'x' has the shape \(\)"):
         bind(spec, SIGNATURE, [Operand("float32", ())], {}, "it")
+
+
+def test_a_required_size_is_checked_now_if_it_is_fixed_and_else_in_each_call(tmp_path):
+    requiring = TOML + 'requires = { "the rest of its columns" = ["columns % 4", 0] }'
+    (spec,) = project_of(tmp_path, requiring).operators
+    assert OperatorSpec.from_manifest(spec.to_manifest()) == spec
+    assert not bind(spec, SIGNATURE, [Operand("float32", (2, 8))], {}, "it").requirements
+    ((found, wanted, _),) = bind(spec, SIGNATURE, [Operand("float32", (2, -1))], {}, "it").requirements
+    assert (evaluate(found, lambda _: 7, None), wanted) == (3, (0,))
+    with pytest.raises(BuildError, match="it: the rest of its columns is 3 instead of 0"):
+        bind(spec, SIGNATURE, [Operand("float32", (2, 7))], {}, "it")
 
 
 def test_a_change_to_our_own_operators_is_noticed():

@@ -91,7 +91,7 @@ def test_a_tile_that_is_wholly_masked_is_not_read(variant):
 
 @pytest.mark.parametrize("dtype", LIMITS)
 def test_biases_of_each_shape(variant, dtype):
-    for shape in [(4, 3, 131, 267), (1, 3, 131, 267), (4, 1, 1, 267), (2, 1, 131, 267)]:
+    for shape in [(4, 3, 131, 267), (1, 3, 131, 267), (4, 1, 1, 267), (1, 1, 131, 267)]:
         bias = 3 * random(*shape, dtype=dtype)
         bias[0, 0, 0], bias[..., :130:2] = -torch.inf, -torch.inf
         assert_right(Attention(4, 3, 131, 267, 64, bias=bias, dtype=dtype), variant)
@@ -113,6 +113,16 @@ def test_scores_beyond_the_range_of_float16(variant):
     problem = Attention(1, 2, 70, 300, 64)
     problem.q, problem.k = problem.q.round() * 64, problem.k.round() * 64
     assert error(problem.run(variant=variant), problem.expected()) < LIMITS[torch.float16]
+
+
+@pytest.mark.parametrize(("blind", "expected"), [(0, [0, 1, 0]), (1, [1, 1, 0]), (2, [0, 0, 0])])
+def test_which_rows_give_nan(variant, blind, expected):
+    visible = torch.tensor([False, True, True], device="cuda").view(1, 1, 3, 1)
+    problem = Attention(1, 1, 3, 200, 64, visible=visible, blind=blind)
+    problem.q[0, 0, 1, 0] = torch.nan
+    found = problem.run(variant=variant)[0, 0]
+    assert found.isnan().all(1).tolist() == expected
+    assert not found[:2].nan_to_num().any()
 
 
 def test_a_nan_stays_in_its_own_head(variant):

@@ -29,7 +29,7 @@ def _attention_mask(_, visible, weighed, q, k, *, block_rows, tile, causal, hidi
     return np.where(weighed, visible & shown, -1), np.array([tile, block_rows, hiding])
 
 
-def _attention(name, q, k, v, *more, heads, key_heads, width, scale, gives_nan, hiding=0, uneven=0, **places):
+def _attention(name, q, k, v, *more, heads, key_heads, width, scale, blind, hiding=0, uneven=0, **places):
     q, k, v = (
         _heads(own, x, count, width, places).repeat(heads // count, 1)
         for own, x, count in zip("qkv", (q, k, v), (heads, key_heads, key_heads), strict=True)
@@ -47,7 +47,7 @@ def _attention(name, q, k, v, *more, heads, key_heads, width, scale, gives_nan, 
         scores = np.choose(more[0] + 1, [-np.inf, [-np.inf, -1e30, bias][hiding], scores])
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     totals = weights.sum(-1, keepdims=True)
-    y = weights @ v / (totals if gives_nan else np.where(totals, totals, 1))
+    y = weights @ v / (totals if blind == 1 else np.where(totals, totals, 1))
     return (y.transpose(0, 2, 1, 3).reshape(len(y), -1, heads * width).astype(np.float32),)
 
 

@@ -155,6 +155,15 @@ def _rotated(kind, *, given=False):
     return _text(signature, nodes, _X | tables, **_LAYER, **constants)
 
 
+def _before_transposes():
+    """As GPT-J has it."""
+    nodes = " ".join(f"{x}0 = MatMul(x, w{x})  {x}1 = Reshape({x}0, heads)" for x in "qkv")
+    nodes += " ".join(f" {_ROTARY['halves'].format(x=f'{x}1')} " for x in "qk")
+    nodes += " ".join(f"{x[0]} = Transpose<perm=[0,2,1,3]>({x})" for x in ("q1r", "k1r", "v1"))
+    tables = {name: weights(15, 1, 8, scale=1, seed=len(name)) for name in ("sines", "cosines")}
+    return _text(_FIXED, f"{nodes}  a = Attention(q, k, v)  {_MERGE}", _X, **_LAYER, **tables)
+
+
 _DISTANCES = np.arange(15)[:, None] - np.arange(15)
 _DISENTANGLED = _text(
     _FIXED,
@@ -206,6 +215,9 @@ def _convolutions(ending):
 
 _T5 = "both = And(real, causal)  m = Where(both, learned, lowest)"
 _NESTED = "c = Where(causal, zero, lowest)  m = Where(real, c, lowest)"
+_NO_NAN = """both = And(real, causal)  m = Where(both, zero, infinite)  s = Add(scores, m)  w = Softmax(s)
+    n = IsNaN(w)  p = Where(n, zero, w)  y = MatMul(p, v)"""
+_EINSUM = 's0 = Einsum<equation="n h a d, n h c d -> n h a c">(q, k)  s1 = Softmax(s0)  a = MatMul(s1, v)'
 _MASKS = {
     f"{group}: {name}": _masked(body)
     for group, cases in {"masked": masks.MASKED, "hidden": masks.HIDDEN, "biased": masks.BIASED}.items()
@@ -216,7 +228,6 @@ DECLINED = {
     for name in (
         "masked: subtracted",
         "masked: in two steps",
-        "masked: by Einsum",
         "biased: before a mask",
         "biased: within a mask",
     )
@@ -224,6 +235,7 @@ DECLINED = {
     "weights that are an output": _block(
         attention=blocks.WRITTEN, outputs=", float[batch,2,length,length] s2"
     ),
+    "another Einsum": _block(attention=_EINSUM.replace("-> n h a c", "-> n h c a")),
     "a soft cap": _block(attention=blocks.WRITTEN.replace("Div(s0, root)", "Tanh(s0)")),
     "a softmax of the queries": _block(attention=blocks.WRITTEN.replace("axis=-1", "axis=-2")),
 }
@@ -236,6 +248,8 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
         ["mask", "bias_mask"],
     ),
     "the same for the operator": (_masked(f"{_NESTED}  y = Attention(q, k, v, m)"), ["mask", "bias_mask"]),
+    "zeros for NaN": (_masked(_NO_NAN), ["mask", "x16_mask"]),
+    "scores by Einsum": (_block(attention=_EINSUM), ["x32"]),
     "separate layers": (_block(), ["mask", "x32_mask"]),
     "one layer": (_block(projections=blocks.PACKED, attention=blocks.PLAIN), ["x32"]),
     "interleaved heads": (_block(projections=blocks.INTERLEAVED, attention=blocks.WRITTEN), ["x32"]),
@@ -250,6 +264,7 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
         f"rotary: {kind}": (_rotated(kind), ["norm" if "norm" in kind else "heads_8", "x16"])
         for kind in _ROTARY
     },
+    "rotary before the transpose": (_before_transposes(), ["heads_8", "x16"]),
     "rotary tables that vary": (_rotated("halves", given=True), ["heads_8", "x16"]),
     "depthwise": (_convolutions("n{n} = Relu(l{n})"), ["rows4"] * 2),
     "depthwise and norm": (_convolutions("n{n} = LayerNormalization(l{n}, gain)"), ["rows4_norm"] * 2),

@@ -3,13 +3,14 @@
 import numpy as np
 import onnx.reference
 import pytest
-from formed_models import count
+from formed_models import HEADER, count
 from kernel_evaluator import computed, evaluate, launches
 from kernel_models import DECLINED, TAKEN
-from onnx_models import relative_error
+from onnx_models import relative_error, written
 
 from tensoracle.convert.onnx import Target, load_model, reform, rewrite
 from tensoracle.convert.onnx.forms.kernels import costs
+from tensoracle.core import ArgumentError
 from tensoracle.runtime import from_onnx, open_engine
 
 
@@ -102,3 +103,19 @@ def test_the_program_gives_the_answer_of_its_file(tmp_path, always, name, dtype)
     ) as engine:
         assert engine.entry.launches
         assert_as_the_file(engine(inputs)["y"], path, inputs, 5e-3 if dtype == "float16" else 4e-2)
+
+
+@pytest.mark.gpu
+def test_a_mask_that_does_not_fit_the_keys_is_refused(tmp_path, always):
+    text = f"""{HEADER} g (float[1,2,t,8] x, bool[1,1,1,s] mask) => (float[1,2,t,8] y) {{
+        y = Attention(x, x, x, mask)
+    }}"""
+    graph, dims = (
+        from_onnx(written(tmp_path / "m.onnx", text), dtype="float16"),
+        dict.fromkeys("ts", (1, 9, 20)),
+    )
+    with (
+        open_engine(graph, name="m", tune="kernels", dims=dims, verify=False) as engine,
+        pytest.raises(ArgumentError, match="the mask's number of keys is 5 instead of 9"),
+    ):
+        engine(x=np.ones((1, 2, 9, 8), np.float32), mask=np.ones((1, 1, 1, 5), bool))

@@ -147,6 +147,14 @@ class _Binder:
                         )
                     self.requirements.append((found, wanted, f"axis {position} of its input {name!r}"))
 
+    def take_requirements(self) -> None:
+        for given, expected, words in self._spec.required:
+            found, wanted = self.number(given), self.number(expected)
+            if found != wanted and fixed(found) is not None and fixed(wanted) is not None:
+                raise self.refusal(f"{words} is {fixed(found)} instead of {fixed(wanted)}")
+            if found != wanted:
+                self.requirements.append((found, wanted, words))
+
     def number(self, formula: Formula) -> Formula:
         try:
             return substitute(formula, self.numbers)
@@ -180,6 +188,7 @@ def bind(
     binder = _Binder(spec, label)
     binder.take_attributes(attributes, spec.attributes(signature))
     binder.take_operands(operands)
+    binder.take_requirements()
 
     def argument(name: str) -> str | Formula | float:
         if name in spec.tensors:

@@ -14,7 +14,7 @@ from tensoracle.core.operators.formulas import Formula, names_in, parse_formula
 from tensoracle.core.operators.tensor_types import ELEMENT_TYPES, TensorType, parse_tensor_type
 
 _NAME = re.compile(r"[A-Za-z_][\w.]*::[A-Za-z_]\w*", re.ASCII)
-_TABLES = ("inputs", "outputs", "workspace", "arguments", "defaults", "initial")
+_TABLES = ("inputs", "outputs", "workspace", "arguments", "defaults", "initial", "requires")
 # A manifest sorts the keys of a table, and the order of these matters.
 _ORDERED = ("inputs", "outputs")
 
@@ -30,7 +30,8 @@ class OperatorSpec:
     "fp32[rows, columns]"; `*rows` is any number of axes. `grid` and `block` are up to three formulas over the axes and
     the integer attributes, and `shared_memory` is one. The kernel's other parameters are axes, formulas from
     `arguments`, or the call's attributes, for which `defaults` may have values. `initial` names the outputs that start
-    as zeros (0) or as a copy of an input. Raises ArgumentError for anything invalid.
+    as zeros (0) or as a copy of an input. `requires` has pairs of formulas that must be equal, each under the words for
+    its first. Raises ArgumentError for anything invalid.
     """
 
     name: str
@@ -45,6 +46,7 @@ class OperatorSpec:
     arguments: Mapping[str, str | int] = field(default_factory=dict)
     defaults: Mapping[str, int | float | bool] = field(default_factory=dict)
     initial: Mapping[str, str | int] = field(default_factory=dict)
+    requires: Mapping[str, Sequence[str | int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
@@ -118,11 +120,22 @@ class OperatorSpec:
     def computed(self) -> dict[str, Formula]:
         return {name: parse_formula(text, f"the argument {name!r}") for name, text in self.arguments.items()}
 
+    @cached_property
+    def required(self) -> list[tuple[Formula, Formula, str]]:
+        for words, pair in self.requires.items():
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise ArgumentError(f"requires gives {words!r} {pair!r}; give a size and what it must be")
+        return [
+            (parse_formula(found, words), parse_formula(wanted, words), words)
+            for words, (found, wanted) in self.requires.items()
+        ]
+
     def formulas(self) -> Iterator[Formula]:
         yield from (
             axis for tensor in self.tensors.values() for axis in tensor.axes if not isinstance(axis, str)
         )
         yield from (*self.extents, *self.computed.values())
+        yield from (formula for own in self.required for formula in own[:2])
 
     def attributes(self, signature: Signature) -> dict[str, str]:
         """The type of each. One that only formulas use is an i64."""
@@ -164,6 +177,9 @@ class OperatorSpec:
         fields = {one.name: getattr(self, one.name) for one in dataclasses.fields(self)}
         fields |= {name: dict(fields[name]) for name in _TABLES}
         fields |= {name: [list(pair) for pair in fields[name].items()] for name in _ORDERED}
+        # A bundle that does not use it keeps its digest, and stays readable by earlier releases.
+        if not self.requires:
+            del fields["requires"]
         # As text, since the manifest's digest must not depend on how a library prints a real number.
         return fields | {"defaults": {name: json.dumps(value) for name, value in self.defaults.items()}}
 

@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
               int hiding,
 #endif
               int batch, int heads, int key_heads, int queries, int keys, int width, float scale,
-              int heads_together, int gives_nan) {
+              int heads_together, int blind) {
   if (keys == 0) {
     const long long count = 1ll * batch * queries * heads * width;
     for (long long i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) y[i] = 0;
@@ -49,6 +49,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   p.mask_rows = mask_rows;
   p.hiding = hiding;
 #endif
-  p.blind = gives_nan ? __uint_as_float(0x7fc00000) : 0;
+  p.blind = blind;
   attend(p, maps);
 }

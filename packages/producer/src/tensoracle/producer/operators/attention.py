@@ -22,6 +22,7 @@ from tensoracle.producer.operators.family import (
     heads_signature,
     heads_type,
     in_pieces,
+    one_or,
     tokens_of,
 )
 from tensoracle.producer.spec import KernelSpec
@@ -90,7 +91,7 @@ def _signature(shape: Shape, half: str) -> dict[str, str]:
         signature |= {"bits": "*i32", "lists": "*i32"}
         signature |= integers("mask_batch mask_heads mask_rows hiding")
     signature |= integers("batch heads key_heads queries keys width")
-    return signature | {"scale": "fp32", "heads_together": "i32", "gives_nan": "i32"}
+    return signature | {"scale": "fp32", "heads_together": "i32", "blind": "i32"}
 
 
 def _kernels(name: str, shape: Shape, half: str, stages: tuple[int, int]) -> list[KernelSpec]:
@@ -123,6 +124,15 @@ def _kernels(name: str, shape: Shape, half: str, stages: tuple[int, int]) -> lis
 
 def _operator(name: str, shape: Shape, half: str) -> OperatorSpec:
     arguments = {"queries": _QUERIES, "keys": _KEYS} | heads_arguments("q", "k", "v")
+    requires = {"the values' length": [tokens_of("v"), _KEYS]}
+    if shape.bias:
+        requires |= {
+            "the bias's batch": one_or("bias_batch", "batch"),
+            "the bias's number of heads": one_or("bias_heads", "heads"),
+            "the bias's number of queries": one_or("bias_rows", _QUERIES),
+        }
+    if shape.mask:
+        requires["the mask's number of heads"] = one_or("mask_heads", "heads")
     # As many heads as have 16 MiB of keys and values, which the L2 cache holds.
     fitting = f"4194304 // max(1, {_KEYS} * width)"
     arguments["heads_together"] = f"max(1, uneven * min({fitting}, batch * heads))"
@@ -135,7 +145,8 @@ def _operator(name: str, shape: Shape, half: str) -> OperatorSpec:
         block=2 * shape.rows + 128,
         workspace={"maps": f"u8[{_WORKERS * _MAP_BYTES}]"},
         arguments=arguments,
-        defaults={"uneven": 0, "gives_nan": 0} | ({"hiding": 0} if shape.mask else {}),
+        requires=requires,
+        defaults={"uneven": 0, "blind": 0} | ({"hiding": 0} if shape.mask else {}),
     )
 
 
@@ -184,6 +195,12 @@ def declare_attention_mask(name: str) -> list[Declared]:
             grid=f"{batch} * {heads} * {blocks} * min(q_batch * q_rows * k_rows, 1)",
             block=1024,
             arguments={"blocks": blocks, "queries": _QUERIES, "keys": _KEYS},
+            requires={
+                "the mask's batch": one_or("batch", "q_batch"),
+                "the mask's number of queries": one_or("rows", _QUERIES),
+                "the mask's number of keys": one_or("columns", _KEYS),
+                "the bias's number of keys": one_or("weighed_columns", _KEYS),
+            },
         )
 
     return [Declared(operator(half), [kernel]) for half in HALVES]

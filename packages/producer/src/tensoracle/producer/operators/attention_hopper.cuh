@@ -295,7 +295,7 @@ class Computer {
   }
 
   __device__ __forceinline__ void store_result(float2 totals) {
-    const float factors[2] = {normaliser(totals.x, p_.blind), normaliser(totals.y, p_.blind)};
+    normalise(sums_, totals, p_.blind);
     const unsigned panels = shared_address(shared_.y[warp_]);
     await_stores();
     __syncwarp();
@@ -303,9 +303,7 @@ class Computer {
     for (int step = 0; step < WIDTH / 16; ++step) {
       HalfPair pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs[i] =
-            pack(sums_[8 * step + 2 * i] * factors[i % 2], sums_[8 * step + 2 * i + 1] * factors[i % 2]);
+      for (int i = 0; i < 4; ++i) pairs[i] = pack(sums_[8 * step + 2 * i], sums_[8 * step + 2 * i + 1]);
       store_matrices(
           panels + step / 4 * kResultPanelBytes + place_in_panel(lane_ % 16, 2 * step + lane_ / 16), pairs);
     }

@@ -18,13 +18,20 @@ struct Flags {
   }
 };
 
-// A word of bits for the keys below `end`, of which the first is the lane's first.
+// A word with a bit for each of the lane's keys from `first`, its first, to `end`.
+__device__ inline unsigned bits_between(int first, int end) {
+  const int length = max(end - first, 0), count = length / 8 * 2 + min(length % 8, 2);
+  return count >= 32 ? ~0u : (1u << count) - 1;
+}
+
+// The same for those whose flag is set.
 __device__ inline unsigned pack_row(const bool* row, int columns, int first, int end) {
+  const unsigned inside = bits_between(first, end);
+  if (columns == 1) return row[0] ? inside : 0;
   unsigned word = 0;
 #pragma unroll
   for (int bit = 0; bit < 32; ++bit) {
-    const int key = first + bit / 2 * 8 + bit % 2;
-    word |= unsigned(key < end & (!row || row[min(key, columns - 1)])) << bit;
+    if (inside >> bit & 1) word |= unsigned(row[first + bit / 2 * 8 + bit % 2]) << bit;
   }
   return word;
 }
@@ -55,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   for (int word = threadIdx.x; word < words; word += blockDim.x) {
     const int own = word / 4 / block_rows, row = word / 4 % block_rows, query = min(first + row, queries - 1);
     const int key = own * tile + word % 4 * 2, end = min(keys, (own + 1) * tile);
-    const unsigned inside = pack_row(nullptr, 0, key, end);
+    const unsigned inside = bits_between(key, end);
     const unsigned shown =
         pack_row(showing.row(of_batch, head, query), columns, key, causal ? min(end, query + 1) : end);
     const unsigned needed = hiding == kBiasAlone

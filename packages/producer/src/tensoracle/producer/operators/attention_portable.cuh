@@ -128,7 +128,7 @@ class Computer {
   }
 
   __device__ void store_result() {
-    scale_rows(sums_, {normaliser(softmax_.total[0], p_.blind), normaliser(softmax_.total[1], p_.blind)});
+    normalise(sums_, {softmax_.total[0], softmax_.total[1]}, p_.blind);
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; ++i) {
       const int column = i / 2 * 8 + lane_ % 4 * 2, row = query(i % 2);

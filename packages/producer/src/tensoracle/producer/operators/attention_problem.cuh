@@ -17,6 +17,9 @@ enum Hiding {
   kBiasAlone
 };
 
+// What a row of minus infinities gives.
+enum Blind { kZeros, kNan, kZerosForNanToo };
+
 struct Problem {
   Half* y;
   Operand q, k, v;
@@ -31,7 +34,7 @@ struct Problem {
   const int* lists;
   int mask_batch, mask_heads, mask_rows;
   int hiding;
-  float blind;  // what a row of minus infinities gives
+  int blind;
 
   __device__ float hidden_score() const { return hiding == kLowest ? -0x1p100f : minus_infinity(); }
   __device__ int blocks() const { return (queries + kRows - 1) / kRows; }
@@ -153,15 +156,24 @@ struct Softmax {
   }
 };
 
-// From a lane's part of a row's total to what the row's sums are multiplied by.
-__device__ inline float normaliser(float total, float blind) {
-  total += __shfl_xor_sync(~0u, total, 1);
-  total += __shfl_xor_sync(~0u, total, 2);
-  return total == 0 ? blind : __fdividef(1, total);
-}
-
 template <int kCount>
 __device__ inline void scale_rows(float (&sums)[kCount], float2 factors) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) sums[i] *= i & 2 ? factors.y : factors.x;
+}
+
+// Divides the sums by their rows' totals, of which `own` has this lane's parts.
+template <int kCount>
+__device__ inline void normalise(float (&sums)[kCount], float2 own, int blind) {
+  float totals[2] = {own.x, own.y}, factors[2];
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    totals[r] += __shfl_xor_sync(~0u, totals[r], 1);
+    totals[r] += __shfl_xor_sync(~0u, totals[r], 2);
+    factors[r] = totals[r] == 0 && blind != kNan ? 0 : __fdividef(1, totals[r]);
+  }
+  scale_rows(sums, {factors[0], factors[1]});
+  if (blind != kZerosForNanToo) return;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] = totals[i / 2 % 2] > 0 ? sums[i] : 0;
 }

@@ -49,3 +49,8 @@ def in_pieces(signature: Mapping[str, str], *sizes: str) -> dict[str, int]:
     """The rules of a kernel that copies 16 bytes at a time: for its pointers, its operands' steps and `sizes`."""
     steps = [name for name in signature if name in sizes or name.endswith(("_start", "_token", "_head"))]
     return {name: 16 for name, kind in signature.items() if kind[1:] in HALVES} | dict.fromkeys(steps, 8)
+
+
+def one_or(size: str, whole: str) -> list[str]:
+    """The requirement for an axis that may be broadcast."""
+    return [size, f"1 + min(max({size} - 1, 1 - {size}), 1) * ({whole} - 1)"]

@@ -19,6 +19,7 @@ from tensoracle.producer.operators.family import (
     heads_signature,
     heads_type,
     in_pieces,
+    one_or,
     tokens_of,
 )
 from tensoracle.producer.spec import KernelSpec
@@ -35,6 +36,7 @@ def _declare(
     integers: str,
     reals: Sequence[str] = (),
     arguments: Mapping[str, str],
+    requires: Mapping[str, Sequence[str]],
     grid: Sequence[str],
     block: int,
 ) -> list[Declared]:
@@ -64,6 +66,7 @@ def _declare(
             grid,
             block,
             arguments=heads_arguments(*operands) | dict(arguments),
+            requires=requires,
         )
         return Declared(operator, [kernel])
 
@@ -88,6 +91,11 @@ def declare_rotation(name: str) -> list[Declared]:
         integers="batch tokens heads key_heads table_batch table_tokens skipped",
         reals=["epsilon"],
         arguments={"tokens": _QUERIES},
+        requires={
+            "the keys' length": [_KEYS, _QUERIES],
+            "the positions' batch": one_or("table_batch", "batch"),
+            "the number of positions": one_or("table_tokens", f"{_QUERIES} - skipped"),
+        },
         grid=[f"cdiv(batch * {_QUERIES} * (cdiv(heads, 4) + cdiv(key_heads, 4)), {256 // lanes})"],
         block=256,
     )
@@ -104,6 +112,7 @@ def declare_grid_bias(name: str) -> list[Declared]:
         result="batch, heads, rows * columns, row_terms + column_terms",
         integers="batch heads rows columns row_terms column_terms width",
         arguments={},
+        requires={"the queries' length": [_QUERIES, "rows * columns"]},
         grid=["cdiv(batch * heads * max(rows, columns), 128)", "rows + columns"],
         block=128,
     )
@@ -123,6 +132,7 @@ def declare_relative_bias(name: str) -> list[Declared]:
         integers="batch heads queries keys places width",
         reals=["q_factor", "k_factor"],
         arguments={"queries": _QUERIES, "keys": _KEYS},
+        requires={},
         # Three blocks for each multiprocessor, or for long sequences eight heads for each block.
         grid=[tiles, f"min(batch * heads, max(396 // max(1, {tiles}), min(cdiv(batch * heads, 8), 1024)))"],
         block=128,

@@ -81,7 +81,8 @@ def _choose(site: Site, sizes: Sizes, finder: RotationFinder) -> _Choice | None:
     if not _has_fixed_heads(site) or any(sizes.declared(term) is None for term in site.terms()):
         return None
     grid, lookups, generic, keys = None, None, sizes.generic(site.q), size(site.v, -2)
-    if site.biases and not (site.mask and site.mask.hiding == Hiding.BIAS_ALONE):
+    is_narrow = {term.dtype for term, _ in site.biases} == {site.q.dtype}
+    if is_narrow and not (site.mask and site.mask.hiding == Hiding.BIAS_ALONE):
         if len(site.biases) == 1 and generic and keys and size(site.q, -2):
             grid = grid_bias_of(site.biases[0][0], math.prod(generic[:-1]) * keys, keys, sizes)
         lookups = lookups_of(site.biases, site.scores, sizes) if site.scores and axes == 3 else None
@@ -112,7 +113,7 @@ class _Call:
         q, k, v, *tokens = map(
             self._terms.by_head, (site.q, site.k, site.v, *(own.tokens for own in choice.lookups))
         )
-        if site.is_written_out:
+        if site.is_turned:
             turn = made_by(k, "Transpose")
             order = [permutation(turn)[axis] for axis in _TURNED] if turn and permutation(turn) else None
             k = add("Transpose", operands(turn)[0] if turn and order else k, perm=order or _TURNED)
@@ -120,7 +121,7 @@ class _Call:
         # Writing a call replaces values, which this node then reads in place of its old ones.
         self._holder = add.node("Concat", [q, k, v, *tokens], [add.value("operands", None)], axis=0)
         self._given: list[ir.Value] = []
-        self._attributes: dict[str, Any] = {"gives_nan": int(site.is_written_out)}
+        self._attributes: dict[str, Any] = {"blind": int(site.blind)}
 
     def _sources(self, finder: RotationFinder) -> list[Source]:
         (q, k, v), sizes = operands(self._holder)[:3], self._writing.sizes

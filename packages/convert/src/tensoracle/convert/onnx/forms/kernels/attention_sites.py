@@ -2,6 +2,7 @@
 
 import enum
 import math
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
 from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT16
+from tensoracle.convert.onnx.graph.inserting import BOOL
 from tensoracle.convert.onnx.graph.matching import (
     constant,
     is_op,
@@ -18,6 +20,7 @@ from tensoracle.convert.onnx.graph.matching import (
     operand,
     operands,
     rank,
+    readers,
     scalar,
     scaling,
     size,
@@ -42,6 +45,14 @@ class Hiding(enum.IntEnum):
     BIAS_ALONE = 2
 
 
+class Blind(enum.IntEnum):
+    """What a row of minus infinities gives, in the kernel's order."""
+
+    ZEROS = 0
+    NAN = 1
+    ZEROS_FOR_NAN_TOO = 2
+
+
 @dataclass(frozen=True)
 class Mask:
     flags: ir.Value
@@ -62,8 +73,11 @@ class Site:
     result: ir.Value
     levels_of: LevelFinder
     scale: float = 1
-    is_written_out: bool = False
-    """Then k is transposed, and a row of minus infinities gives NaN. The operator gives zeros."""
+    is_turned: bool = False
+    """Whether k is transposed."""
+    blind: Blind = Blind.ZEROS
+    has_wide_bias: bool = False
+    """One that was kept in fp32 needs its digits."""
     is_causal: bool = False
     mask: Mask | None = None
     biases: list[tuple[ir.Value, float]] = field(default_factory=list)
@@ -74,8 +88,8 @@ class Site:
     """The masks and biases that join scores of three axes."""
 
     def is_mild(self, bias: ir.Value) -> bool:
-        """Whether it holds no finite mask, which would compete with another for a query that sees no key."""
-        return not self.levels_of(bias).sentinel and self.levels_of(bias).size < -_HIDING
+        """Whether it holds no mask, which would compete with another for a query that sees no key."""
+        return not self.levels_of(bias).hides and self.levels_of(bias).size < -_HIDING
 
     def terms(self) -> set[ir.Value]:
         return {term for term, _ in self.biases} | ({self.mask.flags} if self.mask else set())
@@ -85,7 +99,7 @@ def mask_of(flags: ir.Value, *, shows: bool = True, hiding: Hiding = Hiding.MINU
     """With the flags as they were before they were negated or repeated, which the layers share."""
     flags = unrepeated(flags)
     node = made_by(flags, "Not", "Cast", "Identity")
-    if node is None or operands(node)[0].dtype != ir.DataType.BOOL:
+    if node is None or operands(node)[0].dtype != BOOL:
         return Mask(flags, shows, hiding)
     return mask_of(operands(node)[0], shows=shows != is_op(node, "Not"), hiding=hiding)
 
@@ -107,13 +121,14 @@ def _add(site: Site, term: ir.Value, *, absorbs: bool = False) -> None:
         level, is_zero = scalar(low) or 0, scalar(bias) == 0
         is_finite_mask = (level < -1e30 or (absorbs and level <= _HIDING)) and not site.is_causal
         if (level == -math.inf or is_finite_mask) and (
-            is_zero or (bias.dtype == term.dtype and site.is_mild(bias))
+            is_zero or (term.dtype == site.q.dtype and site.is_mild(bias))
         ):
             hiding = Hiding.LOWEST if level > -math.inf else Hiding.MINUS_INFINITY
             site.mask = mask_of(flags, shows=shown == 1, hiding=hiding)
             site.biases += [] if is_zero else [(bias, 1)]
             return
     site.biases.append((term, 1))
+    site.has_wide_bias |= term.dtype != site.q.dtype
 
 
 def _are_where_it_hides(flags: ir.Value, term: ir.Value) -> bool:
@@ -160,14 +175,16 @@ def _of_operator(node: ir.Node, opset: int, sizes: Sizes, levels: LevelFinder) -
         return None
     site = Site(node, q, k, v, node.outputs[0], levels, node.attributes.get_float("scale", width**-0.5))
     site.is_causal = bool(node.attributes.get_int("is_causal", 0))
-    if (mask := operand(node, 3)) and mask.dtype == ir.DataType.BOOL:
+    if (mask := operand(node, 3)) and mask.dtype == BOOL:
         site.mask = mask_of(mask)
     elif mask:
         _add_to_operator(site, mask, sizes)
     # The kernel gives those zeros itself.
     if choice := zeroing_of(site.result):
         kept = operands(choice)[0]
-        if np.all(constant(kept)) or (mask and tells_who_sees(kept, mask)):
+        masks = [mask] if mask else []
+        masks += [own for one in masks if one.dtype != BOOL and (own := _before(one, "Cast")).dtype != BOOL]
+        if np.all(constant(kept)) or any(tells_who_sees(kept, own) for own in masks):
             site.result = choice.outputs[0]
     return site
 
@@ -228,26 +245,57 @@ def _keeps_axes(site: Site, values: list[ir.Value], sizes: Sizes) -> bool:
     )
 
 
+def _spells(node: ir.Node, equation: str) -> bool:
+    """Whether it is an Einsum of that equation, with one or two more leading axes in all three."""
+    letters = node.attributes.get_string("equation", "").replace(" ", "")
+    spellings = (re.sub(r"[a-z]{2}", rf"{leading}\g<0>", equation) for leading in ("b", "bh"))
+    return any(list(map(letters.index, letters)) == list(map(own.index, own)) for own in spellings)
+
+
+def _without_nan(weights: ir.Value) -> ir.Value | None:
+    """Where(IsNaN(weights), 0, weights), as torch exports its fused attention, if nothing else reads them."""
+    test, choice = [*readers(weights), None, None][:2]
+    test, choice = (choice, test) if is_op(choice, "IsNaN") else (test, choice)
+    if not (test and choice) or len(readers(weights)) > 2 or weights.is_graph_output():
+        return None
+    is_chosen = is_op(test, "IsNaN") and only_reader(test.outputs[0], "Where") is choice
+    return (
+        choice.outputs[0]
+        if is_chosen and choice.inputs[2] is weights and scalar(operands(choice)[1]) == 0
+        else None
+    )
+
+
 def _of_softmax(scoring: Scoring, sizes: Sizes, levels: LevelFinder) -> Site | None:
     steps = list(reversed(scoring.steps))
-    scores = operands(steps[0].node)[steps[0].index] if steps else operands(scoring.softmax)[0]
     nodes = [*(step.node for step in steps), scoring.softmax]
-    while following := only_reader(nodes[-1].outputs[0], *_UNCHANGED):
-        nodes.append(following)
-    values = [scores, *(node.outputs[0] for node in nodes)]
-    first, last = made_by(scores, "MatMul"), only_reader(values[-1], "MatMul")
-    if not (first and last) or last.inputs[0] is not values[-1] or last.inputs[1] is values[-1]:
-        return None
+    values = [operands(nodes[0])[steps[0].index if steps else 0], *(node.outputs[0] for node in nodes)]
     if any(only_reader(value, node.op_type) is not node for value, node in zip(values, nodes, strict=False)):
         return None
+    blind = Blind.NAN
+    while True:
+        if following := only_reader(values[-1], *_UNCHANGED):
+            values.append(following.outputs[0])
+        elif cleared := _without_nan(values[-1]):
+            values, blind = [*values, cleared], Blind.ZEROS_FOR_NAN_TOO
+        else:
+            break
+    first, last = made_by(values[0], "MatMul", "Einsum"), only_reader(values[-1], "MatMul", "Einsum")
+    if not (first and last) or last.inputs[0] is not values[-1] or last.inputs[-1] is values[-1]:
+        return None
+    if not all(
+        is_op(node, "MatMul") or _spells(node, own)
+        for node, own in ((first, "id,jd->ij"), (last, "ij,jd->id"))
+    ):
+        return None
     (q, k), v = operands(first), operands(last)[1]
-    site = Site(last, q, k, v, last.outputs[0], levels, is_written_out=True)
+    site = Site(last, q, k, v, last.outputs[0], levels, is_turned=is_op(first, "MatMul"), blind=blind)
     fits = _keeps_axes(site, values, sizes) and scoring.is_along_rows and _take_steps(site, steps)
     return site if fits else None
 
 
 def find_sites(model: ir.Model, sizes: Sizes) -> list[Site]:
-    """Those of the main graph that are in 16 bits, in its order. A bias that was kept in fp32 needs its digits."""
+    """Those of the main graph that are in 16 bits, in its order."""
     levels = LevelFinder(model)
     found = [
         _of_operator(node, model.opset_imports[""], sizes, levels) for node in nodes_of(model, "Attention")
@@ -259,7 +307,8 @@ def find_sites(model: ir.Model, sizes: Sizes) -> list[Site]:
     sites = [
         site
         for site in filter(None, found)
-        if {own.dtype for own in (site.q, site.k, site.v, *dict(site.biases))} in ({FLOAT16}, {BFLOAT16})
+        if {own.dtype for own in (site.q, site.k, site.v)} in ({FLOAT16}, {BFLOAT16})
+        and not site.has_wide_bias
         and 0 < site.scale < 1e4
     ]
     return sorted(sites, key=lambda site: places[site.last])

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from tensoracle.convert.onnx.forms.kernels.attention_operands import PIECE, Source
 from tensoracle.convert.onnx.forms.kernels.attention_sites import Hiding, Site
 from tensoracle.convert.onnx.forms.kernels.writing import Writing
+from tensoracle.convert.onnx.graph.element_types import FLOAT
 from tensoracle.convert.onnx.graph.inserting import BOOL, INT32, Inserter
 from tensoracle.convert.onnx.graph.matching import rank, size
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
@@ -40,7 +41,7 @@ class Terms:
     def total_bias(self) -> ir.Value:
         add, terms = self._add, []
         for term, factor in self._site.biases:
-            own = self._with_four_axes(term)
+            own = add.cast(self._with_four_axes(term), self._site.q.dtype or FLOAT)
             terms.append(own if factor == 1 else add("Mul", own, factor))
         return self._writing.shaped(functools.reduce(functools.partial(add, "Add"), terms))
 

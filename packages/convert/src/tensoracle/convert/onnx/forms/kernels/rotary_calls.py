@@ -39,7 +39,9 @@ class _Terms:
 def rotation_of(source: Source, width: int, finder: RotationFinder) -> Rotation | None:
     """If the heads are the result of a rotation or a norm."""
     root = source.root
-    if rank(root) != 4 or size(root, 3) != width or source.start or source.shape or root.is_graph_output():
+    if rank(root) != 4 or size(root, 3) != width or source.start or root.is_graph_output():
+        return None
+    if source.parts == 1 and source.step not in (0, width):
         return None
     token_axis = 2 if source.parts > 1 or (source.heads == 1 and size(root, 1) == 1) else 1
     found = finder.find(root, token_axis)
@@ -143,6 +145,6 @@ def rotate_in_kernel(
     both.shape = ir.Shape([shape[0], shape[q.token_axis], (sources[0].heads + sources[1].heads) * width])
     starts = (0, sources[0].heads * width)
     return [
-        replace(own, root=both, start=start, step=width, parts=1)
+        replace(own, root=both, start=start, step=width, shape=(), parts=1)
         for own, start in zip(sources, starts, strict=True)
     ]
