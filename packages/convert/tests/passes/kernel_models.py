@@ -164,6 +164,26 @@ def _before_transposes():
     return _text(_FIXED, f"{nodes}  a = Attention(q, k, v)  {_MERGE}", _X, **_LAYER, **tables)
 
 
+# As Qwen3 has it. What follows the norm stays in fp32 up to the attention.
+_NORMALISED_GROUPS = _text(
+    _FIXED,
+    f"""{_split("q")}  {_split("k", shape="two")}  {_split("v", shape="two")}
+    {_ROTARY["a norm"].format(x="q")}  {_ROTARY["a norm"].format(x="k")}
+    k2 = Unsqueeze(kr, axis)  k3 = Expand(k2, twice)  k4 = Reshape(k3, four)
+    v2 = Unsqueeze(v, axis)  v3 = Expand(v2, twice)  v4 = Reshape(v3, four)
+    a = Attention(qr, k4, v4)  {_MERGE}""",
+    _X,
+    **_LAYER | {"wk": weights(32, 16), "wv": weights(32, 16, seed=5)},
+    **{name: weights(15, 8, scale=1, seed=len(name)) for name in ("sines", "cosines")},
+    **{f"gain_{name}": weights(8, scale=1, seed=ord(name)) for name in "qk"},
+    two=[0, 0, 2, 8],
+    axis=[2],
+    twice=[1, 1, 2, 1, 1],
+    four=[2, 4, 15, 8],
+    last=[-1],
+    square=np.float32(2),
+    small=np.float32(0.1),
+)
 _DISTANCES = np.arange(15)[:, None] - np.arange(15)
 _DISENTANGLED = _text(
     _FIXED,
@@ -265,6 +285,7 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
         for kind in _ROTARY
     },
     "rotary before the transpose": (_before_transposes(), ["heads_8", "x16"]),
+    "rotary, a norm and grouped queries": (_NORMALISED_GROUPS, ["norm", "x16"]),
     "rotary tables that vary": (_rotated("halves", given=True), ["heads_8", "x16"]),
     "depthwise": (_convolutions("n{n} = Relu(l{n})"), ["rows4"] * 2),
     "depthwise and norm": (_convolutions("n{n} = LayerNormalization(l{n}, gain)"), ["rows4_norm"] * 2),

@@ -9,7 +9,7 @@ The kernel reads the heads in `all`, and writes [B, T, H * D]. So nothing is tra
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -49,6 +49,8 @@ class Source:
     """What makes [B, ..., columns] of the root, if it is not that already."""
     parts: int = 1
     """The heads, if they have an axis of their own before the tokens'."""
+    cast_to: ir.DataType | None = None
+    """The heads' type, if the root has another."""
 
     def attributes(self, name: str) -> dict[str, int]:
         return {f"{name}_start": self.start, f"{name}_step": self.step, f"{name}_parts": self.parts}
@@ -135,9 +137,9 @@ def _in_place(root: ir.Value, view: View, heads: ir.Value, sizes: Sizes, *, grou
 def source_of(heads: ir.Value, sizes: Sizes, *, grouped: bool = False, scaled: bool = True) -> Source:
     """For [B, H, T, D]. With `grouped`, a head that is repeated for several of the queries' counts once."""
     for root, view in views_of(heads, sizes):
-        is_allowed = view.factor == 1 or (scaled and view.factor > 0)
+        is_allowed = view.factor == 1 or (scaled and view.factor > 0 and root.dtype == heads.dtype)
         if is_allowed and (found := _in_place(root, view, heads, sizes, grouped=grouped)):
-            return found
+            return replace(found, cast_to=None if root.dtype == heads.dtype else heads.dtype)
     count, width, turn = size(heads, 1) or 0, size(heads, 3) or 0, made_by(heads, "Transpose")
     if turn and permutation(turn) == HEADS:
         return Source(operands(turn)[0], count, step=width, shape=(0, 0, count * width))

@@ -45,7 +45,11 @@ def rotation_of(source: Source, width: int, finder: RotationFinder) -> Rotation 
         return None
     token_axis = 2 if source.parts > 1 or (source.heads == 1 and size(root, 1) == 1) else 1
     found = finder.find(root, token_axis)
-    if not found or size(root, 3 - token_axis) != source.heads or found.source.dtype != root.dtype:
+    if (
+        not found
+        or size(root, 3 - token_axis) != source.heads
+        or found.source.dtype != (source.cast_to or root.dtype)
+    ):
         return None
     is_whole = found.tokens == (0, TO_THE_END)
     return found if is_whole and (len(found.tables) == 2 or (found.epsilon and not found.tables)) else None
@@ -145,6 +149,6 @@ def rotate_in_kernel(
     both.shape = ir.Shape([shape[0], shape[q.token_axis], (sources[0].heads + sources[1].heads) * width])
     starts = (0, sources[0].heads * width)
     return [
-        replace(own, root=both, start=start, step=width, shape=(), parts=1)
+        replace(own, root=both, start=start, step=width, shape=(), parts=1, cast_to=None)
         for own, start in zip(sources, starts, strict=True)
     ]

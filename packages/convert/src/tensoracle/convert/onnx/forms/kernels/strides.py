@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.kernels.sizes import Shape, Sizes
+from tensoracle.convert.onnx.graph.element_types import FLOATS
 from tensoracle.convert.onnx.graph.matching import constant, made_by, operands, permutation, scaling, size
 
 Run = tuple[int, int]
@@ -115,16 +116,18 @@ def follow(view: View, value: ir.Value, sizes: Sizes) -> View | None:
         return view.expanded(shape)
     if scaled := scaling(node):
         return View(view.start, view.axes, view.factor * scaled[1]).reshaped(shape)
+    if node.op_type == "Cast":
+        return view if {value.dtype, operands(node)[0].dtype} <= set(FLOATS.values()) else None
     return view.reshaped(shape) if node.op_type in RESHAPES else _part(view, value, node, shape)
 
 
 def views_of(value: ir.Value, sizes: Sizes) -> list[tuple[ir.Value, View]]:
-    """`value` as a view of each tensor that it is one of. The earliest comes first."""
+    """`value` as a view of each tensor that it is one of. The earliest comes first, and may have another type."""
     path = [value]
     while len(path) < _MOST_STEPS:
         if scaled := scaling(path[0].producer()):
             path.insert(0, scaled[0])
-        elif node := made_by(path[0], *RESHAPES, "Transpose", "Expand", "Split", "Slice", "Gather"):
+        elif node := made_by(path[0], *RESHAPES, "Cast", "Transpose", "Expand", "Split", "Slice", "Gather"):
             path.insert(0, operands(node)[0])
         else:
             break

@@ -49,12 +49,14 @@ class Writing:
         return self.once(key, lambda: add.constant(array, dtype))
 
     def operand(self, add: Inserter, source: Source) -> ir.Value:
-        def reshape() -> ir.Value:
-            tokens = add("Reshape", source.root, list(source.shape))
-            tokens.shape = ir.Shape([None, None, source.shape[-1]])
-            return tokens
+        def make() -> ir.Value:
+            tokens = source.root
+            if source.shape:
+                tokens = add("Reshape", tokens, list(source.shape))
+                tokens.shape = ir.Shape([None, None, source.shape[-1]])
+            return self.shaped(add.cast(tokens, source.cast_to)) if source.cast_to else tokens
 
-        return self.once((source.root, source.shape), reshape) if source.shape else source.root
+        return self.once((source.root, source.shape, source.cast_to), make)
 
     @functools.cached_property
     def _folder(self) -> Folder:
