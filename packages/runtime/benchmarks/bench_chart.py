@@ -12,8 +12,8 @@ COLOURS = {"compile_module": "#1f7a4d", "torch.compile": "#d9822b", "Torch-Tenso
 
 def main(figures: str, chart: str) -> None:
     results = json.loads(Path(figures).read_text())
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    panels = figure.subplots(2, 5, sharey=True).flat
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    panels = figure.subplots(4, 5, sharey=True).flat
     for axes, (case, own) in zip(panels, results["rivals"].items(), strict=False):
         times = {name: own[name]["microseconds"] for name in COLOURS if name in own}
         bars = axes.barh(list(times), list(times.values()), color=[COLOURS[name] for name in times])

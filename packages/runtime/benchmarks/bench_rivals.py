@@ -2,13 +2,16 @@
 
 Each contender starts each case in a process of its own, with an empty cache (cold) and then in another with a full
 one (warm). A start's clock runs from the model on the GPU, before the contender's own imports, to its first result.
-The cold processes stay, and then take turns to be timed. Needs torch, transformers and timm.
+The cold processes stay, and then take turns to be timed.
+
+The rivals get each model in fp16. So does compile_module in the light cases; in the heavy ones it gets the model in
+fp32, with dtype="float16". Needs torch, torchvision, transformers, diffusers and timm.
 """
 
 import argparse
-import copy
 import importlib
 import json
+import statistics
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -16,8 +19,8 @@ from pathlib import Path
 
 import torch
 from contests import Figures, Start, add_arguments, hold_contest, speed_ups, table, take_turns
-from rival_cases import CASES, import_libraries, make_case
-from rival_contenders import CONTENDERS, EAGER, FLOOR, Call, Setting, first_output
+from rival_cases import CASES, HEAVY, LIGHT, converted, import_libraries, make_case
+from rival_contenders import CONTENDERS, EAGER, FLOOR, OURS, Call, Setting, first_output
 
 _CALLS, _WARM_UP = 30, 4
 
@@ -25,16 +28,18 @@ _CALLS, _WARM_UP = 30, 4
 def _errors(setting: Setting, calls: dict[str, Call]) -> dict[str, float]:
     """Each call's relative L2 error against the module in fp32, once it has settled into its graph."""
     found = {name: [call().float() for _ in range(_WARM_UP)][-1] for name, call in calls.items()}
-    inputs = {name: one.float() if one.is_floating_point() else one for name, one in setting.inputs.items()}
+    module, inputs = converted(setting.source, torch.float32)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = first_output(copy.deepcopy(setting.module).float()(**inputs))
+        expected = first_output(module(**inputs))
     return {name: float((one - expected).norm() / expected.norm()) for name, one in found.items()}
 
 
 def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connection) -> None:
     with torch.device("cuda"):
-        module, inputs = make_case(start.case)
-    setting = Setting(module, inputs, cache, options.torch_tensorrt)
+        source = make_case(start.case)
+    halves = converted(source, torch.float16)
+    source = source if start.case in HEAVY else halves
+    setting = Setting(*halves, source, cache, options.torch_tensorrt)
     torch.cuda.synchronize()
 
     began = time.perf_counter()
@@ -60,13 +65,10 @@ def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connecti
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="MODEL:BATCH")
-    usual = [
-        name for name in CONTENDERS if name not in ("tuned", "bucketed") and not name.startswith("backend")
-    ]
     parser.add_argument(
         "--contenders",
         nargs="+",
-        default=usual,
+        default=[OURS, "torch.compile", "Torch-TensorRT"],
         choices=list(CONTENDERS),
         help="the others are compared with the first",
     )
@@ -77,21 +79,31 @@ def _arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _summary(figures: Figures, ours: str) -> dict[str, object]:
+    errors = [own[ours]["error"] / own[EAGER]["error"] for own in figures.values() if {ours, EAGER} <= own.keys()]
+    over_eager = {"geometric_mean": statistics.geometric_mean(errors), "most": max(errors)} if errors else {}
+    return {"speed_ups": speed_ups(figures, ours), "error_over_eager": over_eager}
+
+
 def _report(figures: Figures, options: argparse.Namespace) -> None:
     figures = {case: figures[case] for case in [*CASES, *figures] if case in figures}
+    groups = {"all": list(figures), "light": LIGHT, "heavy": HEAVY}
     results = {
         "hardware": torch.cuda.get_device_name(),
         "versions": {
-            name: importlib.import_module(name).__version__ for name in ("torch", "transformers", "timm")
+            name: importlib.import_module(name).__version__ for name in ("torch", "transformers", "diffusers", "timm")
         },
         "jobs": options.jobs,
         "rivals": figures,
-        "speed_ups": speed_ups(figures, options.contenders[0]),
+        "summaries": {
+            name: _summary({case: figures[case] for case in cases if case in figures}, options.contenders[0])
+            for name, cases in groups.items()
+        },
     }
     columns = {"microseconds": ",.0f", "error": ".1e", "cold_seconds": ".1f", "warm_seconds": ".2f"}
     for key, style in columns.items():
         print(table(figures, key, style, [*options.contenders, EAGER, FLOOR]))
-    print(json.dumps(results["speed_ups"], indent=1), flush=True)
+    print(json.dumps(results["summaries"], indent=1), flush=True)
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
 

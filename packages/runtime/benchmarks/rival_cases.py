@@ -1,5 +1,6 @@
 """The models that bench_rivals.py measures: real architectures with seeded weights, at fixed shapes."""
 
+import copy
 import importlib
 from collections.abc import Callable
 from functools import partial
@@ -164,7 +165,7 @@ def _settle_batch_norms(module: Any, inputs: dict[str, Any]) -> None:
 
 
 def make_case(case: str) -> Made:
-    """For "model:batch", in fp16, and the same in each process."""
+    """For "model:batch", in fp32, and the same in each process."""
     torch.manual_seed(0)
     name, _, batch = case.partition(":")
     if name not in _MODELS:
@@ -179,5 +180,11 @@ def make_case(case: str) -> Made:
                 parameter.add_(0.02 * torch.randn_like(parameter))
         if name in ("efficientnet-b0", "r3d-18"):
             _settle_batch_norms(module, inputs)
-    halves = {key: value.half() if value.is_floating_point() else value for key, value in inputs.items()}
-    return module.half(), halves
+    return module, inputs
+
+
+def converted(made: Made, dtype: Any) -> Made:
+    """A copy in that type."""
+    module, inputs = made
+    own = {key: value.to(dtype) if value.is_floating_point() else value for key, value in inputs.items()}
+    return copy.deepcopy(module).to(dtype), own

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rival_cases import Made
 
 Call = Callable[[], Any]
 OURS, EAGER, FLOOR = "compile_module", "eager", "floor"
@@ -18,6 +19,9 @@ OURS, EAGER, FLOOR = "compile_module", "eager", "floor"
 class Setting:
     module: Any
     inputs: Mapping[str, Any]
+    """Both are in fp16."""
+    source: Made
+    """What they were made of, and what `compile_module` is given: the same, or the two in fp32."""
     cache: Path
     """It is empty at a cold start. A warm start finds what the cold one left."""
     torch_tensorrt: Path | None
@@ -56,11 +60,15 @@ def _hand_captured(engine: Any, inputs: Mapping[str, Any]) -> Call:
 def _compile_module(setting: Setting, **options: Any) -> Started:
     from tensoracle.runtime import compile_module
 
-    module, inputs = setting.module, setting.inputs
-    fast = compile_module(module, dict(inputs), cache_dir=setting.cache, **options)
+    module, inputs = setting.source
+    dtype = None if module is setting.module else "float16"
+    fast = compile_module(module, dict(inputs), dtype=dtype, cache_dir=setting.cache, **options)
 
     def others() -> Mapping[str, Call]:
-        return {EAGER: lambda: first_output(module(**inputs)), FLOOR: _hand_captured(fast.engine, inputs)}
+        return {
+            EAGER: lambda: first_output(setting.module(**setting.inputs)),
+            FLOOR: _hand_captured(fast.engine, inputs),
+        }
 
     return Started(lambda: first_output(fast(**inputs)), dict if options else others)
 
@@ -133,6 +141,7 @@ def _torch_tensorrt(setting: Setting) -> Started:
 CONTENDERS: dict[str, Callable[[Setting], Started]] = {
     OURS: _compile_module,
     "tuned": lambda setting: _compile_module(setting, tune=True),
+    "one-plan": lambda setting: _compile_module(setting, tune="one_plan"),
     "bucketed": _bucketed,
     "backend-frozen": lambda setting: _backend(setting, frozen=True),
     "backend-live": _backend,

@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.attention import decompose_attention
 from tensoracle.convert.onnx.forms.empty_pads import drop_empty_pads
+from tensoracle.convert.onnx.forms.finite_biases import trust_finite_biases
 from tensoracle.convert.onnx.forms.gelu import unfuse_gelus
 from tensoracle.convert.onnx.forms.gemms import gemms_to_matmuls
 from tensoracle.convert.onnx.forms.kernels import use_attention_kernels, use_depthwise_kernels
@@ -66,6 +67,7 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
     """In the order in which they run."""
     return [
         (drop_empty_pads, _Gain.LESS_WORK),
+        (trust_finite_biases, _Gain.LESS_WORK),
         (space_to_depth_stems, _Gain.FASTER_KERNELS),
         (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
         (normalise_pixel_rows, _Gain.FASTER_KERNELS),
