@@ -19,6 +19,8 @@ from tensoracle.producer.operators.attention import declare_attention, declare_a
 from tensoracle.producer.operators.depthwise import declare_depthwise
 from tensoracle.producer.operators.family import Declared
 from tensoracle.producer.operators.positions import declare_grid_bias, declare_relative_bias, declare_rotation
+from tensoracle.producer.operators.norms import declare_group_norm, declare_row_norm
+from tensoracle.producer.operators.product import declare_product
 from tensoracle.producer.project import Project, read_project
 from tensoracle.producer.sources import SourceSet
 from tensoracle.producer.spec import KernelSpec
@@ -31,8 +33,7 @@ _FAMILIES = (
     declare_rotation,
     declare_grid_bias,
     declare_relative_bias,
-    declare_depthwise,
-)
+    declare_depthwise, declare_product, declare_row_norm, declare_group_norm)
 
 
 @functools.cache

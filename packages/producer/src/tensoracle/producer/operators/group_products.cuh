@@ -48,6 +48,9 @@ __device__ void add_product(float* sums, const HalfPair* a, unsigned long long b
 #define SUMS_96 SUMS_80, EIGHT_SUMS(40)
 #define SUMS_112 SUMS_96, EIGHT_SUMS(48)
 #define SUMS_128 SUMS_112, EIGHT_SUMS(56)
+#define SUMS_160 SUMS_128, EIGHT_SUMS(64), EIGHT_SUMS(72)
+#define SUMS_192 SUMS_160, EIGHT_SUMS(80), EIGHT_SUMS(88)
+#define SUMS_256 SUMS_192, EIGHT_SUMS(96), EIGHT_SUMS(104), EIGHT_SUMS(112), EIGHT_SUMS(120)
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -56,6 +59,10 @@ __device__ void add_product(float* sums, const HalfPair* a, unsigned long long b
 #define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_160 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_224 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_256 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." HALF_NAME "." HALF_NAME " {" NAMES_##N "}, "
 
 #define DEFINE_PRODUCTS(N, n0, n1, n2, n3, n4)                                                              \
@@ -80,3 +87,6 @@ DEFINE_PRODUCTS(80, 40, 41, 42, 43, 44)
 DEFINE_PRODUCTS(96, 48, 49, 50, 51, 52)
 DEFINE_PRODUCTS(112, 56, 57, 58, 59, 60)
 DEFINE_PRODUCTS(128, 64, 65, 66, 67, 68)
+DEFINE_PRODUCTS(160, 80, 81, 82, 83, 84)
+DEFINE_PRODUCTS(192, 96, 97, 98, 99, 100)
+DEFINE_PRODUCTS(256, 128, 129, 130, 131, 132)

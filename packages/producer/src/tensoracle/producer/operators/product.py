@@ -77,14 +77,16 @@ def _operator(name: re.Match[str], half: str) -> OperatorSpec:
     made = ["batch", *(f"2 * {own}" if phases > 1 else own for own in to.values())] if axes else given
     tiles = f"cdiv({2 if name['gated'] else 1} * columns, {name['columns']})"
     terms = " * ".join(["64 * cdiv(channels, 64)", *(f"taps_{axis}" for axis in axes)])
-    result = f"{half}[{', '.join(made)}, columns]"
+    # As a formula, so that `columns` is an attribute also where an addend has that axis.
+    columns = "8 * cdiv(columns, 8)"
+    result = f"{half}[{', '.join(made)}, {columns}]"
     inputs = {
         "x": f"{half}[{', '.join(given)}, channels]",
         "weights": f"{half}[{phases} * {name['columns']} * {tiles}, {terms}]",
         "bias": f"fp32[{name['columns']} * {tiles}]",
     }
     if name["addend"]:
-        inputs["addend"] = result if name["addend"] == "_residual" else f"{half}[batch, columns]"
+        inputs["addend"] = result if name["addend"] == "_residual" else f"{half}[batch, {columns}]"
     arguments = {f"to_{axis}": own for axis, own in to.items()}
     if len(axes) == 2:
         arguments |= {f"{own}_z": "0" if own in ("pad", "box") else "1" for own in _EXTENTS}

@@ -91,6 +91,7 @@ __device__ inline void load_tiles(const Problem& p, const Tiling& tiling, const 
     const Extent corner = p.corner(tile.at, tile.phase);
     const int column = tile.phase * p.column_tiles() * COLUMNS + tile.column + part * COLUMNS / kBlocks;
     Extent tap = {};
+#pragma unroll 1
     for (int step = 0, channel = 0; step < p.steps(); ++step, ring.advance()) {
       const unsigned rows = shared_address(shared.panels[ring.stage]);
       Barrier& loaded = shared.loaded[ring.stage];
@@ -138,6 +139,7 @@ __device__ inline void multiply_tiles(const Problem& p, const Tiling& tiling, Sh
     const bool passes_turn = TURNS && tiling.find(round + 1, next);
     if (TURNS && round) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
     unsigned last = 0;
+#pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       // In a cluster, an address's high bits tell the block.
       const unsigned panels = shared_address(shared.panels[ring.stage]) % (1 << 18);

@@ -20,9 +20,9 @@ from tensoracle.convert.onnx.graph.matching import constant, nodes_of, only_read
 _GROUPS = 8
 # a, b and c: the fp16 numbers that give about the least maximum error against the exact GELU. That error is less than
 # fp16 loses in 1 + erf. The usual approximation with tanh is off by ten times as much.
-_EXACT = (1.595703125, 0.07354736328125, -0.0006427764892578125)
+EXACT_GELU = (1.595703125, 0.07354736328125, -0.0006427764892578125)
 # h^2 is clamped to this. Further out the polynomial would fall again, and the sigmoid is 0 or 1 there already.
-_LARGEST_SQUARE = 49
+LARGEST_SQUARE = 49
 
 
 def _unfuse(editor: Editor, layer: Linear, node: ir.Node, width: int) -> None:
@@ -37,8 +37,8 @@ def _unfuse(editor: Editor, layer: Linear, node: ir.Node, width: int) -> None:
 
 
 def _without_erf(editor: Editor, node: ir.Node) -> None:
-    (x,), (a, b, c) = operands(node), _EXACT
-    square = editor.apply(node, "Min", editor.apply(node, "Mul", x, x), _LARGEST_SQUARE)
+    (x,), (a, b, c) = operands(node), EXACT_GELU
+    square = editor.apply(node, "Min", editor.apply(node, "Mul", x, x), LARGEST_SQUARE)
     inner = editor.apply(node, "Add", editor.apply(node, "Mul", square, c), b)
     gain = editor.apply(node, "Add", editor.apply(node, "Mul", square, inner), a)
     share = editor.apply(node, "Sigmoid", editor.apply(node, "Mul", x, gain))

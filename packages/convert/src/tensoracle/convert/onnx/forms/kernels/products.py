@@ -1,0 +1,138 @@
+"""Large linear layers and convolutions call tensoracle's kernel, which also does what follows them.
+
+    before:  Gelu(x @ W + bias),  Silu(x @ Wa) * (x @ Wb),  (x @ W + bias) * scale + residual,  Relu(Conv(x) + residual)
+    after:   tensoracle::linear_...(x, W, bias, residual),  tensoracle::conv2d_...(x with its channels last, ...)
+
+That saves a kernel which reads and writes the whole result. It sums in fp32, which costs TensorRT-RTX a tenth more time
+for a product, and twice the time for a convolution. The producer's operators/product.py declares the operators.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from tensoracle.convert.onnx.forms.kernels import product_costs
+from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_last, turned
+from tensoracle.convert.onnx.forms.kernels.layers import Layer, layer_at
+from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work
+from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
+from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.element_types import FLOAT
+from tensoracle.convert.onnx.graph.inserting import Inserter
+from tensoracle.convert.onnx.graph.matching import nodes_of
+from tensoracle.convert.onnx.graph.target import Target
+from tensoracle.convert.onnx.programs.nodes import call_own_operator
+
+# The kernel stores 8 columns at a time, orders them in groups of 32, and sums 64 channels at a time.
+_PIECE, _GROUP, _STEP = 8, 32, 64
+# TMA's limit.
+_MOST_STRIDE = 8
+
+
+def _padded(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
+    pads = [(0, 0)] * array.ndim
+    pads[axis] = (0, -array.shape[axis] % multiple)
+    return np.pad(array, pads) if pads[axis][1] else array
+
+
+def _in_tiles(array: NDArray[Any], layer: Layer, tiling: Tiling) -> NDArray[Any]:
+    """For [places, columns, terms]. Each group of gates comes before the group that it weighs."""
+    if layer.is_gated:
+        halves = _padded(array.reshape(2, layer.columns, -1), 1, _GROUP)
+        array = halves.reshape(2, -1, _GROUP, array.shape[2]).swapaxes(0, 1).reshape(1, -1, array.shape[2])
+    return _padded(array, 1, tiling.columns)
+
+
+def _packed_weights(layer: Layer, tiling: Tiling) -> NDArray[Any]:
+    weights = _padded(layer.weights, -1, _STEP)
+    weights = _in_tiles(weights.reshape(*weights.shape[:2], -1), layer, tiling)
+    # A thread has pair q of each 8 columns. So the 8 that it is to store go to those places.
+    return weights.reshape(-1, 4, 4, 2, weights.shape[2]).swapaxes(1, 2).reshape(-1, weights.shape[2])
+
+
+def _work(layer: Layer, sizes: Sizes) -> Work | None:
+    """None if the kernel cannot take the layer."""
+    places, _, *taps, channels = layer.weights.shape
+    if not (shape := sizes.usual(layer.source)) or 0 in shape or channels % _PIECE or layer.columns % _PIECE:
+        return None
+    strides, pads = layer.window.strides, layer.window.pads
+    if max(strides, default=1) > _MOST_STRIDE or min(pads, default=0) < 0 or not layer.columns:
+        return None
+    sides = [
+        (side + before + after - count) // stride + 1
+        for side, count, stride, before, after in zip(shape[2:], taps, strides, pads, pads[len(taps) :], strict=False)
+    ]
+    return Work(
+        (shape[0], *sides) if taps else (int(np.prod(shape[:-1])),),
+        channels,
+        layer.columns,
+        tuple(taps),
+        tuple(strides),
+        upsamples=places > 1,
+        has_addend=layer.addend is not None and not layer.adds_by_image,
+        is_smooth=bool(layer.activation and layer.activation.curve),
+        is_gated=layer.is_gated,
+    )
+
+
+def _name(layer: Layer, tiling: Tiling) -> str:
+    kind = "upconv2d" if len(layer.weights) > 1 else f"conv{len(layer.taps)}d" if layer.taps else "linear"
+    words = [kind, tiling.name]
+    words += ["shift" if layer.adds_by_image else "residual"] if layer.addend else []
+    words += ["smooth" if layer.activation.curve else "relu"] if layer.activation else []
+    return "_".join([*words, "gated"] if layer.is_gated else words)
+
+
+def _attributes(layer: Layer, work: Work, tiling: Tiling) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"columns": layer.columns}
+    if layer.activation and layer.activation.curve:
+        attributes |= zip(("slope", "bend", "twist"), layer.activation.curve, strict=True)
+    if count := len(layer.taps):
+        strides, pads = layer.window.strides, layer.window.pads
+        lists = {"taps": layer.taps, "stride": strides, "pad": pads[:count], "pad_after": pads[count:]}
+        for name, own in (lists | {"box": product_costs.box_of(work, tiling.rows)[1:]}).items():
+            attributes |= {f"{name}_{axis}": int(number) for axis, number in zip("zyx"[-count:], own, strict=True)}
+    return attributes
+
+
+def _call_kernel(editor: Editor, layer: Layer, work: Work, tiling: Tiling) -> None:
+    last = layer.result.producer()
+    assert last is not None
+    add, dtype, axes = Inserter(editor, last), layer.result.dtype, len(layer.taps) + 2
+
+    def operand(value: ir.Value) -> ir.Value:
+        return turned(add, value, axes, to_last=True) if layer.taps else value
+
+    bias = _in_tiles(layer.bias.reshape(1, -1, 1), layer, tiling).ravel()
+    given = [operand(layer.source), add.constant(_packed_weights(layer, tiling), dtype), add.constant(bias, FLOAT)]
+    if layer.addend and layer.adds_by_image:
+        given.append(add.along("Squeeze", layer.addend, list(range(2, axes))))
+    elif layer.addend:
+        given.append(operand(layer.addend))
+    (result,) = call_own_operator(add, _name(layer, tiling), given, [dtype], **_attributes(layer, work, tiling))
+    if layer.taps:
+        shape = list(layer.result.shape or [None] * axes)
+        result.shape = ir.Shape([shape[0], *shape[2:], layer.columns])
+        result = turned(add, result, axes, to_last=False)
+    editor.replace(layer.result, result)
+
+
+def use_product_kernels(model: ir.Model, target: Target) -> bool:
+    editor, has_images = Editor(model), False
+    sizes, least = Sizes(model, target), Sizes(model, replace(target, usual=target.least or target.usual))
+    done: set[ir.Value] = set()
+    for node in nodes_of(model, "MatMul", "Conv"):
+        if not (layer := layer_at(node, sizes)) or layer.result in done:
+            continue
+        work, smallest = _work(layer, sizes), _work(layer, least)
+        if work and smallest and (tiling := product_costs.tiling_for(work, smallest)):
+            sizes.declared(layer.result)
+            _call_kernel(editor, layer, work, tiling)
+            done.add(layer.result)
+            has_images |= bool(layer.taps)
+    if has_images:
+        keep_channels_last(model)
+    return editor.has_added
