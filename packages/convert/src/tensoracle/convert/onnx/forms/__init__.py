@@ -20,6 +20,9 @@ from tensoracle.convert.onnx.forms.finite_biases import trust_finite_biases
 from tensoracle.convert.onnx.forms.gelu import unfuse_gelus
 from tensoracle.convert.onnx.forms.gemms import gemms_to_matmuls
 from tensoracle.convert.onnx.forms.kernels import use_attention_kernels, use_depthwise_kernels
+from tensoracle.convert.onnx.forms.kernels.norms import use_group_norm_kernels, use_row_norm_kernels
+from tensoracle.convert.onnx.forms.kernels.products import use_product_kernels
+from tensoracle.convert.onnx.forms.upsampling import convolve_before_upsampling
 from tensoracle.convert.onnx.forms.mask_lookups import slice_padding_masks
 from tensoracle.convert.onnx.forms.picks import pick_tokens_early
 from tensoracle.convert.onnx.forms.pixel_rows import normalise_pixel_rows
@@ -83,6 +86,10 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (materialise_rotary_tables, _Gain.FEWER_KERNELS),
         (partial(fuse_qkv_projections, on_three_axes=target.is_rtx), _Gain.FEWER_KERNELS),
         (pick_tokens_early, _Gain.LESS_WORK),
+        (partial(use_product_kernels, target=target), _Gain.OWN_KERNELS),
+        (partial(use_group_norm_kernels, target=target), _Gain.OWN_KERNELS),
+        (use_row_norm_kernels, _Gain.OWN_KERNELS),
+        (convolve_before_upsampling, _Gain.FASTER_KERNELS),
         (unfuse_gelus, _Gain.FASTER_KERNELS),
         (split_k_matmuls, _Gain.FASTER_KERNELS),
         (split_k_convolutions, _Gain.FASTER_KERNELS),

@@ -1,4 +1,4 @@
-"""Finding the 2-D convolutions that have constant weights, one group and no dilation. This is not a pass."""
+"""Finding the convolutions that have constant weights, one group and no dilation. This is not a pass."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,29 +32,33 @@ class Convolution:
         return self.weights.shape[2:] == (1, 1) and not any(self.pads)
 
 
-def window_of(node: ir.Node) -> tuple[list[int], list[int]] | None:
+def window_of(node: ir.Node, axes: int = 2) -> tuple[list[int], list[int]] | None:
     """The strides and the pads of a Conv or a MaxPool. None if it has a dilation, a ceil_mode or automatic pads."""
     settings = node.attributes
     if set(settings.get_ints("dilations", [1])) != {1} or settings.get_int("ceil_mode", 0) != 0:
         return None
     if settings.get_string("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return None
-    return list(settings.get_ints("strides", [1, 1])), list(settings.get_ints("pads", [0] * 4))
+    return list(settings.get_ints("strides", [1] * axes)), list(settings.get_ints("pads", [0] * 2 * axes))
 
 
 def sides_of(image: ir.Value) -> list[int]:
     """Its height and width, with 0 for one that is not fixed."""
-    return [size(image, axis) or 0 for axis in (2, 3)]
+    return [size(image, axis) or 0 for axis in (-2, -1)]
 
 
-def convolutions_of(model: ir.Model) -> list[Convolution]:
-    found = []
-    for node in nodes_of(model, "Conv"):
-        given, window = operands(node)[1:], window_of(node)
-        if not window or node.attributes.get_int("group", 1) != 1:
-            continue
-        if rank(given[0]) == 4 and all(map(is_constant, given)):
-            weights, *bias = (np.asarray(constant(one)) for one in given)
-            filled = bias[0] if bias else np.zeros(len(weights), weights.dtype)
-            found.append(Convolution(node, weights, filled, *window))
-    return found
+def convolution_of(node: ir.Node) -> Convolution | None:
+    """Of an image or of a video."""
+    given = operands(node)[1:]
+    if rank(given[0]) not in (4, 5) or not all(map(is_constant, given)) or node.attributes.get_int("group", 1) != 1:
+        return None
+    weights, *bias = (np.asarray(constant(one)) for one in given)
+    if not (window := window_of(node, weights.ndim - 2)):
+        return None
+    return Convolution(node, weights, bias[0] if bias else np.zeros(len(weights), weights.dtype), *window)
+
+
+def convolutions_of(model: ir.Model, axes: int = 2) -> list[Convolution]:
+    """Those whose windows have that many axes."""
+    found = filter(None, map(convolution_of, nodes_of(model, "Conv")))
+    return [layer for layer in found if len(layer.strides) == axes]

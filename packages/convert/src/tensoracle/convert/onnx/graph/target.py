@@ -19,6 +19,8 @@ class Target:
     """Whether the engine may be a program, with tensoracle's own kernels between its plans."""
     usual: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The `opt` shape of each input that varies. Of several profiles, it is the largest's."""
+    least: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Likewise the smallest's. All profiles share one graph, so a pass must not slow that one down."""
 
     @property
     def is_measured(self) -> bool:

@@ -65,9 +65,28 @@ class Partition:
             tensor = layer.reads[0]
         return tensor
 
+    def _only_reshapes(self, tensor: int) -> bool:
+        flow = self._flow
+        layer = flow.layers[flow.producer[tensor]] if tensor in flow.producer else None
+        if layer is None or layer.kind != "SHUFFLE":
+            return False
+        shuffle, shapes = flow.objects[flow.producer[tensor]], [flow.tensors[one].shape for one in (layer.reads[0], tensor)]
+        orders = zip((shuffle.first_transpose, shuffle.second_transpose), shapes, strict=True)
+        return all(
+            -1 not in shape and [order[axis] for axis in range(len(shape))] == list(range(len(shape)))
+            for order, shape in orders
+        )
+
     def source(self, operand: int) -> int:
-        """Only a plan can read a shape tensor, which is on the host, or a live weight. So one copies those."""
-        found = self._behind_identities(operand)
+        """Only a plan can read a shape tensor, which is on the host, or a live weight. So one copies those.
+
+        An earlier call's result needs no plan to give it another fixed shape.
+        """
+        found = viewed = self._behind_identities(operand)
+        while viewed not in self._call_of and self._only_reshapes(viewed):
+            viewed = self._behind_identities(self._flow.layers[self._flow.producer[viewed]].reads[0])
+        if viewed in self._call_of:
+            return viewed
         return found if found in self._flow.producer or found in self._data else operand
 
     def _find_written_output(self, output: int) -> None:

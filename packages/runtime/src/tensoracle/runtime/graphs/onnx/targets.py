@@ -59,10 +59,12 @@ def target_of(machine: Machine | None = None, profiles: Sequence[Profile] = ()) 
 
     backend, machine = active_backend(), machine or Machine()
     shapes = [{name: bounds.opt for name, bounds in profile.items()} for profile in profiles]
+    shapes.sort(key=lambda own: sum(map(math.prod, own.values())))
     return Target(
         backend.is_rtx,
         tuple(map(int, backend.version.split(".")[:2])),
         machine.capability,
         machine.may_launch,
-        max(shapes, key=lambda own: sum(map(math.prod, own.values())), default={}),
+        usual=shapes[-1] if shapes else {},
+        least=shapes[0] if shapes else {},
     )
