@@ -80,7 +80,9 @@ def _arguments() -> argparse.Namespace:
 
 
 def _summary(figures: Figures, ours: str) -> dict[str, object]:
-    errors = [own[ours]["error"] / own[EAGER]["error"] for own in figures.values() if {ours, EAGER} <= own.keys()]
+    errors = [
+        own[ours]["error"] / own[EAGER]["error"] for own in figures.values() if {ours, EAGER} <= own.keys()
+    ]
     over_eager = {"geometric_mean": statistics.geometric_mean(errors), "most": max(errors)} if errors else {}
     return {"speed_ups": speed_ups(figures, ours), "error_over_eager": over_eager}
 
@@ -91,7 +93,8 @@ def _report(figures: Figures, options: argparse.Namespace) -> None:
     results = {
         "hardware": torch.cuda.get_device_name(),
         "versions": {
-            name: importlib.import_module(name).__version__ for name in ("torch", "transformers", "diffusers", "timm")
+            name: importlib.import_module(name).__version__
+            for name in ("torch", "transformers", "diffusers", "timm")
         },
         "jobs": options.jobs,
         "rivals": figures,

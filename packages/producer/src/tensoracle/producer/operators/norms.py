@@ -35,12 +35,19 @@ def declare_row_norm(name: str) -> list[Declared]:
             pointers | {"epsilon": "fp32", "rows": "i64"},
             dict.fromkeys(pointers, 16),
             symbol="row_norm",
-            defines={"WIDTH": width, "LANES": lanes, "CENTRES": match[1] == "layer", "BFLOAT": half == "bf16"},
+            defines={
+                "WIDTH": width,
+                "LANES": lanes,
+                "CENTRES": match[1] == "layer",
+                "BFLOAT": half == "bf16",
+            },
             targets=_TARGETS,
         )
         inputs = {"x": rows} | dict.fromkeys(["gain", "shift"], f"{half}[{width}]")
         grid = f"cdiv(rows, {256 // lanes})"
-        return Declared(OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, {"y": rows}, grid, 256), [kernel])
+        return Declared(
+            OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, {"y": rows}, grid, 256), [kernel]
+        )
 
     return list(map(declared, HALVES))
 
@@ -68,7 +75,9 @@ def declare_group_norm(name: str) -> list[Declared]:
             targets=_TARGETS,
         )
         grid, arguments = f"min(pixels, 1) * batch * {_PARTS}", {"parts": _PARTS}
-        operator = OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, 1024, arguments=arguments)
+        operator = OperatorSpec(
+            f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, 1024, arguments=arguments
+        )
         return Declared(operator, [kernel])
 
     return list(map(declared, HALVES)) if name in ("group_sums", "group_norm") else []

@@ -47,7 +47,9 @@ def _kernels(name: re.Match[str], half: str) -> list[KernelSpec]:
     signature |= {"addend": f"*{half}"} if name["addend"] else {}
     aligned = dict.fromkeys(signature, 16) | {"channels": 8, "columns": 8}
     signature |= dict.fromkeys(["slope", "bend", "twist"] if name["activation"] == "_smooth" else [], "fp32")
-    sizes = ["batch", *(f"{own}_{axis}" for own in _EXTENTS for axis in "xyz")] if defines["IMAGES"] else ["rows"]
+    sizes = (
+        ["batch", *(f"{own}_{axis}" for own in _EXTENTS for axis in "xyz")] if defines["IMAGES"] else ["rows"]
+    )
     signature |= dict.fromkeys([*sizes, "channels", "columns"], "i32")
     stage = (defines["ROWS"] + defines["COLUMNS"]) * 128
     stages = min(_SHARED_BYTES // stage, _MOST_STAGES)

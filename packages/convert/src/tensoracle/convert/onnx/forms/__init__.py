@@ -15,6 +15,7 @@ from functools import partial
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.attention import decompose_attention
+from tensoracle.convert.onnx.forms.cheap_sums import accumulate_where_cheap
 from tensoracle.convert.onnx.forms.empty_pads import drop_empty_pads
 from tensoracle.convert.onnx.forms.finite_biases import trust_finite_biases
 from tensoracle.convert.onnx.forms.gelu import unfuse_gelus
@@ -22,7 +23,6 @@ from tensoracle.convert.onnx.forms.gemms import gemms_to_matmuls
 from tensoracle.convert.onnx.forms.kernels import use_attention_kernels, use_depthwise_kernels
 from tensoracle.convert.onnx.forms.kernels.norms import use_group_norm_kernels, use_row_norm_kernels
 from tensoracle.convert.onnx.forms.kernels.products import use_product_kernels
-from tensoracle.convert.onnx.forms.upsampling import convolve_before_upsampling
 from tensoracle.convert.onnx.forms.mask_lookups import slice_padding_masks
 from tensoracle.convert.onnx.forms.picks import pick_tokens_early
 from tensoracle.convert.onnx.forms.pixel_rows import normalise_pixel_rows
@@ -33,7 +33,9 @@ from tensoracle.convert.onnx.forms.rotary import fuse_rotary_qkv
 from tensoracle.convert.onnx.forms.rotary_tables import materialise_rotary_tables
 from tensoracle.convert.onnx.forms.split_k_convolutions import split_k_convolutions
 from tensoracle.convert.onnx.forms.split_k_matmuls import split_k_matmuls
+from tensoracle.convert.onnx.forms.squeeze_and_excite import align_bottlenecks, pool_image_means
 from tensoracle.convert.onnx.forms.stems import space_to_depth_stems
+from tensoracle.convert.onnx.forms.upsampling import convolve_before_upsampling
 from tensoracle.convert.onnx.forms.windows import normalise_in_windows
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
 from tensoracle.convert.onnx.graph.target import RTX, Target
@@ -57,6 +59,8 @@ class _Gain(enum.IntEnum):
     """It calls one of tensoracle's kernels, which makes the engine a program."""
 
 
+# The parts of a split sum would be rounded to fp16, and the caller's `accumulate` covers the cheap sums too.
+_WITHOUT_ACCUMULATE = (split_k_matmuls, split_k_convolutions, accumulate_where_cheap)
 # The last kind of pass that each has. For the other forms it depends on the target.
 _FORMS = {
     "as_written": _Gain.NONE,
@@ -91,9 +95,12 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (use_row_norm_kernels, _Gain.OWN_KERNELS),
         (convolve_before_upsampling, _Gain.FASTER_KERNELS),
         (unfuse_gelus, _Gain.FASTER_KERNELS),
-        (split_k_matmuls, _Gain.FASTER_KERNELS),
-        (split_k_convolutions, _Gain.FASTER_KERNELS),
+        (partial(split_k_matmuls, target=target), _Gain.FASTER_KERNELS),
+        (partial(split_k_convolutions, target=target), _Gain.FASTER_KERNELS),
+        (pool_image_means, _Gain.FASTER_KERNELS),
+        (align_bottlenecks, _Gain.FASTER_KERNELS),
         (dilate_pointwise_convolutions, _Gain.FASTER_KERNELS),
+        (partial(accumulate_where_cheap, target=target), _Gain.FASTER_KERNELS),
     ]
 
 
@@ -115,8 +122,7 @@ def reform(model: ir.Model, form: str, *, accumulate: str | None = None, target:
     last = _FORMS.get(form, _proven(target)) if model.opset_imports.get("", 0) >= _MIN_OPSET else _Gain.NONE
     passes = [own for own, gain in _rewrites(target) if gain <= last]
     if accumulate or form == "fp32_sums":
-        # The parts of a split sum would be rounded to fp16.
-        passes = [own for own in passes if own not in (split_k_matmuls, split_k_convolutions)]
+        passes = [own for own in passes if getattr(own, "func", own) not in _WITHOUT_ACCUMULATE]
         # Last, since its casts would hide the patterns that the others look for.
         passes.append(partial(accumulate_in_fp32, target=target))
     return run_passes(model, [partial(requantise_weights, target=target), *passes], removes_dead_nodes=True)

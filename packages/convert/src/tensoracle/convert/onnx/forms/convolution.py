@@ -50,7 +50,11 @@ def sides_of(image: ir.Value) -> list[int]:
 def convolution_of(node: ir.Node) -> Convolution | None:
     """Of an image or of a video."""
     given = operands(node)[1:]
-    if rank(given[0]) not in (4, 5) or not all(map(is_constant, given)) or node.attributes.get_int("group", 1) != 1:
+    if (
+        rank(given[0]) not in (4, 5)
+        or not all(map(is_constant, given))
+        or node.attributes.get_int("group", 1) != 1
+    ):
         return None
     weights, *bias = (np.asarray(constant(one)) for one in given)
     if not (window := window_of(node, weights.ndim - 2)):

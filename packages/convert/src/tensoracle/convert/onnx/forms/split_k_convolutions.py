@@ -13,15 +13,13 @@ import math
 
 import onnx_ir as ir
 
-from tensoracle.convert.onnx.forms.convolution import Convolution, convolutions_of, sides_of
+from tensoracle.convert.onnx.forms.convolution import Convolution, convolutions_of
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT16
-from tensoracle.convert.onnx.graph.matching import is_op, only_reader, readers, size
+from tensoracle.convert.onnx.graph.matching import is_op, only_reader, readers
+from tensoracle.convert.onnx.graph.target import Target
+from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 
-_PARTS, _LEAST_TERMS, _MOST_RESULTS = 4, 2048, 512
-# With more pixels the split would slow a large batch down, and a batch that varies gets one graph for all its sizes.
-_MOST_PIXELS = 64
-_FEW_IMAGES = 8
 # Groups of other sizes have slower kernels.
 _GROUP, _ALIGNMENT = 128, 32
 
@@ -34,34 +32,38 @@ def _feeds_convolutions(result: ir.Value) -> bool:
     )
 
 
-def _gains(layer: Convolution) -> bool:
+def _count_parts(layer: Convolution, pixels: int) -> int:
+    """`pixels` are those of the whole batch. 1 means that no split pays."""
     results, channels = layer.weights.shape[:2]
-    if layer.weights[0].size < _LEAST_TERMS or results > _MOST_RESULTS:
-        return False
-    if channels % (_PARTS * _GROUP) or results % _ALIGNMENT:
-        return False
-    return (
-        1 < math.prod(sides_of(layer.result)) <= _MOST_PIXELS and (size(layer.result, 0) or 1) <= _FEW_IMAGES
-    )
+    if layer.weights[0].size < 2048 or results > 512 or channels % (4 * _GROUP) or results % _ALIGNMENT:
+        return 1
+    return 4 if 1 < pixels <= 512 else 1
 
 
-def _split(editor: Editor, layer: Convolution) -> None:
+def _split(editor: Editor, layer: Convolution, count: int) -> None:
     node, (results, _, *kernel) = layer.node, layer.weights.shape
-    # [results, channels, ...] -> [parts * results, channels / parts, ...]: group g has each filter's g-th quarter.
-    weights = layer.weights.reshape(results, _PARTS, -1).swapaxes(0, 1).reshape(_PARTS * results, -1, *kernel)
+    # [results, channels, ...] -> [parts * results, channels / parts, ...]: group g has each filter's g-th part.
+    weights = layer.weights.reshape(results, count, -1).swapaxes(0, 1).reshape(count * results, -1, *kernel)
     groups = editor.apply(
-        node, "Conv", layer.image, weights, group=_PARTS, strides=layer.strides, pads=layer.pads
+        node, "Conv", layer.image, weights, group=count, strides=layer.strides, pads=layer.pads
     )
     starts = range(0, len(weights), results)
     parts = [editor.apply(node, "Slice", groups, [start], [start + results], [1]) for start in starts]
     total = functools.reduce(functools.partial(editor.apply, node, "Add"), parts)
-    editor.replace(layer.result, editor.apply(node, "Add", total, layer.bias.reshape(-1, 1, 1)))
+    editor.replace(layer.result, editor.apply(node, "Add", total, layer.bias.reshape(-1, *[1] * len(kernel))))
 
 
-def split_k_convolutions(model: ir.Model) -> bool:
+def split_k_convolutions(model: ir.Model, target: Target) -> bool:
     """Convolutions in bfloat16 are left alone: they are summed in fp32, which the parts would round."""
-    editor = Editor(model)
-    for layer in convolutions_of(model):
-        if layer.result.dtype == FLOAT16 and _gains(layer) and _feeds_convolutions(layer.result):
-            _split(editor, layer)
+    editor, sizes = Editor(model), UsualSizes(model, target)
+    for layer in [*convolutions_of(model), *convolutions_of(model, axes=3)]:
+        if layer.result.dtype != FLOAT16 or not _feeds_convolutions(layer.result):
+            continue
+        shape = sizes.shape(layer.result)
+        if (
+            shape
+            and math.prod(shape[2:]) > 1
+            and (count := _count_parts(layer, shape[0] * math.prod(shape[2:]))) > 1
+        ):
+            _split(editor, layer, count)
     return editor.has_added

@@ -17,22 +17,33 @@ from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT16
 from tensoracle.convert.onnx.graph.linear import Linear, linear_of
 from tensoracle.convert.onnx.graph.matching import constant, nodes_of, rank, size
+from tensoracle.convert.onnx.graph.target import Target
+from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 
 # For Reshape's allowzero, without which an empty batch would fail.
 _MIN_OPSET = 14
-_LEAST_TERMS, _MOST_RESULTS = 1536, 1024
-_FEW_ROWS, _SHORT_SUM, _MOST_PARTS = 256, 512, 8
 # The kernels that use tensor cores read this many elements at a time.
 _ALIGNMENT = 8
+# From a sweep of 128 to 8,192 rows and 384 to 1,280 results on an H200. A split pays while the result has at most
+# this many tiles of 128 x 128, which fill a quarter of the GPU, and while each part has at least so many terms.
+_FEW_TILES, _SHORT_SUM, _MOST_PARTS = 32, 512, 8
 
 
-def _count_parts(layer: Linear, terms: int) -> int:
-    """Two parts suit any number of rows, and so sizes that vary. A few fixed rows get up to eight.
+def is_long(layer: Linear) -> bool:
+    """Whether its sums are long beside their number."""
+    terms, results = size(layer.weights, 0) or 0, size(layer.weights, 1) or 0
+    return terms >= 3 * _SHORT_SUM and terms > 2 * results
 
-    Each part's length must be a multiple of the alignment. 1 means that no count gives that.
-    """
-    rows = math.prod(size(layer.source, axis) or math.inf for axis in (0, 1))
-    most = min(terms // _SHORT_SUM, _MOST_PARTS) if rows <= _FEW_ROWS else 2
+
+def _count_parts(layer: Linear, rows: int | None, target: Target) -> int:
+    """Each part's length must be a multiple of the alignment. 1 means that no split pays."""
+    terms, results = size(layer.weights, 0) or 0, size(layer.weights, 1) or 0
+    tiles = math.inf if rows is None else max(1, -(-rows // 128) * -(-results // 128))
+    if tiles <= _FEW_TILES:
+        most = min(terms // _SHORT_SUM, _MOST_PARTS, int(4 * _FEW_TILES // tiles))
+    else:
+        # Two parts cost no time and keep more digits. Where they are cheap, sums in fp32 keep more still.
+        most = 1 if target.is_measured else 2
     return next((parts for parts in range(most, 1, -1) if not terms % (parts * _ALIGNMENT)), 1)
 
 
@@ -52,16 +63,15 @@ def _split(editor: Editor, layer: Linear, parts: int) -> None:
     editor.replace(node.outputs[0], editor.apply(node, "Reshape", total, shape, allowzero=1))
 
 
-def split_k_matmuls(model: ir.Model) -> bool:
+def split_k_matmuls(model: ir.Model, target: Target) -> bool:
     """Products of bfloat16 are left alone: they are summed in fp32, which the parts would round."""
     if model.opset_imports.get("", 0) < _MIN_OPSET:
         return False
-    editor = Editor(model)
+    editor, sizes = Editor(model), UsualSizes(model, target)
     for layer in filter(None, map(linear_of, nodes_of(model, "MatMul"))):
-        terms, results = size(layer.weights, 0) or 0, size(layer.weights, 1) or 0
-        is_long = terms >= _LEAST_TERMS and terms > 2 * results and results <= _MOST_RESULTS
-        if not is_long or layer.source.dtype != FLOAT16 or rank(layer.source) != 3:
+        if not is_long(layer) or layer.source.dtype != FLOAT16 or rank(layer.source) != 3:
             continue
-        if (parts := _count_parts(layer, terms)) > 1:
+        shape = sizes.shape(layer.source)
+        if (parts := _count_parts(layer, math.prod(shape[:-1]) if shape else None, target)) > 1:
             _split(editor, layer, parts)
     return editor.has_added

@@ -1,4 +1,4 @@
-"""Space-to-depth for the stem, an image model's first convolution.
+"""Space-to-depth for the stem, an image or video model's first convolution.
 
 Its three input channels leave most of a tensor core idle. If it has a stride, each block of stride x stride pixels can
 become the channels of one pixel. The sums stay the same, and run along more channels. There are three cases.
@@ -24,6 +24,8 @@ Putting the pairs back in order would take a copy. The pooling avoids that, sinc
 
 import dataclasses
 import functools
+import math
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -36,14 +38,24 @@ _FEW_CHANNELS = 4
 _HALVING = [2, 2]
 
 
+def _sides(image: ir.Value, stem: Convolution) -> list[int]:
+    """With 0 for one that is not fixed."""
+    return [size(image, axis + 2) or 0 for axis in range(len(stem.strides))]
+
+
+def _interleaved(first: Iterable[int], second: Iterable[int]) -> list[int]:
+    return [own for pair in zip(first, second, strict=True) for own in pair]
+
+
 def _as_product(editor: Editor, stem: Convolution) -> None:
     """The first case: the kernel is as large as the stride, so each patch is one row of a matrix."""
-    node, sides, (count, channels, height, width) = stem.node, sides_of(stem.image), stem.weights.shape
-    rows, columns = sides[0] // height, sides[1] // width
-    patches = editor.apply(node, "Reshape", stem.image, [0, channels, rows, height, columns, width])
+    node, (count, channels, *kernel) = stem.node, stem.weights.shape
+    grid, axes = (np.array(_sides(stem.image, stem)) // kernel).tolist(), len(kernel)
+    patches = editor.apply(node, "Reshape", stem.image, [0, channels, *_interleaved(grid, kernel)])
     # To [N, rows, columns, channels, height, width], so that each patch is in the order of one filter's weights.
-    patches = editor.apply(node, "Transpose", patches, perm=[0, 2, 4, 1, 3, 5])
-    patches = editor.apply(node, "Reshape", patches, [0, rows * columns, stem.weights[0].size])
+    order = [0, *range(2, 2 * axes + 2, 2), *range(1, 2 * axes + 2, 2)]
+    patches = editor.apply(node, "Transpose", patches, perm=order)
+    patches = editor.apply(node, "Reshape", patches, [0, math.prod(grid), stem.weights[0].size])
     tokens = editor.apply(node, "MatMul", patches, stem.weights.reshape(count, -1).T)
     tokens = editor.apply(node, "Add", tokens, stem.bias) if operands(node)[2:] else tokens
 
@@ -53,18 +65,24 @@ def _as_product(editor: Editor, stem: Convolution) -> None:
     if (
         back
         and permutation(back) == [0, 2, 1]
-        and [size(back.outputs[0], axis) for axis in (1, 2)] == [rows * columns, count]
+        and [size(back.outputs[0], axis) for axis in (1, 2)] == [math.prod(grid), count]
     ):
         editor.replace(back.outputs[0], tokens)
-    grid = editor.apply(node, "Reshape", tokens, [0, rows, columns, count])
-    editor.replace(stem.result, editor.apply(node, "Transpose", grid, perm=[0, 3, 1, 2]))
+    pixels = editor.apply(node, "Reshape", tokens, [0, *grid, count])
+    editor.replace(
+        stem.result, editor.apply(node, "Transpose", pixels, perm=[0, axes + 1, *range(1, axes + 1)])
+    )
 
 
 def _on_blocks(editor: Editor, stem: Convolution) -> ir.Value | None:
     """The same convolution with a stride of 1, on blocks of one stride each. None if the sizes do not allow it."""
     node, (count, channels, *kernel) = stem.node, stem.weights.shape
-    sides, block, pads = np.array(sides_of(stem.image)), np.array(stem.strides), np.reshape(stem.pads, (2, 2))
-    # Each of these is a pair, for the height and the width. -(-a // b) is a / b rounded up.
+    sides, block, pads = (
+        np.array(_sides(stem.image, stem)),
+        np.array(stem.strides),
+        np.reshape(stem.pads, (2, -1)),
+    )
+    # Each of these has a number for each side. -(-a // b) is a / b rounded up.
     # The leading padding grows to whole blocks, and the kernel gets as many zeros in front as that adds.
     starts = -(-pads[0] // block)
     before = starts * block - pads[0]
@@ -79,25 +97,50 @@ def _on_blocks(editor: Editor, stem: Convolution) -> ir.Value | None:
         stem.weights, [(0, 0), (0, 0), *zip(before, spans * block - before - kernel, strict=True)]
     )
     # In the weights and in the image alike, a new channel is (old channel, row in the block, column in the block).
-    weights = weights.reshape(count, channels, spans[0], block[0], spans[1], block[1])
+    axes = len(kernel)
+    order = [0, *range(1, 2 * axes + 2, 2), *range(2, 2 * axes + 2, 2)]
+    weights = (
+        weights.reshape(count, channels, *_interleaved(spans, block))
+        .transpose(order)
+        .reshape(count, -1, *spans)
+    )
     # Channels of zeros, as if the image had four.
     spare = (_FEW_CHANNELS - channels) * block.prod()
-    weights = weights.transpose(0, 1, 3, 5, 2, 4).reshape(count, -1, *spans)
-    weights = np.pad(weights, [(0, 0), (0, spare), (0, 0), (0, 0)])
-    image = editor.apply(node, "Reshape", stem.image, [0, channels, blocks[0], block[0], blocks[1], block[1]])
-    image = editor.apply(node, "Transpose", image, perm=[0, 1, 3, 5, 2, 4])
+    weights = np.pad(weights, [(0, 0), (0, spare), *[(0, 0)] * axes])
+    image = editor.apply(node, "Reshape", stem.image, [0, channels, *_interleaved(blocks, block)])
+    image = editor.apply(node, "Transpose", image, perm=order)
     image = editor.apply(node, "Reshape", image, [0, channels * block.prod(), *blocks])
-    image = editor.apply(node, "Pad", image, [0, 0, 0, 0, 0, spare, 0, 0]) if spare else image
+    image = editor.apply(node, "Pad", image, [*[0] * (axes + 3), spare, *[0] * axes]) if spare else image
     return editor.apply(node, "Conv", image, weights, stem.bias, pads=[*starts.tolist(), *ends.tolist()])
 
 
 def _in_pairs(stem: Convolution) -> Convolution:
     """A convolution whose result has the channels of an even column of `stem`'s, and then those of the next column."""
     # The next column's window is two pixels to the right. Both fit a kernel that is two wider, with zeros at one end.
-    weights = [np.pad(stem.weights, [(0, 0)] * 3 + [pads]) for pads in ((0, 2), (2, 0))]
+    weights = [np.pad(stem.weights, [(0, 0)] * (stem.weights.ndim - 1) + [pads]) for pads in ((0, 2), (2, 0))]
     return dataclasses.replace(
-        stem, weights=np.concatenate(weights), bias=np.tile(stem.bias, 2), strides=[2, 4]
+        stem, weights=np.concatenate(weights), bias=np.tile(stem.bias, 2), strides=[*stem.strides[:-1], 4]
     )
+
+
+def _pairs_pay(stem: Convolution) -> bool:
+    return len(stem.strides) > 2
+
+
+def _with_pairs_parted(editor: Editor, stem: Convolution) -> bool:
+    """The third case with no pooling. Returns False, with nothing changed, if the sizes do not allow it."""
+    sides, relu = _sides(stem.result, stem), only_reader(stem.result, "Relu")
+    if not all(sides) or sides[-1] % 2 or (pairs := _on_blocks(editor, _in_pairs(stem))) is None:
+        return False
+    node, axes = relu or stem.node, len(sides)
+    pairs = editor.apply(node, "Relu", pairs) if relu else pairs
+    # With the channels last, the pairs are in order.
+    pixels = editor.apply(node, "Transpose", pairs, perm=[0, *range(2, axes + 2), 1])
+    pixels = editor.apply(node, "Reshape", pixels, [0, *sides, len(stem.weights)])
+    editor.replace(
+        node.outputs[0], editor.apply(node, "Transpose", pixels, perm=[0, axes + 1, *range(1, axes + 1)])
+    )
+    return True
 
 
 def _pool_pairs(editor: Editor, pool: ir.Node, pairs: ir.Value, pads: list[int]) -> ir.Value:
@@ -122,7 +165,9 @@ def _with_pooling(editor: Editor, stem: Convolution) -> bool:
     """The third case. Returns False, with nothing changed, unless such a pooling follows."""
     relu = only_reader(stem.result, "Relu")
     pool = only_reader(relu.outputs[0] if relu else stem.result, "MaxPool")
-    if not pool or len(pool.outputs) > 1 or not (window := window_of(pool)) or window[0] != _HALVING:
+    if stem.strides != _HALVING or not pool or len(pool.outputs) > 1:
+        return False
+    if not (window := window_of(pool)) or window[0] != _HALVING:
         return False
     known = all(size(value, axis) for value in (stem.result, pool.outputs[0]) for axis in (1, 2, 3))
     sides, kernel = sides_of(stem.result), pool.attributes.get_ints("kernel_shape", ())
@@ -136,19 +181,22 @@ def _with_pooling(editor: Editor, stem: Convolution) -> bool:
     return True
 
 
+def _halve(editor: Editor, stem: Convolution) -> None:
+    if _with_pooling(editor, stem) or (_pairs_pay(stem) and _with_pairs_parted(editor, stem)):
+        return
+    if wide := _on_blocks(editor, stem):
+        editor.replace(stem.result, wide)
+
+
 def space_to_depth_stems(model: ir.Model) -> bool:
     editor = Editor(model)
-    for stem in convolutions_of(model):
-        sides = zip(sides_of(stem.image), stem.strides, strict=True)
+    for stem in [*convolutions_of(model), *convolutions_of(model, axes=3)]:
+        sides = zip(_sides(stem.image, stem), stem.strides, strict=True)
         whole = all(side and side % stride == 0 for side, stride in sides)
-        if not whole or stem.strides == [1, 1] or stem.weights.shape[1] > _FEW_CHANNELS:
+        if not whole or max(stem.strides) == 1 or stem.weights.shape[1] > _FEW_CHANNELS:
             continue
         if list(stem.weights.shape[2:]) == stem.strides and not any(stem.pads):
             _as_product(editor, stem)
-        elif (
-            stem.strides == _HALVING
-            and not _with_pooling(editor, stem)
-            and (wide := _on_blocks(editor, stem))
-        ):
-            editor.replace(stem.result, wide)
+        elif stem.strides[-2:] == _HALVING and max(stem.strides) == 2:
+            _halve(editor, stem)
     return editor.has_added

@@ -52,7 +52,9 @@ def small_image_of(layer: Convolution) -> ir.Value | None:
 
 def sub_pixel_weights(weights: NDArray[Any]) -> NDArray[Any] | None:
     """[M, C, 3, 3] -> [4, M, C, 2, 2], for the places of a doubled pixel in reading order. None if a sum overflows."""
-    summed = np.einsum("mcij,pai,qbj->pqmcab", weights.astype(np.float32), _MEETINGS, _MEETINGS, optimize=True)
+    summed = np.einsum(
+        "mcij,pai,qbj->pqmcab", weights.astype(np.float32), _MEETINGS, _MEETINGS, optimize=True
+    )
     with np.errstate(over="ignore"):
         rounded: NDArray[Any] = summed.reshape(4, *summed.shape[2:]).astype(weights.dtype)
     return rounded if np.isfinite(rounded).all() else None
@@ -66,7 +68,9 @@ def convolve_before_upsampling(model: ir.Model) -> bool:
             continue
         if (weights := sub_pixel_weights(layer.weights)) is None:
             continue
-        places = editor.apply(node, "Conv", image, np.concatenate(weights), np.tile(layer.bias, 4), pads=[1] * 4)
+        places = editor.apply(
+            node, "Conv", image, np.concatenate(weights), np.tile(layer.bias, 4), pads=[1] * 4
+        )
         parts = []
         for place, shifts in enumerate(np.ndindex(2, 2)):
             ends = [(place + 1) * count, *(TO_THE_END if own else -1 for own in shifts)]

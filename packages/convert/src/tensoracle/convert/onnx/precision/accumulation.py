@@ -49,14 +49,20 @@ def _cast_around(editor: Editor, nodes: list[ir.Node]) -> None:
             inner[narrow] = result
 
 
+def sum_in_fp32(editor: Editor, node: ir.Node) -> None:
+    """For a MatMul or a Gemm."""
+    # Casts would part a quantised product from its DequantizeLinear, with which it is fused.
+    is_quantised = any(before.op_type == "DequantizeLinear" for before in node.predecessors())
+    if node.outputs[0].dtype == FLOAT16 and not is_quantised:
+        _cast_around(editor, [node])
+
+
 def accumulate_in_fp32(model: ir.Model, target: Target = RTX) -> bool:
     editor, attentions = Editor(model), [] if target.is_rtx else _attentions(model)
     for nodes in attentions if target.version >= _FUSES_FP32_SUMS else ():
         _cast_around(editor, nodes)
     attending = {node for nodes in attentions for node in nodes}
     for node in all_nodes_of(model, "MatMul", "Gemm"):
-        # Casts would part a quantised product from its DequantizeLinear, with which it is fused.
-        is_quantised = any(before.op_type == "DequantizeLinear" for before in node.predecessors())
-        if node.outputs[0].dtype == FLOAT16 and node not in attending and not is_quantised:
-            _cast_around(editor, [node])
+        if node not in attending:
+            sum_in_fp32(editor, node)
     return editor.has_added

@@ -70,7 +70,10 @@ class Partition:
         layer = flow.layers[flow.producer[tensor]] if tensor in flow.producer else None
         if layer is None or layer.kind != "SHUFFLE":
             return False
-        shuffle, shapes = flow.objects[flow.producer[tensor]], [flow.tensors[one].shape for one in (layer.reads[0], tensor)]
+        shuffle, shapes = (
+            flow.objects[flow.producer[tensor]],
+            [flow.tensors[one].shape for one in (layer.reads[0], tensor)],
+        )
         orders = zip((shuffle.first_transpose, shuffle.second_transpose), shapes, strict=True)
         return all(
             -1 not in shape and [order[axis] for axis in range(len(shape))] == list(range(len(shape)))

@@ -34,7 +34,9 @@ def _with_channels_last(value: ir.Value) -> ir.Value | None:
     """What it is a transposition of, if that is the same with the channels last."""
     turn = made_by(value, "Transpose")
     order = permutation(turn) if turn else []
-    return operands(turn)[0] if turn and len(order) > 3 and order == _order(len(order), to_last=False) else None
+    return (
+        operands(turn)[0] if turn and len(order) > 3 and order == _order(len(order), to_last=False) else None
+    )
 
 
 def _move_through(editor: Editor, node: ir.Node, axes: int) -> None:
@@ -46,7 +48,9 @@ def _move_through(editor: Editor, node: ir.Node, axes: int) -> None:
         else:
             given.append(_with_channels_last(value) or turned(add, value, axes, to_last=True))
     order, old = _order(axes, to_last=True), node.outputs[0]
-    changed = {"axis": order.index(node.attributes.get_int("axis", 0) % axes)} if is_op(node, "Concat") else {}
+    changed = (
+        {"axis": order.index(node.attributes.get_int("axis", 0) % axes)} if is_op(node, "Concat") else {}
+    )
     (result,) = add.repeat(given, **changed)
     result.shape = old.shape and ir.Shape([old.shape[axis] for axis in order])
     editor.replace(old, turned(add, result, axes, to_last=False))
@@ -55,7 +59,9 @@ def _move_through(editor: Editor, node: ir.Node, axes: int) -> None:
 def _can_move(node: ir.Node, axes: int) -> bool:
     """It must not cost the transposition of a whole image."""
     return is_op(node, "Concat", *_ELEMENTWISE) and all(
-        _with_channels_last(one) or (constant(one) is not None and (rank(one) or 0) <= axes) or _is_small(one, axes)
+        _with_channels_last(one)
+        or (constant(one) is not None and (rank(one) or 0) <= axes)
+        or _is_small(one, axes)
         for one in operands(node)
     )
 
@@ -69,7 +75,11 @@ def _share_transposes(model: ir.Model) -> None:
     first: dict[ir.Value, ir.Value] = {}
     for node in model.graph:
         order = permutation(node) if is_op(node, "Transpose") else []
-        if len(order) > 3 and order == _order(len(order), to_last=True) and not node.outputs[0].is_graph_output():
+        if (
+            len(order) > 3
+            and order == _order(len(order), to_last=True)
+            and not node.outputs[0].is_graph_output()
+        ):
             source = operands(node)[0]
             same = _with_channels_last(source) or first.setdefault(source, node.outputs[0])
             if same is not node.outputs[0]:
@@ -81,6 +91,11 @@ def keep_channels_last(model: ir.Model) -> None:
     editor = Editor(model)
     for node in list(model.graph):
         sources = list(filter(None, map(_with_channels_last, operands(node))))
-        if sources and (axes := rank(sources[0])) and {rank(one) for one in sources} == {axes} and _can_move(node, axes):
+        if (
+            sources
+            and (axes := rank(sources[0]))
+            and {rank(one) for one in sources} == {axes}
+            and _can_move(node, axes)
+        ):
             _move_through(editor, node, axes)
     _share_transposes(model)

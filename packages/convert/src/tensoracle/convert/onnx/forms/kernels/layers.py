@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensoracle.convert.onnx.forms.activations import Activation, activation_after
 from tensoracle.convert.onnx.forms.convolution import convolution_of
-from tensoracle.convert.onnx.forms.kernels.activations import Activation, activation_after
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
 from tensoracle.convert.onnx.forms.upsampling import small_image_of, sub_pixel_weights
 from tensoracle.convert.onnx.graph.linear import linear_of
@@ -127,7 +127,11 @@ def _with_addend(layer: Layer, sizes: Sizes) -> Layer:
 
 def _gated(gates: Layer, activation: Activation, weighed: Layer) -> Layer | None:
     product = only_reader(activation.result, "Mul")
-    if not product or only_reader(weighed.result, "Mul") is not product or weighed.result is activation.result:
+    if (
+        not product
+        or only_reader(weighed.result, "Mul") is not product
+        or weighed.result is activation.result
+    ):
         return None
     weights, bias = np.concatenate([gates.weights, weighed.weights], 1), np.append(gates.bias, weighed.bias)
     return Layer(gates.source, weights, bias, product.outputs[0], activation=activation, is_gated=True)
@@ -152,7 +156,9 @@ def _halves(layer: Layer) -> list[Layer]:
     if {value.producer() for value in parts.values()} != set(nodes):
         return []
     return [
-        Layer(layer.source, layer.weights[:, own.start : own.stop], layer.bias[own.start : own.stop], parts[own])
+        Layer(
+            layer.source, layer.weights[:, own.start : own.stop], layer.bias[own.start : own.stop], parts[own]
+        )
         for own in wanted
     ]
 
@@ -160,8 +166,12 @@ def _halves(layer: Layer) -> list[Layer]:
 def _with_gate(layer: Layer, axes: int) -> Layer | None:
     """For activation(a) * b, where a and b are the halves of one layer, or two layers of one input."""
     if not (pair := _halves(layer)):
-        siblings = filter(None, (_product_at(node) for node in readers(layer.source) if is_op(node, "MatMul")))
-        alike = [own for own in siblings if own.source is layer.source and own.weights.shape == layer.weights.shape]
+        siblings = filter(
+            None, (_product_at(node) for node in readers(layer.source) if is_op(node, "MatMul"))
+        )
+        alike = [
+            own for own in siblings if own.source is layer.source and own.weights.shape == layer.weights.shape
+        ]
         pair = [_with_constants(own, axes) for own in alike] if len(alike) == 2 else []
     for gates, weighed in (pair, pair[::-1]) if pair else ():
         if (activation := activation_after(gates.result)) and (found := _gated(gates, activation, weighed)):

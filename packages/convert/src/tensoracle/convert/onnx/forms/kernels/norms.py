@@ -19,8 +19,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from tensoracle.convert.onnx.forms.activations import activation_after
 from tensoracle.convert.onnx.forms.kernels import product_costs
-from tensoracle.convert.onnx.forms.kernels.activations import activation_after
 from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_last, turned
 from tensoracle.convert.onnx.forms.kernels.layers import by_channel
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
@@ -84,7 +84,9 @@ def _with_affine(norm: _Norm) -> _Norm | None:
         if not (node := only_reader(norm.result, "Mul", "Add", "Cast")):
             break
         others = [own for own in operands(node) if own is not norm.result]
-        numbers = by_channel(others[0], len(norm.gain), axes, axes - 2 if norm.groups else 0) if others else None
+        numbers = (
+            by_channel(others[0], len(norm.gain), axes, axes - 2 if norm.groups else 0) if others else None
+        )
         if node.op_type == "Cast" and node.outputs[0].dtype in (FLOAT, norm.source.dtype):
             norm = replace(norm, result=node.outputs[0])
         elif numbers is None:
@@ -150,7 +152,11 @@ def _rms_norm_at(mean: ir.Node) -> _Norm | None:
     """x / Sqrt(ReduceMean(x^2) + epsilon), or x times the Reciprocal of that root."""
     squares, *given = operands(mean)
     axes = constant(given[0]) if given else np.array(mean.attributes.get_ints("axes", ()))
-    if not (square := made_by(squares, "Pow", "Mul")) or axes is None or not mean.attributes.get_int("keepdims", 1):
+    if (
+        not (square := made_by(squares, "Pow", "Mul"))
+        or axes is None
+        or not mean.attributes.get_int("keepdims", 1)
+    ):
         return None
     x, other = operands(square)
     is_square = scalar(other) == 2 and not rank(other) if square.op_type == "Pow" else other is x
@@ -188,7 +194,9 @@ def _is_between_kernels(norm: _Norm) -> bool:
 
 def use_row_norm_kernels(model: ir.Model) -> bool:
     editor = Editor(model)
-    for node in [node for node in model.graph if is_op(node, "LayerNormalization", "RMSNormalization", "ReduceMean")]:
+    for node in [
+        node for node in model.graph if is_op(node, "LayerNormalization", "RMSNormalization", "ReduceMean")
+    ]:
         if (found := _row_norm_at(node)) and (norm := _with_affine(found)) and _is_between_kernels(norm):
             last, dtype = norm.result.producer(), norm.source.dtype
             assert last is not None

@@ -63,7 +63,9 @@ def _work(layer: Layer, sizes: Sizes) -> Work | None:
         return None
     sides = [
         (side + before + after - count) // stride + 1
-        for side, count, stride, before, after in zip(shape[2:], taps, strides, pads, pads[len(taps) :], strict=False)
+        for side, count, stride, before, after in zip(
+            shape[2:], taps, strides, pads, pads[len(taps) :], strict=False
+        )
     ]
     return Work(
         (shape[0], *sides) if taps else (int(np.prod(shape[:-1])),),
@@ -94,7 +96,9 @@ def _attributes(layer: Layer, work: Work, tiling: Tiling) -> dict[str, Any]:
         strides, pads = layer.window.strides, layer.window.pads
         lists = {"taps": layer.taps, "stride": strides, "pad": pads[:count], "pad_after": pads[count:]}
         for name, own in (lists | {"box": product_costs.box_of(work, tiling.rows)[1:]}).items():
-            attributes |= {f"{name}_{axis}": int(number) for axis, number in zip("zyx"[-count:], own, strict=True)}
+            attributes |= {
+                f"{name}_{axis}": int(number) for axis, number in zip("zyx"[-count:], own, strict=True)
+            }
     return attributes
 
 
@@ -107,12 +111,18 @@ def _call_kernel(editor: Editor, layer: Layer, work: Work, tiling: Tiling) -> No
         return turned(add, value, axes, to_last=True) if layer.taps else value
 
     bias = _in_tiles(layer.bias.reshape(1, -1, 1), layer, tiling).ravel()
-    given = [operand(layer.source), add.constant(_packed_weights(layer, tiling), dtype), add.constant(bias, FLOAT)]
+    given = [
+        operand(layer.source),
+        add.constant(_packed_weights(layer, tiling), dtype),
+        add.constant(bias, FLOAT),
+    ]
     if layer.addend and layer.adds_by_image:
         given.append(add.along("Squeeze", layer.addend, list(range(2, axes))))
     elif layer.addend:
         given.append(operand(layer.addend))
-    (result,) = call_own_operator(add, _name(layer, tiling), given, [dtype], **_attributes(layer, work, tiling))
+    (result,) = call_own_operator(
+        add, _name(layer, tiling), given, [dtype], **_attributes(layer, work, tiling)
+    )
     if layer.taps:
         shape = list(layer.result.shape or [None] * axes)
         result.shape = ir.Shape([shape[0], *shape[2:], layer.columns])

@@ -19,7 +19,9 @@ from tensoracle.convert.onnx.graph.matching import each_reader, only_reader, ope
 
 Numbers = NDArray[np.float64]
 _TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0)
-_GRID = np.concatenate([[1], np.linspace(-8, 8, 129), np.geomspace(8, 65504, 16), -np.geomspace(8, 65504, 16)])
+_GRID = np.concatenate(
+    [[1], np.linspace(-8, 8, 129), np.geomspace(8, 65504, 16), -np.geomspace(8, 65504, 16)]
+)
 # The two GELUs differ by 5e-4. Constants that were rounded to bfloat16 move one by less than this.
 _TOLERANCE = 3e-4
 _MOST_NODES = 16
