@@ -3,7 +3,7 @@
     layer_norm_768, rms_norm_768       of rows of that many numbers
     group_sums, group_norm             the two halves of a group norm, of images with the channels last
 
-The rows' lengths and the channels are multiples of 8, and at most 8,192.
+The rows' lengths and the channels are multiples of 8. A row has at most 8,192, and a pixel 4,096.
 """
 
 import re
@@ -63,21 +63,19 @@ def declare_group_norm(name: str) -> list[Declared]:
             inputs = {"x": images, "sums": sums} | dict.fromkeys(["gain", "shift"], f"{half}[channels]")
             outputs, reals = {"y": images}, ["epsilon", "slope"]
         pointers = {own: f"*{kind[:4]}" for own, kind in (outputs | inputs).items()}
-        sizes = dict.fromkeys(["pixels", "channels", "groups", "parts"], "i32")
+        sizes = dict.fromkeys(["pixels", "channels", "groups", "share"], "i32")
         kernel = KernelSpec(
             f"{name}_{half}",
             _FOLDER / "group_norm.cu",
             pointers | dict.fromkeys(reals, "fp32") | sizes,
             dict.fromkeys(pointers, 16) | {"channels": 8},
             symbol=name,
-            dynamic_shared_memory=(_MOST_WIDTH + 8) * 8,
             defines={"BFLOAT": half == "bf16"},
             targets=_TARGETS,
         )
-        grid, arguments = f"min(pixels, 1) * batch * {_PARTS}", {"parts": _PARTS}
-        operator = OperatorSpec(
-            f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, 1024, arguments=arguments
-        )
+        grid, block = ["min(pixels, 1) * batch", _PARTS], ["channels // 8", "4096 // channels"]
+        arguments = {"share": f"cdiv(pixels, {_PARTS})"}
+        operator = OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, block, arguments=arguments)
         return Declared(operator, [kernel])
 
     return list(map(declared, HALVES)) if name in ("group_sums", "group_norm") else []

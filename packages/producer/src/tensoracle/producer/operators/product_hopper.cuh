@@ -11,6 +11,8 @@
 
 constexpr int kBlocks = PAIRS ? 2 : 1, kSlabs = ROWS / (TURNS ? 64 : 128), kRank = IMAGES ? 5 : 2;
 constexpr int kRowBytes = ROWS * kPanelRowBytes, kWeightBytes = COLUMNS * kPanelRowBytes;
+// If there are registers for it, the addend arrives while the products run.
+constexpr bool kAddsLate = kSlabs * COLUMNS <= 256;
 // Tiles are dealt out in bands of this many rows of tiles, which the L2 cache holds beside some of the weights.
 constexpr int kBand = 2048 / (ROWS * kBlocks);
 
@@ -125,12 +127,19 @@ __device__ inline void multiply_tiles(const Problem& p, const Tiling& tiling, Sh
   for (int round = TURNS ? group : 0; tiling.find(round, tile); round += TURNS ? 2 : 1) {
     Row rows[kSlabs][2];
     float sums[kSlabs][COLUMNS / 2];
+    Addends<COLUMNS / 2> addends[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int row = first_row + 64 * slab + 16 * (warp % 4) + threadIdx.x % 32 / 4;
       rows[slab][0] = tiling.row(p, tile, row);
       rows[slab][1] = tiling.row(p, tile, row + 8);
-      start_sums(sums[slab], p, rows[slab], tile.column);
+      start_sums(sums[slab], p, tile.column);
+      pin(sums[slab]);
+    }
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      addends[slab].load(p, rows[slab], tile.column);
+      if (!kAddsLate) addends[slab].add_to(sums[slab]);
       pin(sums[slab]);
     }
     const unsigned done = round * steps;
@@ -162,6 +171,7 @@ __device__ inline void multiply_tiles(const Problem& p, const Tiling& tiling, Sh
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       pin(sums[slab]);
+      if (kAddsLate) addends[slab].add_to(sums[slab]);
       store_sums(sums[slab], p, rows[slab], tile.column);
     }
   }

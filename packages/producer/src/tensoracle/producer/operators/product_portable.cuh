@@ -45,8 +45,13 @@ __device__ inline void compute_tile(const Problem& p, unsigned first_row, int ph
     sources[i] = {int(plane / p.to.z), p.corner(at, phase)};
     rows[i / 2][i % 2] = p.row(sources[i].image, at, phase);
   }
-  start_sums(sums[0], p, rows[0], first_column);
-  start_sums(sums[1], p, rows[1], first_column);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Addends<kWarpColumns / 2> addends;
+    addends.load(p, rows[half], first_column);
+    start_sums(sums[half], p, first_column);
+    addends.add_to(sums[half]);
+  }
   const long long terms = p.steps() * kStep;
   const Half* weights = p.weights + (phase * p.column_tiles() * COLUMNS + first_column + lane / 4) * terms;
 #pragma unroll 1

@@ -49,27 +49,46 @@ struct Problem {
 // Of 32 columns, this thread's i-th in its row r is sums[place_of(r, i)].
 __device__ constexpr int place_of(int r, int i) { return 4 * (i / 2) + 2 * r + i % 2; }
 
-// The sums start as the bias and the addend. `first` is the first of their columns.
+// This thread's pieces of the addend, for sums of kCount.
 template <int kCount>
-__device__ inline void start_sums(float (&sums)[kCount], const Problem& p, const Row (&rows)[2], int first) {
+struct Addends {
+  uint4 pieces[kCount / 16][2];
+
+  // `first` is the first of the sums' columns.
+  __device__ void load(const Problem& p, const Row (&rows)[2], int first) {
+#pragma unroll
+    for (int i = 0; i < (ADDEND ? kCount / 8 : 0); ++i) {
+      // Where there is no result, any number will do, and a branch would keep the loads apart.
+      const long long row = ADDEND == 2 ? rows[i % 2].image : max(rows[i % 2].index, 0ll);
+      const int column = min(first + i / 2 * 32 + 8 * int(threadIdx.x % 4), p.columns - 8);
+      uint4& to = pieces[i / 2][i % 2];
+      asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w)
+                   : "l"(p.addend + row * p.columns + column));
+    }
+  }
+
+  __device__ void add_to(float (&sums)[kCount]) const {
+#pragma unroll
+    for (int piece = 0; piece < (ADDEND ? kCount / 8 : 0); ++piece) {
+      float added[8];
+      unpack_eight(added, pieces[piece / 2][piece % 2]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[piece / 2 * 16 + place_of(piece % 2, i)] += added[i];
+    }
+  }
+};
+
+// The sums start as the bias.
+template <int kCount>
+__device__ inline void start_sums(float (&sums)[kCount], const Problem& p, int first) {
 #pragma unroll
   for (int group = 0; group < kCount / 16; ++group) {
-    const int column = first + 32 * group + 8 * (threadIdx.x % 4);
-    const float4* const given = reinterpret_cast<const float4*>(p.bias + column);
+    const float4* const given = reinterpret_cast<const float4*>(p.bias + first) + 8 * group + 2 * (threadIdx.x % 4);
     const float4 low = __ldg(given), high = __ldg(given + 1);
     const float bias[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      float added[8] = {};
-      if constexpr (ADDEND) {
-        // Where there is no result, any number will do, and a branch would keep the loads apart.
-        const long long row = ADDEND == 2 ? rows[r].image : max(rows[r].index, 0ll);
-        const Half* const from = p.addend + row * p.columns + min(column, p.columns - 8);
-        unpack_eight(added, __ldg(reinterpret_cast<const uint4*>(from)));
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[16 * group + place_of(r, i)] = ADDEND ? bias[i] + added[i] : bias[i];
-    }
+    for (int i = 0; i < 16; ++i) sums[16 * group + place_of(i / 8, i % 8)] = bias[i % 8];
   }
 }
 

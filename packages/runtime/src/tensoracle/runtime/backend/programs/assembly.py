@@ -3,8 +3,10 @@
 import ctypes
 import json
 import math
+import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tensoracle.core import BuildError
@@ -80,12 +82,13 @@ class ProgramAssembler:
             self._numbers[number] = self._add_buffer(dtype, [own["max"] for own in self._extents[number]])
         return self._numbers[number]
 
-    def _bundle_of(self, call: OperatorCall) -> int:
-        if call.overload.bundle not in self._bundles:
-            folder = f"bundle/{len(self._bundles)}"
-            self.sections |= {f"{folder}/{name}": content for name, content in call.overload.files().items()}
-            self._bundles.append(call.overload.bundle)
-        return self._bundles.index(call.overload.bundle)
+    def _fetch_bundles(self, calls: Sequence[OperatorCall]) -> None:
+        """Side by side, since each of tensoracle's own takes seconds to compile."""
+        fetches = {call.overload.bundle: call.overload.files for call in calls}
+        self._bundles = list(fetches)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            for number, files in enumerate(pool.map(lambda fetch: fetch(), fetches.values())):
+                self.sections |= {f"bundle/{number}/{name}": content for name, content in files.items()}
 
     def _operand_shapes(self, number: int) -> list[list[Shape]]:
         """At each bound of each profile."""
@@ -143,7 +146,7 @@ class ProgramAssembler:
         extents = list(map(terms, call.bound.extents))
         return {
             "name": call.name,
-            "bundle": self._bundle_of(call),
+            "bundle": self._bundles.index(call.overload.bundle),
             "kernel": spec.kernel,
             "inputs": inputs,
             "outputs": [
@@ -172,6 +175,7 @@ class ProgramAssembler:
     def assemble(self, build: BuildPlan) -> str:
         """The program. It fills in `sections`, and uses the network up. Raises BuildError."""
         stages = self._partition.stages
+        self._fetch_bundles([self._calls[number] for stage in stages for number in stage.calls])
         # First, since a fault in a launch shows in no time.
         launches = [list(map(self._launch, stage.calls)) for stage in stages]
         self._cutter.prepare()

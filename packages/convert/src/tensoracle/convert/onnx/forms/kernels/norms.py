@@ -42,7 +42,7 @@ from tensoracle.convert.onnx.graph.matching import (
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
-_PIECE, _MOST_WIDTH = 8, 8192
+_PIECE, _MOST_WIDTH, _MOST_CHANNELS = 8, 8192, 4096
 # Before it, a GroupNormalization had one gain for each group.
 _GAINS_BY_CHANNEL = 21
 
@@ -135,7 +135,7 @@ def use_group_norm_kernels(model: ir.Model, target: Target) -> bool:
     editor, sizes = Editor(model), Sizes(model, target)
     for node in nodes_of(model, "GroupNormalization", "InstanceNormalization"):
         norm = _group_norm_at(node, sizes, editor.opset)
-        shape = sizes.usual(norm.source) if norm else None
+        shape = sizes.usual(norm.source) if norm and len(norm.gain) <= _MOST_CHANNELS else None
         if norm and shape and product_costs.group_norm_pays(shape) and (whole := _with_affine(norm)):
             _call_group_norm(editor, whole)
     if editor.has_added:

@@ -33,6 +33,23 @@ class Tiling:
         return f"{self.rows}x{self.columns}" + "_turns" * self.turns + "_pairs" * self.pairs
 
 
+# Microseconds on an H200: to start; for each 64 terms of a tile; for each tile; and for its smooth activation. They
+# are fitted to 80 layers of transformers, ResNets and diffusion models, for which they choose a tiling that is within
+# 2% of the best of fourteen, on average.
+_COSTS = {
+    Tiling(128, 64, turns=True): (2.3, 0.275, 0.54, 0.0),
+    Tiling(128, 96): (2.5, 0.291, 1.36, 0.15),
+    Tiling(128, 128, turns=True): (3.1, 0.325, 1.0, 0.0),
+    Tiling(128, 160): (2.8, 0.389, 1.95, 0.28),
+    Tiling(128, 160, turns=True, pairs=True): (3.9, 0.376, 1.3, 0.0),
+    Tiling(128, 192): (3.3, 0.456, 2.0, 0.44),
+    Tiling(128, 256, pairs=True): (3.3, 0.61, 2.5, 0.8),
+    Tiling(256, 64, turns=True): (2.3, 0.42, 1.3, 0.0),
+}
+_WORKERS = 132
+_LEAST_WIDTH, _LEAST_ROWS, _LEAST_TILES, _LEAST_PIXELS = 64, 768, 72, 64
+
+
 def _count_boxes(work: Work, bits: tuple[int, ...]) -> int:
     return math.prod(-(-side >> own) for side, own in zip(work.rows, bits, strict=True))
 
@@ -46,9 +63,32 @@ def box_of(work: Work, rows: int) -> tuple[int, ...]:
     return min(boxes, key=lambda bits: (_count_boxes(work, bits), bits[0], max(bits), -bits[-1]))
 
 
+def _count_tiles(work: Work, tiling: Tiling) -> int:
+    boxes = _count_boxes(work, box_of(work, tiling.rows))
+    across = -(-work.columns * (2 if work.is_gated else 1) // tiling.columns) * (4 if work.upsamples else 1)
+    return (boxes + boxes % 2 * tiling.pairs) * across
+
+
+def _microseconds(work: Work, tiling: Tiling) -> float:
+    start, step, tile, smooth = _COSTS[tiling]
+    steps, waves = -(-work.channels // 64) * math.prod(work.taps), -(-_count_tiles(work, tiling) // _WORKERS)
+    return start + waves * (steps * step + tile + work.is_smooth * smooth)
+
+
+def _pays(work: Work) -> bool:
+    """TensorRT has smaller tiles and split sums for a small result, and kernels for narrow layers."""
+    is_wide = work.channels * math.prod(work.taps) >= _LEAST_WIDTH and work.columns >= _LEAST_WIDTH
+    is_full = work.channels >= (_LEAST_WIDTH // 2 if work.taps else 0)
+    has_rows = math.prod(work.rows) >= _LEAST_ROWS
+    return is_wide and is_full and has_rows and _count_tiles(work, Tiling(128, 64)) >= _LEAST_TILES
+
+
 def tiling_for(work: Work, smallest: Work) -> Tiling | None:
-    return Tiling(128, 128, True, True) if math.prod(smallest.rows) >= 2048 else None
+    """The fastest for `work`. None if TensorRT is faster there, or at the `smallest` of the usual sizes."""
+    fitting = [own for own in _COSTS if not (work.is_gated and own.columns % 64)]
+    return min(fitting, key=lambda own: _microseconds(work, own)) if _pays(work) and _pays(smallest) else None
 
 
 def group_norm_pays(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 2 and math.prod(shape[2:]) >= 64
+    """TensorRT's takes 18 microseconds or more, whatever the size."""
+    return len(shape) > 2 and math.prod(shape[2:]) >= _LEAST_PIXELS
