@@ -5,7 +5,9 @@
 namespace tensoracle::core {
 
 size_t program_index(const Json& number, uint64_t end, const char* what) {
-  if (!number.is_number_integer() || number < 0 || number.get<uint64_t>() >= end)
+  // Compared with 0, an unsigned number with its top bit set would count as negative.
+  const bool is_whole = number.is_number_unsigned() || (number.is_number_integer() && number >= 0);
+  if (!is_whole || number.get<uint64_t>() >= end)
     refuse_program(what, " is ", quote(dump_json(number)), "; it must be a whole number below ", end);
   return number.get<size_t>();
 }
