@@ -216,7 +216,8 @@ tensoracle_status tensoracle_entry_save_plan(const tensoracle_entry* entry, cons
       throw Error(TENSORACLE_INVALID_ARGUMENT,
                   text("engine ", quote(entry->name()),
                        " is a program: it launches kernels between its plans, so no one TensorRT plan holds "
-                       "it. Ship it with `tensoracle cache export`, and run it with load_engine."),
+                       "it. Ship it with `tensoracle cache export`, and run it with load_engine. If "
+                       "the kernels are there only for speed, build it with tune='one_plan'."),
                   "program");
     }
     const PathStatus found = path_status(destination);

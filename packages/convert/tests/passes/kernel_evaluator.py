@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
+from product_evaluator import BY_PREFIX
 
 from tensoracle.convert.onnx import lower_operators
 from tensoracle.convert.onnx.graph.matching import reach
@@ -107,11 +108,9 @@ def launches(model):
 
 
 def _implementation(name):
-    function = next(
-        own
-        for own in (_attention_mask, _attention, _rotate_heads, _grid_bias, _relative_bias, _depthwise)
-        if name.startswith(own.__name__[1:])
-    )
+    functions = (_attention_mask, _attention, _rotate_heads, _grid_bias, _relative_bias, _depthwise)
+    by_prefix = {own.__name__[1:]: own for own in functions} | BY_PREFIX
+    function = next(own for prefix, own in by_prefix.items() if name.startswith(prefix))
 
     def run(_, *arrays, **attributes):
         return function(name, *arrays, **attributes)

@@ -98,4 +98,4 @@ def test_the_usual_sizes_are_those_of_the_largest_profile(tmp_path):
     profiles = parse_profiles([{"x": (1, 8, 64)}, {"x": (4, 9, 64)}, {"x": (2, 8, 64)}])
     result = model.graph.outputs[0]
     assert UsualSizes(model, targets.target_of(None, profiles)).shape(result) == (4, 9, 64)
-    assert UsualSizes(model, Target()).elements(result) is None
+    assert UsualSizes(model, Target()).shape(result) is None

@@ -75,7 +75,9 @@ def declare_group_norm(name: str) -> list[Declared]:
         )
         grid, block = ["min(pixels, 1) * batch", _PARTS], ["channels // 8", "4096 // channels"]
         arguments = {"share": f"cdiv(pixels, {_PARTS})"}
-        operator = OperatorSpec(f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, block, arguments=arguments)
+        operator = OperatorSpec(
+            f"{OWN_DOMAIN}::{name}", kernel.name, inputs, outputs, grid, block, arguments=arguments
+        )
         return Declared(operator, [kernel])
 
     return list(map(declared, HALVES)) if name in ("group_sums", "group_norm") else []

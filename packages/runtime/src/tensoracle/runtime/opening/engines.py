@@ -22,7 +22,7 @@ from tensoracle.runtime.opening.refitting import allow_refits
 from tensoracle.runtime.resolving import entries, loading
 from tensoracle.runtime.resolving.remote import RemoteTier, remote_tier
 from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.running.entry import Entry, describe_entry
+from tensoracle.runtime.running.entry import Entry, describe_entry, offer_one_plan
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
@@ -89,6 +89,14 @@ def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.En
     return engine, native
 
 
+def _with_one_plan(entry: Entry, graph: GraphFunction | Model, options: EngineOptions) -> Entry:
+    """So that `save_plan` does not depend on the form that this machine has chosen."""
+    if entry.launches and isinstance(graph, Model) and options.get("tune") in (None, False, True, "default"):
+        plain: EngineOptions = options | {"tune": "one_plan", "push": False}
+        offer_one_plan(entry, lambda: build_engine(graph, **plain))
+    return entry
+
+
 def open_engine(graph: GraphFunction | Model, **options: Unpack[EngineOptions]) -> Engine:
     """The engine for a declaration, loaded: from the cache if it is there, and otherwise built and saved.
 
@@ -98,7 +106,12 @@ def open_engine(graph: GraphFunction | Model, **options: Unpack[EngineOptions]) 
     nothing behind. An engine that cannot be saved is returned all the same, with a warning in the log.
     See EngineOptions for the keywords, and tensoracle.core for the errors.
     """
-    return open_graph(graph_of(graph, options), options)[0]
+    opened = graph_of(graph, options)
+    engine = open_graph(opened, options)[0]
+    # Such a graph holds a module, whose weights an engine must not keep alive.
+    if not opened.runs_on_hit:
+        _with_one_plan(engine.entry, graph, options)
+    return engine
 
 
 def _check_if_possible(graph: Graph, native: _native.Entry, options: EngineOptions) -> bool:
@@ -139,4 +152,5 @@ def build_engine(graph: GraphFunction | Model, **options: Unpack[EngineOptions])
             remote.push(entry)
         return entry
 
-    return _resolve_and_use(opened, options, remote, check_and_push, will_load=False)
+    entry = _resolve_and_use(opened, options, remote, check_and_push, will_load=False)
+    return _with_one_plan(entry, graph, options)

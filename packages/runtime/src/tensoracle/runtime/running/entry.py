@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from tensoracle.core.paths import PathLike, user_path
 
 # By key, while their engines are loaded. An Entry itself is plain data, and can be pickled.
 _unsaved: "weakref.WeakValueDictionary[str, _native.Entry]" = weakref.WeakValueDictionary()
+# For an entry that is a program only because that is faster, what builds its model as one plan.
+_plan_builders: "weakref.WeakKeyDictionary[Entry, Callable[[], Entry]]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,13 @@ class Entry:
     def save_plan(self, path: PathLike) -> None:
         """Writes the plan, bare, for Triton, trtexec or `load_plan`. The engine file is verified first.
 
+        If the entry is a program only because tensoracle's kernels are faster, the form "one_plan" is built for this.
         Raises FileError, CorruptEngineError, StateError if the entry's file no longer holds it, and ArgumentError for
-        a program, which is no one plan.
+        any other program, which is no one plan.
         """
         destination = user_path(path, "the plan's path")
-        self._reopen().save_plan(destination.resolve())
+        whole = _plan_builders[self]() if self in _plan_builders else self
+        whole._reopen().save_plan(destination.resolve())
 
     def _reopen(self) -> _native.Entry:
         if self.path is None:
@@ -75,6 +79,11 @@ class Entry:
         if json.loads(native.describe())["key"] != self.key:
             raise StateError(f"{file!r} has been replaced by another engine", kind="changed")
         return native
+
+
+def offer_one_plan(entry: Entry, build: Callable[[], Entry]) -> None:
+    """`build` is kept for as long as `entry` is."""
+    _plan_builders[entry] = build
 
 
 def describe_entry(native: _native.Entry) -> Entry:

@@ -39,6 +39,7 @@ from tensoracle.convert.onnx.forms.upsampling import convolve_before_upsampling
 from tensoracle.convert.onnx.forms.windows import normalise_in_windows
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
 from tensoracle.convert.onnx.graph.target import RTX, Target
+from tensoracle.convert.onnx.graph.usual_sizes import note_usual_axes
 from tensoracle.convert.onnx.precision.accumulation import accumulate_in_fp32
 
 # Before this operator set, several of the operators that these passes read and write had other operands.
@@ -120,6 +121,8 @@ def reform(model: ir.Model, form: str, *, accumulate: str | None = None, target:
     Two forms that return the same list have made the same model. The names of inner tensors do not last.
     """
     last = _FORMS.get(form, _proven(target)) if model.opset_imports.get("", 0) >= _MIN_OPSET else _Gain.NONE
+    if last >= _Gain.FASTER_KERNELS:
+        note_usual_axes(model, target)
     passes = [own for own, gain in _rewrites(target) if gain <= last]
     if accumulate or form == "fp32_sums":
         passes = [own for own in passes if getattr(own, "func", own) not in _WITHOUT_ACCUMULATE]

@@ -114,13 +114,21 @@ def _with_constants(layer: Layer, axes: int) -> Layer:
     return layer
 
 
+def comparable_shapes(sizes: Sizes, *values: ir.Value) -> list[tuple[Any, ...]] | None:
+    """Axes that are equal here are so in every call. None if some are unknown."""
+    generic, named = list(map(sizes.generic, values)), list(map(sizes.declared, values))
+    if None not in generic:
+        return [own or () for own in generic]
+    known = [tuple(own) for own in named if own is not None and not own.has_unknown_dim()]
+    return known if len(known) == len(values) else None
+
+
 def _with_addend(layer: Layer, sizes: Sizes) -> Layer:
     node = only_reader(layer.result, "Add")
     if not node or (other := _other_operand(node, layer.result)) is layer.result or is_constant(other):
         return layer
-    own, given = sizes.generic(layer.result), sizes.generic(other)
-    by_image = own and layer.taps and given == (*own[:2], *[1] * len(layer.taps))
-    if own is None or not (given == own or by_image):
+    own, given = comparable_shapes(sizes, layer.result, other) or ((), None)
+    if given != own and not (layer.taps and given == (*own[:2], *[1] * len(layer.taps))):
         return layer
     return replace(layer, addend=other, adds_by_image=given != own, result=node.outputs[0])
 

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from tensoracle.convert.onnx.forms.activations import activation_after
 from tensoracle.convert.onnx.forms.kernels import product_costs
 from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_last, turned
-from tensoracle.convert.onnx.forms.kernels.layers import by_channel
+from tensoracle.convert.onnx.forms.kernels.layers import by_channel, comparable_shapes
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import BFLOAT16, FLOAT, FLOAT16
@@ -105,14 +105,16 @@ def _group_norm_at(node: ir.Node, sizes: Sizes, opset: int) -> _Norm | None:
     grouped, gain, shift = operands(node)
     there, back = made_by(grouped, "Reshape"), only_reader(node.outputs[0], "Reshape")
     source, result = (operands(there)[0], back.outputs[0]) if there and back else (grouped, node.outputs[0])
-    shape, own = sizes.generic(source), sizes.generic(grouped)
     norm = _plain(source, result, 1, node.attributes.get_float("epsilon", 1e-5))
-    if not (norm and shape and own and (groups := size(grouped, 1))) or sizes.generic(result) != shape:
+    if not norm or not (groups := size(grouped, 1)) or len(norm.gain) % groups:
+        return None
+    shapes = comparable_shapes(sizes, source, result, grouped)
+    if source is not grouped and not (shapes and shapes[0] == shapes[1] and shapes[0][0] == shapes[2][0]):
         return None
     gains, shifts = (by_channel(one, groups, 1, 0) for one in (gain, shift))
-    if own[0] != shape[0] or shape[1] % groups or gains is None or shifts is None:
+    if gains is None or shifts is None:
         return None
-    width = shape[1] // groups
+    width = len(norm.gain) // groups
     return replace(norm, gain=gains.repeat(width), shift=shifts.repeat(width), groups=groups)
 
 

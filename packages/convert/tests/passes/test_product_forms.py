@@ -1,0 +1,150 @@
+"""The passes that call our kernels for products and norms. onnxruntime tells whether they keep a file's answer."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+from formed_models import count
+from kernel_evaluator import evaluate, launches
+from onnx_models import relative_error, weights
+from product_models import CASES, images, tokens
+
+from tensoracle.convert.onnx import Target, load_model, reference_session, reform, rewrite
+from tensoracle.convert.onnx.forms.kernels import product_costs
+from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work, box_of, tiling_for
+from tensoracle.producer import operators
+from tensoracle.runtime import build_engine, from_onnx, open_engine
+from tensoracle.runtime.graphs.onnx import targets
+
+pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+DIMS = {"batch": (0, 3, 70), "length": (1, 50, 700), "side": (2, 9, 70)}
+
+
+def take_always(monkeypatch, tiling=Tiling(128, 64, turns=True)):  # noqa: B008
+    monkeypatch.setattr(product_costs, "tiling_for", lambda *_: tiling)
+
+
+def routed(case, folder, **target):
+    model = load_model(case.write(folder))
+    rewrite(model, dtype="float16")
+    reform(model, "kernels", target=Target(**{"usual": {"x": case.inputs()["x"].shape}} | target))
+    return model
+
+
+def expected(case, folder, inputs):
+    with reference_session(load_model(case.write(folder))) as source:
+        return source(inputs)["y"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_routed_graph_gives_the_answer_of_its_file_at_another_size(tmp_path, monkeypatch, name):
+    take_always(monkeypatch)
+    case = CASES[name]
+    model, inputs = routed(case, tmp_path), case.inputs(batch=2, length=7, side=4)
+    assert " ".join(re.sub(r"_128x64_turns|_\d+", "", own) for own in launches(model)) == case.launches
+    found, wanted = evaluate(model, inputs), expected(case, tmp_path, inputs)
+    assert found.shape == wanted.shape
+    assert relative_error(found, wanted) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["joined images", "a group norm", "a convolution"])
+def test_images_are_transposed_only_at_the_ends(tmp_path, monkeypatch, name):
+    take_always(monkeypatch)
+    assert count(routed(CASES[name], tmp_path), "Transpose") == 2
+
+
+def test_a_kernel_is_used_only_if_it_pays_at_the_smallest_profile_too(tmp_path):
+    case, large = CASES["gelu"], {"x": (64, 512, 72)}
+    assert launches(routed(case, tmp_path, usual=large))
+    assert not launches(routed(case, tmp_path, usual=large, least={"x": (1, 128, 72)}))
+
+
+def test_a_tiling_fills_the_gpu_and_a_box_wastes_no_pixel():
+    narrow = Work((2, 64, 64), 320, 320, (3, 3), (1, 1))
+    assert tiling_for(narrow, narrow).columns == 160
+    video = Work((4, 8, 28, 28), 128, 128, (3, 3, 3), (1, 1, 1))
+    assert box_of(video, 128) == (0, 3, 2, 2)
+    assert box_of(Work((1, 1, 4096), 64, 64, (1, 3), (1, 8)), 128)[2] == 5
+
+
+def test_a_default_that_is_a_program_still_saves_one_plan(tmp_path, monkeypatch):
+    take_always(monkeypatch)
+    monkeypatch.setattr(targets, "describe_gpu", lambda _: {"kind": {"compute_capability": 90}})
+    graph = from_onnx(CASES["gelu"].write(tmp_path), dtype="float16")
+    options = {"name": "m", "dims": {"batch": 2, "length": 16}, "verify": False}
+    entry = build_engine(graph, **options)
+    assert entry.launches
+    entry.save_plan(tmp_path / "m.plan")
+    whole = build_engine(graph, **options, tune="one_plan", no_build=True)
+    assert (tmp_path / "m.plan").read_bytes() in whole.path.read_bytes()
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def variant(request, monkeypatch):
+    """A GPU that has no cubin of the first takes the second. Only what this GPU needs is compiled."""
+
+    def own_kernel(name, whole=operators.own_kernel):
+        specs = [own for own in whole(name) if own.variant != "hopper" or request.param == "hopper"]
+        return [
+            own if own.variant == "hopper" else dataclasses.replace(own, targets=["compute80"])
+            for own in specs
+        ]
+
+    monkeypatch.setattr(operators, "own_kernel", own_kernel)
+    monkeypatch.setattr(operators, "compile_own_kernel", operators.compile_own_kernel.__wrapped__)
+
+
+def assert_runs(case, folder, dtype, sizes):
+    dims = {name: own for name, own in DIMS.items() if name in case.x}
+    graph = from_onnx(case.write(folder), dtype=dtype)
+    with open_engine(graph, name="m", tune="kernels", dims=dims, verify=False) as engine:
+        assert len(engine.entry.launches) == len(case.launches.split())
+        for inputs in (case.inputs(**own) for own in sizes):
+            found, wanted = engine(inputs)["y"], expected(case, folder, inputs)
+            assert found.shape == wanted.shape
+            # Row by row, so that a wrong tile is not lost among the others.
+            errors = np.abs(found - wanted).max(-1, initial=0) / np.abs(wanted).max(initial=1)
+            assert errors.max(initial=0) < (3e-3 if dtype == "float16" else 2.5e-2)
+
+
+SIZES = [{}, {"batch": 1, "length": 1, "side": 2}, {"batch": 67, "length": 611, "side": 37}]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "float16") for name, case in CASES.items() if case.launches]
+    + [(name, "bfloat16") for name in ("two gated layers", "an RMS norm", "a group norm")],
+)
+def test_the_program_gives_the_answer_of_its_file(tmp_path, monkeypatch, variant, name, dtype):
+    take_always(monkeypatch)
+    assert_runs(CASES[name], tmp_path, dtype, SIZES)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", product_costs._COSTS, ids=lambda own: own.name)
+def test_each_tiling_takes_more_tiles_and_terms_than_its_ring_holds(tmp_path, monkeypatch, variant, tiling):
+    take_always(monkeypatch, tiling)
+    layers = "q = MatMul(a, up)  e = Gelu(q)  d = MatMul(e, down)  y = Add(d, a)"
+    block = tokens(layers, "linear linear linear", up=weights(72, 712), down=weights(712, 72, scale=0.03))
+    assert_runs(block, tmp_path, "float16", [*SIZES, {"batch": 0}])
+    (folder := tmp_path / "images").mkdir()
+    doubled = dataclasses.replace(
+        CASES["upsampling"], constants={"u": (24, 24, 1, 1), "w": (328, 24, 3, 3), "b": (328,)}
+    )
+    assert_runs(doubled, folder, "float16", SIZES)
+
+
+@pytest.mark.gpu
+def test_a_group_norm_keeps_its_digits_beside_a_large_mean(tmp_path):
+    case = images(
+        "h = Conv(x, same)  y = GroupNormalization<num_groups=3>(h, g, b)",
+        "",
+        same=np.eye(24, dtype=np.float32)[..., None, None],
+    )
+    inputs = {"x": np.round(case.inputs(side=70)["x"] * 2) + 2000}
+    graph = from_onnx(case.write(tmp_path), dtype="float16")
+    with open_engine(graph, name="m", tune="kernels", dims={"batch": 3, "side": 70}, verify=False) as engine:
+        assert "tensoracle::group_norm" in engine.entry.launches
+        assert relative_error(engine(inputs)["y"], expected(case, tmp_path, {"x": inputs["x"] - 2000})) < 1e-3
