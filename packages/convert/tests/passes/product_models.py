@@ -134,6 +134,14 @@ CASES = {
         "conv2d conv2d conv2d",
         joined=(8, 48, 1, 1),
     ),
+    "a padded and cut image": images(
+        f"{SAME}  p = Pad(c, pads, two)  s = Slice(p, starts, ends, axes)  m = Max(s, half)  y = Conv(m, u)",
+        "conv2d conv2d",
+        pads=[0, 1, 2, 0, 0, 2, 0, 3],
+        starts=[1, 2],
+        ends=[-1, 26],
+        axes=[-1, 1],
+    ),
     "upsampling": images(f"{NEAREST.format('floor')}  y = Conv<pads=[1,1,1,1]>(r, w, b)", "conv2d upconv2d"),
     "another upsampling": images(
         f"{NEAREST.format('ceil')}  y = Conv<pads=[1,1,1,1]>(r, w, b)", "conv2d conv2d"

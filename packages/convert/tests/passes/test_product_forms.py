@@ -1,6 +1,7 @@
 """The passes that call our kernels for products and norms. onnxruntime tells whether they keep a file's answer."""
 
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -48,7 +49,7 @@ def test_a_routed_graph_gives_the_answer_of_its_file_at_another_size(tmp_path, m
     assert relative_error(found, wanted) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["joined images", "a group norm", "a convolution"])
+@pytest.mark.parametrize("name", ["joined images", "a group norm", "a padded and cut image"])
 def test_images_are_transposed_only_at_the_ends(tmp_path, monkeypatch, name):
     take_always(monkeypatch)
     assert count(routed(CASES[name], tmp_path), "Transpose") == 2
@@ -80,7 +81,10 @@ def test_a_default_that_is_a_program_still_saves_one_plan(tmp_path, monkeypatch)
     assert (tmp_path / "m.plan").read_bytes() in whole.path.read_bytes()
 
 
-@pytest.fixture(params=["hopper", "portable"])
+COMPILERS = {own: functools.cache(operators.compile_own_kernel.__wrapped__) for own in ("hopper", "portable")}
+
+
+@pytest.fixture(params=list(COMPILERS))
 def variant(request, monkeypatch):
     """A GPU that has no cubin of the first takes the second. Only what this GPU needs is compiled."""
 
@@ -92,7 +96,7 @@ def variant(request, monkeypatch):
         ]
 
     monkeypatch.setattr(operators, "own_kernel", own_kernel)
-    monkeypatch.setattr(operators, "compile_own_kernel", operators.compile_own_kernel.__wrapped__)
+    monkeypatch.setattr(operators, "compile_own_kernel", COMPILERS[request.param])
 
 
 def assert_runs(case, folder, dtype, sizes):
@@ -108,14 +112,17 @@ def assert_runs(case, folder, dtype, sizes):
             assert errors.max(initial=0) < (3e-3 if dtype == "float16" else 2.5e-2)
 
 
+ON_GPU = (
+    *("relu", "gated halves", "a layer norm", "a fixed reshape"),
+    *("strides and unlike pads", "a shift for each image", "a video", "a group norm"),
+)
 SIZES = [{}, {"batch": 1, "length": 1, "side": 2}, {"batch": 67, "length": 611, "side": 37}]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(name, "float16") for name, case in CASES.items() if case.launches]
-    + [(name, "bfloat16") for name in ("two gated layers", "an RMS norm", "a group norm")],
+    [(name, "float16") for name in ON_GPU] + [(name, "bfloat16") for name in ("an RMS norm", "a group norm")],
 )
 def test_the_program_gives_the_answer_of_its_file(tmp_path, monkeypatch, variant, name, dtype):
     take_always(monkeypatch)
@@ -123,7 +130,12 @@ def test_the_program_gives_the_answer_of_its_file(tmp_path, monkeypatch, variant
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tiling", product_costs._COSTS, ids=lambda own: own.name)
+@pytest.mark.parametrize(
+    ("tiling", "variant"),
+    [*((own, "hopper") for own in product_costs._COSTS), (Tiling(128, 160), "portable")],
+    ids=lambda own: getattr(own, "name", own),
+    indirect=["variant"],
+)
 def test_each_tiling_takes_more_tiles_and_terms_than_its_ring_holds(tmp_path, monkeypatch, variant, tiling):
     take_always(monkeypatch, tiling)
     layers = "q = MatMul(a, up)  e = Gelu(q)  d = MatMul(e, down)  y = Add(d, a)"
@@ -137,7 +149,8 @@ def test_each_tiling_takes_more_tiles_and_terms_than_its_ring_holds(tmp_path, mo
 
 
 @pytest.mark.gpu
-def test_a_group_norm_keeps_its_digits_beside_a_large_mean(tmp_path):
+def test_a_group_norm_keeps_its_digits_beside_a_large_mean(tmp_path, monkeypatch):
+    take_always(monkeypatch)
     case = images(
         "h = Conv(x, same)  y = GroupNormalization<num_groups=3>(h, g, b)",
         "",

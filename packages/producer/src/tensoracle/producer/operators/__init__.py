@@ -18,8 +18,8 @@ from tensoracle.producer.folder import EMBEDDING_NAME
 from tensoracle.producer.operators.attention import declare_attention, declare_attention_mask
 from tensoracle.producer.operators.depthwise import declare_depthwise
 from tensoracle.producer.operators.family import Declared
-from tensoracle.producer.operators.positions import declare_grid_bias, declare_relative_bias, declare_rotation
 from tensoracle.producer.operators.norms import declare_group_norm, declare_row_norm
+from tensoracle.producer.operators.positions import declare_grid_bias, declare_relative_bias, declare_rotation
 from tensoracle.producer.operators.product import declare_product
 from tensoracle.producer.project import Project, read_project
 from tensoracle.producer.sources import SourceSet
@@ -33,7 +33,11 @@ _FAMILIES = (
     declare_rotation,
     declare_grid_bias,
     declare_relative_bias,
-    declare_depthwise, declare_product, declare_row_norm, declare_group_norm)
+    declare_depthwise,
+    declare_product,
+    declare_row_norm,
+    declare_group_norm,
+)
 
 
 @functools.cache

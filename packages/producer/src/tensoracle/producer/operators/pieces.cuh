@@ -5,12 +5,6 @@
 
 constexpr float kLog2E = 1.4426950409f;
 
-__device__ inline void unpack_eight(float (&to)[8], uint4 piece) {
-  const HalfPair pairs[] = {piece.x, piece.y, piece.z, piece.w};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) to[i] = i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x;
-}
-
 __device__ inline uint4 pack_eight(const float (&from)[8]) {
   return {pack(from[0], from[1]), pack(from[2], from[3]), pack(from[4], from[5]), pack(from[6], from[7])};
 }

@@ -30,6 +30,7 @@ from tensoracle.convert.onnx.forms.pointwise import dilate_pointwise_convolution
 from tensoracle.convert.onnx.forms.projections import fuse_qkv_projections
 from tensoracle.convert.onnx.forms.quantised_weights import requantise_weights
 from tensoracle.convert.onnx.forms.rotary import fuse_rotary_qkv
+from tensoracle.convert.onnx.forms.rotary_halves import rotate_by_halves
 from tensoracle.convert.onnx.forms.rotary_tables import materialise_rotary_tables
 from tensoracle.convert.onnx.forms.split_k_convolutions import split_k_convolutions
 from tensoracle.convert.onnx.forms.split_k_matmuls import split_k_matmuls
@@ -77,16 +78,14 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (drop_empty_pads, _Gain.LESS_WORK),
         (trust_finite_biases, _Gain.LESS_WORK),
         (space_to_depth_stems, _Gain.FASTER_KERNELS),
-        (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
         (normalise_pixel_rows, _Gain.FASTER_KERNELS),
         (gemms_to_matmuls, _Gain.FEWER_KERNELS),
         (normalise_in_windows, _Gain.FEWER_KERNELS),
         (slice_padding_masks, _Gain.LESS_WORK),
-        # Not yet by default.
-        *[(partial(use_attention_kernels, target=target), _Gain.OWN_KERNELS)]
-        * (not (target.is_measured and target.may_launch)),
+        (partial(use_attention_kernels, target=target), _Gain.OWN_KERNELS),
         (partial(use_depthwise_kernels, target=target), _Gain.OWN_KERNELS),
-        (decompose_attention, _Gain.FEWER_KERNELS),
+        (partial(rotate_by_halves, target=target), _Gain.FEWER_KERNELS),
+        (partial(decompose_attention, target=target), _Gain.FEWER_KERNELS),
         (fuse_rotary_qkv, _Gain.FEWER_KERNELS),
         (materialise_rotary_tables, _Gain.FEWER_KERNELS),
         (partial(fuse_qkv_projections, on_three_axes=target.is_rtx), _Gain.FEWER_KERNELS),
@@ -94,6 +93,7 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (partial(use_product_kernels, target=target), _Gain.OWN_KERNELS),
         (partial(use_group_norm_kernels, target=target), _Gain.OWN_KERNELS),
         (use_row_norm_kernels, _Gain.OWN_KERNELS),
+        (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
         (convolve_before_upsampling, _Gain.FASTER_KERNELS),
         (unfuse_gelus, _Gain.FASTER_KERNELS),
         (partial(split_k_matmuls, target=target), _Gain.FASTER_KERNELS),
@@ -121,7 +121,7 @@ def reform(model: ir.Model, form: str, *, accumulate: str | None = None, target:
     Two forms that return the same list have made the same model. The names of inner tensors do not last.
     """
     last = _FORMS.get(form, _proven(target)) if model.opset_imports.get("", 0) >= _MIN_OPSET else _Gain.NONE
-    if last >= _Gain.FASTER_KERNELS:
+    if last >= _Gain.FEWER_KERNELS:
         note_usual_axes(model, target)
     passes = [own for own, gain in _rewrites(target) if gain <= last]
     if accumulate or form == "fp32_sums":

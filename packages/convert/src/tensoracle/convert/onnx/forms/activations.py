@@ -28,7 +28,7 @@ _MOST_NODES = 16
 
 
 def _sigmoid(x: Numbers) -> Numbers:
-    return (1 + np.tanh(x / 2)) / 2
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
 
 
 def _smooth(x: Numbers, slope: float, bend: float, twist: float) -> Numbers:
@@ -57,7 +57,9 @@ class Activation:
 
 def _evaluate(node: ir.Node, known: dict[ir.Value, Any], *, with_casts: bool) -> Any:
     """None unless it is a smooth function of the known values and of single numbers."""
-    given = [known.get(one, scalar(one) if rank(one) in (0, 1) else None) for one in operands(node)]
+    given: list[Any] = [
+        known.get(one, scalar(one) if rank(one) in (0, 1) else None) for one in operands(node)
+    ]
     if node.domain or any(own is None for own in given):
         return None
     if node.op_type == "Cast":

@@ -25,12 +25,15 @@ from tensoracle.convert.onnx.graph.matching import (
     size,
 )
 from tensoracle.convert.onnx.graph.padding_masks import unrepeated
+from tensoracle.convert.onnx.graph.target import Target
+from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 from tensoracle.convert.onnx.precision.masks import mask_bound
 from tensoracle.convert.onnx.repairs.attention import is_plain, zeroing_of
 
 # From (batch, token, head, width) to (batch, head, token, width), and back.
 HEADS = [0, 2, 1, 3]
 BOOL = ir.DataType.BOOL
+_MANY_CAUSAL_TOKENS = 1024
 
 
 def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -107,9 +110,16 @@ def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
     editor.follow(product, editor.apply(product, "Mul", product.outputs[0], factor))
 
 
-def decompose_attention(model: ir.Model) -> bool:
+def _keeps_causal_flag(node: ir.Node, sizes: UsualSizes) -> bool:
+    """With the flag and no mask, TensorRT skips the half of the scores that is hidden. That pays for the copies."""
+    query, key, _, *given = operands(node)
+    lengths = [(sizes.shape(own) or (0,) * 4)[2] for own in (query, key)]
+    return bool(node.attributes.get_int("is_causal", 0)) and not given and min(lengths) >= _MANY_CAUSAL_TOKENS
+
+
+def decompose_attention(model: ir.Model, target: Target) -> bool:
     """The repairs have already given zeros to each query that may see no key."""
-    editor = Editor(model)
+    editor, sizes = Editor(model), UsualSizes(model, target)
     masks: dict[ir.Value, ir.Value] = {}
     causal: dict[object, ir.Value] = {}
     for node in nodes_of(model, "Attention"):
@@ -118,6 +128,8 @@ def decompose_attention(model: ir.Model) -> bool:
         if not is_plain(node, editor.opset):
             continue
         if not (dtype and heads and width and all(size(own, 1) and size(own, 3) for own in (key, value))):
+            continue
+        if _keeps_causal_flag(node, sizes):
             continue
         key, value = (_for_each_query_head(editor, node, own, heads) for own in (key, value))
         turned = editor.apply(node, "Transpose", key, perm=[0, 1, 3, 2])

@@ -75,6 +75,11 @@ def _rotation_of(node: ir.Node) -> _Rotation | None:
     return _Rotation(node, heads, (cosines, sines)) if heads else None
 
 
+def is_by_halves(value: ir.Value) -> bool:
+    """Whether it is a rotation that this pass knows."""
+    return (node := made_by(value, "Add")) is not None and _rotation_of(node) is not None
+
+
 def _values_of(softmax: ir.Node) -> Heads | None:
     """The values that this softmax weighs, before they are repeated for the query heads that share them."""
     mixing = only_reader(softmax.outputs[0], "MatMul")
@@ -85,7 +90,7 @@ def _values_of(softmax: ir.Node) -> Heads | None:
     return heads if value else None
 
 
-def _project(editor: Editor, node: ir.Node, parts: Sequence[Heads]) -> ir.Value:
+def project(editor: Editor, node: ir.Node, parts: Sequence[Heads]) -> ir.Value:
     """One product for all the parts. Its result is [B, H, T, D], with their heads one after another."""
     weights, biases = [], []
     for part in parts:
@@ -95,24 +100,41 @@ def _project(editor: Editor, node: ir.Node, parts: Sequence[Heads]) -> ir.Value:
             np.asarray(constant(part.layer.bias) if part.layer.bias else np.zeros_like(given[0]))[columns]
         )
     result = editor.apply(node, "MatMul", parts[0].layer.source, np.concatenate(weights, axis=1))
+    leading, heads = (
+        list(parts[0].layer.result.shape or ())[:2],
+        [sum(len(part.columns) for part in parts), parts[0].columns.shape[1]],
+    )
+    result.shape = ir.Shape([*leading, heads[0] * heads[1]])
     if any(part.layer.bias for part in parts):
-        result = editor.apply(node, "Add", result, np.concatenate(biases))
-    heads = [sum(len(part.columns) for part in parts), parts[0].columns.shape[1]]
-    return editor.apply(node, "Transpose", editor.apply(node, "Reshape", result, [0, 0, *heads]), perm=HEADS)
+        result, result.shape = editor.apply(node, "Add", result, np.concatenate(biases)), result.shape
+    by_token = editor.apply(node, "Reshape", result, [0, 0, *heads])
+    by_head = editor.apply(node, "Transpose", by_token, perm=HEADS)
+    by_token.shape, by_head.shape = (
+        ir.Shape([*leading, *heads]),
+        ir.Shape([leading[0], heads[0], leading[1], heads[1]]),
+    )
+    return by_head
 
 
-def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None:
-    node, (cosines, sines) = rotations[0].node, rotations[0].tables
-    parts = [*(rotation.heads for rotation in rotations), values]
-    heads, width = _project(editor, node, parts), values.columns.shape[1]
+def rotate_halves(
+    editor: Editor, node: ir.Node, heads: ir.Value, cosines: ir.Value, sines: ir.Value
+) -> ir.Value:
+    width = size(heads, 3) or 0
     first, second = (
         editor.apply(node, "Slice", heads, [start], [end], [3])
         for start, end in ((0, width // 2), (width // 2, width))
     )
     turned = editor.apply(node, "Concat", editor.apply(node, "Neg", second), first, axis=3)
-    rotated = editor.apply(
+    return editor.apply(
         node, "Add", editor.apply(node, "Mul", heads, cosines), editor.apply(node, "Mul", turned, sines)
     )
+
+
+def _join(editor: Editor, rotations: Sequence[_Rotation], values: Heads) -> None:
+    node, (cosines, sines) = rotations[0].node, rotations[0].tables
+    parts = [*(rotation.heads for rotation in rotations), values]
+    heads = project(editor, node, parts)
+    rotated = rotate_halves(editor, node, heads, cosines, sines)
     # The first head of q, of k and of v, and then the number of all heads.
     edges = np.cumsum([0, *(len(part.columns) for part in parts)])
     is_value = editor.constant(

@@ -26,7 +26,7 @@ _REPEATING = {
     *itertools.product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
 }
 # For an even and an odd place, which of the three taps meet each of the two pixels.
-_MEETINGS = np.float32([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
+_MEETINGS = np.array([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]], np.float32)
 # With fewer, putting the results in order takes longer than the products that are saved.
 _LEAST_CHANNELS = 256
 

@@ -17,7 +17,7 @@ def _as_key(usual: Mapping[str, Sequence[int]]) -> str:
 
 
 class UsualSizes:
-    """Make it before a pass changes the model. Of a value that is added later, it knows the axes that have old names."""
+    """Make it before a pass changes the model. Of a later value, it knows only the axes that have old names."""
 
     def __init__(self, model: ir.Model, target: Target) -> None:
         self._probe, self._values = model.clone(), [*model.graph.inputs, *computed_values(model)]

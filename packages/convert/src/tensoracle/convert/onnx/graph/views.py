@@ -86,8 +86,11 @@ class Tracer:
         return np.asarray(view[tuple(index)])
 
 
-def heads_of(value: ir.Value, *, turned: bool = False) -> Heads | None:
-    """`value` is (batch, head, token, width), or with `turned` (batch, head, width, token)."""
+def heads_of(value: ir.Value, *, turned: bool = False, by_token: bool = False) -> Heads | None:
+    """`value` is (batch, head, token, width), or with `turned` (batch, head, width, token).
+
+    With `by_token` it is (batch, token, head, width).
+    """
     path, factor = [value], 1.0
     while (layer := linear_before(path[-1])) is None:
         node = made_by(path[-1], *_RESHAPES, "Transpose", "Split", "Slice", "Gather")
@@ -107,7 +110,7 @@ def heads_of(value: ir.Value, *, turned: bool = False) -> Heads | None:
     except (NoViewError, IndexError):
         return None
     # As [B, T, H, D], its first two axes must be exactly the layer's own.
-    view = view.transpose(0, 3, 1, 2) if turned else view.transpose(0, 2, 1, 3)
+    view = view.transpose(0, 3, 1, 2) if turned else view if by_token else view.transpose(0, 2, 1, 3)
     if not view.size or view.shape[:2] != whole.shape[:2]:
         return None
     if any(view.shape[axis] > 1 and view.strides[axis] != whole.strides[axis] for axis in (0, 1)):

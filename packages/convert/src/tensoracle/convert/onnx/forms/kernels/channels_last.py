@@ -13,9 +13,17 @@ from onnx_ir.passes import common
 
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.inserting import Inserter
-from tensoracle.convert.onnx.graph.matching import constant, is_op, made_by, operands, permutation, rank
+from tensoracle.convert.onnx.graph.matching import (
+    constant,
+    is_constant,
+    is_op,
+    made_by,
+    operands,
+    permutation,
+    rank,
+)
 
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Relu", "Sigmoid", "Tanh", "Gelu", "Identity")
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Relu", "Sigmoid", "Tanh", "Gelu", "Identity", "Max", "Min")
 
 
 def _order(axes: int, *, to_last: bool) -> list[int]:
@@ -39,30 +47,46 @@ def _with_channels_last(value: ir.Value) -> ir.Value | None:
     )
 
 
+def _operands_for_last(add: Inserter, node: ir.Node, axes: int) -> list[ir.Value]:
+    order, given = _order(axes, to_last=True), operands(node)
+    if is_op(node, "Slice", "Pad"):
+        index = 3 if node.op_type == "Slice" else 1
+        numbers = np.asarray(constant(given[index]))
+        moved = (
+            np.argsort(order)[numbers]
+            if node.op_type == "Slice"
+            else numbers.reshape(2, -1)[:, order].ravel()
+        )
+        given[index] = add.constant(moved, given[index].dtype)
+        return [_with_channels_last(given[0]) or given[0], *given[1:]]
+    return [
+        _with_channels_last(value) or turned(add, value, axes, to_last=True)
+        if (numbers := constant(value)) is None
+        else add.constant(np.array(numbers, ndmin=axes).transpose(order).copy(), value.dtype)
+        for value in given
+    ]
+
+
 def _move_through(editor: Editor, node: ir.Node, axes: int) -> None:
-    add, given = Inserter(editor, node), []
-    for value in operands(node):
-        if (numbers := constant(value)) is not None:
-            whole = np.array(numbers, ndmin=axes).transpose(_order(axes, to_last=True))
-            given.append(add.constant(whole.copy() if numbers.ndim else numbers, value.dtype))
-        else:
-            given.append(_with_channels_last(value) or turned(add, value, axes, to_last=True))
-    order, old = _order(axes, to_last=True), node.outputs[0]
+    add, order, old = Inserter(editor, node), _order(axes, to_last=True), node.outputs[0]
     changed = (
         {"axis": order.index(node.attributes.get_int("axis", 0) % axes)} if is_op(node, "Concat") else {}
     )
-    (result,) = add.repeat(given, **changed)
-    result.shape = old.shape and ir.Shape([old.shape[axis] for axis in order])
+    (result,) = add.repeat(_operands_for_last(add, node, axes), **changed)
+    result.shape = ir.Shape([old.shape[axis] if old.shape else None for axis in order])
     editor.replace(old, turned(add, result, axes, to_last=False))
 
 
 def _can_move(node: ir.Node, axes: int) -> bool:
     """It must not cost the transposition of a whole image."""
+    given = operands(node)
+    if is_op(node, "Slice", "Pad"):
+        # A Slice must name its axes, and a Pad must not.
+        has_all_axes = (len(given) > 3) == (node.op_type == "Slice") and len(given) == len(node.inputs)
+        return has_all_axes and all(map(is_constant, given[1:]))
     return is_op(node, "Concat", *_ELEMENTWISE) and all(
-        _with_channels_last(one)
-        or (constant(one) is not None and (rank(one) or 0) <= axes)
-        or _is_small(one, axes)
-        for one in operands(node)
+        _with_channels_last(one) or (is_constant(one) and (rank(one) or 0) <= axes) or _is_small(one, axes)
+        for one in given
     )
 
 

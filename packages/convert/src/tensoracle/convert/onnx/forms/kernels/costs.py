@@ -6,6 +6,8 @@ Times are microseconds on an H100 or H200 with TensorRT-RTX 1.6, fitted to the s
 import math
 from dataclasses import dataclass
 
+from tensoracle.convert.onnx.forms.kernels.product_costs import LEAST_RESULTS
+
 _MULTIPROCESSORS = 132
 # By the queries of a block: the time of a tile of 64-wide heads, as a fixed part and a part for each key; and the
 # registers that its scores and sums may fill.
@@ -81,6 +83,9 @@ def attention_tiling(work: AttentionWork) -> tuple[int, int] | None:
     best = min(tilings, key=lambda own: _own_time(work, *own))
     # At a cut, TensorRT adds the projections' bias and copies the residual in kernels of their own.
     cut = 4 + work.heads * (2 * work.queries + 2 * work.keys) * work.width / 1e6
+    # Between two of our products there is no cut. It is TensorRT's attention that would need one.
+    if work.heads * work.queries * work.width >= LEAST_RESULTS:
+        cut = -3
     return best if pays(_own_time(work, *best) + cut, _tensorrt_time(work) + _saved(work)) else None
 
 

@@ -118,10 +118,26 @@ def _group_norm_at(node: ir.Node, sizes: Sizes, opset: int) -> _Norm | None:
     return replace(norm, gain=gains.repeat(width), shift=shifts.repeat(width), groups=groups)
 
 
+def _follows_kernel(value: ir.Value, *between: str) -> bool:
+    while node := made_by(value, *between):
+        value = operands(node)[0]
+    return (before := value.producer()) is not None and bool(before.domain)
+
+
+def _feeds_kernel(value: ir.Value, *between: str) -> bool:
+    return any(
+        node.domain or (is_op(node, *between) and _feeds_kernel(node.outputs[0], *between))
+        for node in readers(value)
+    )
+
+
 def _call_group_norm(editor: Editor, norm: _Norm) -> None:
+    """Between two of TensorRT's kernels, the copies to and from the channels last would cost what ours gains."""
     result, slope, activation = norm.result, 0.0, activation_after(norm.result)
     if activation and activation.curve and not any(activation.curve[1:]):
         result, slope = activation.result, activation.curve[0]
+    if not (_follows_kernel(norm.source, "Transpose", "Concat") or _feeds_kernel(result, "Transpose")):
+        return
     last, axes, dtype = result.producer(), rank(norm.source) or 0, norm.source.dtype
     assert last is not None
     add = Inserter(editor, last)
@@ -188,10 +204,9 @@ def _row_norm_at(node: ir.Node) -> _Norm | None:
 
 
 def _is_between_kernels(norm: _Norm) -> bool:
-    before = norm.source.producer()
-    while before and is_op(before, "Identity", "Reshape"):
-        before = operands(before)[0].producer()
-    return bool(before and before.domain) and any(node.domain for node in readers(norm.result))
+    return _follows_kernel(norm.source, "Identity", "Reshape") and _feeds_kernel(
+        norm.result, "Identity", "Reshape"
+    )
 
 
 def use_row_norm_kernels(model: ir.Model) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -48,6 +49,7 @@ _COSTS = {
 }
 _WORKERS = 132
 _LEAST_WIDTH, _LEAST_ROWS, _LEAST_TILES, _LEAST_PIXELS = 64, 768, 72, 64
+LEAST_RESULTS = _LEAST_TILES * 128 * 64
 
 
 def _count_boxes(work: Work, bits: tuple[int, ...]) -> int:
@@ -87,6 +89,15 @@ def tiling_for(work: Work, smallest: Work) -> Tiling | None:
     """The fastest for `work`. None if TensorRT is faster there, or at the `smallest` of the usual sizes."""
     fitting = [own for own in _COSTS if not (work.is_gated and own.columns % 64)]
     return min(fitting, key=lambda own: _microseconds(work, own)) if _pays(work) and _pays(smallest) else None
+
+
+def convolutions_pay(are_taken: Sequence[bool]) -> bool:
+    """For all of a model's convolutions, in order.
+
+    Between one of ours and one of TensorRT's the image is copied, which costs what several of ours gain.
+    """
+    changes = sum(one != other for one, other in itertools.pairwise(are_taken))
+    return changes <= 2 + sum(are_taken) // 8
 
 
 def group_norm_pays(shape: tuple[int, ...]) -> bool:

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.forms.kernels import product_costs
 from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_last, turned
-from tensoracle.convert.onnx.forms.kernels.layers import Layer, layer_at
+from tensoracle.convert.onnx.forms.kernels.layers import Layer, layer_at, product_at
 from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT
 from tensoracle.convert.onnx.graph.inserting import Inserter
-from tensoracle.convert.onnx.graph.matching import nodes_of
+from tensoracle.convert.onnx.graph.matching import is_op, nodes_of, readers
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
@@ -130,19 +130,32 @@ def _call_kernel(editor: Editor, layer: Layer, work: Work, tiling: Tiling) -> No
     editor.replace(layer.result, result)
 
 
+def _is_joined_by_tensorrt(layer: Layer) -> bool:
+    """As the queries, keys and values of an attention that TensorRT runs."""
+    is_bare = not (layer.taps or layer.bias.any() or layer.addend or layer.activation)
+    return is_bare and sum(is_op(node, "MatMul") for node in readers(layer.source)) > 1
+
+
 def use_product_kernels(model: ir.Model, target: Target) -> bool:
-    editor, has_images = Editor(model), False
+    editor = Editor(model)
     sizes, least = Sizes(model, target), Sizes(model, replace(target, usual=target.least or target.usual))
+
+    def choose(layer: Layer | None) -> tuple[Work, Tiling] | None:
+        work, smallest = (layer and _work(layer, own) for own in (sizes, least))
+        tiling = product_costs.tiling_for(work, smallest) if work and smallest else None
+        return (work, tiling) if work and tiling else None
+
+    are_taken = [choose(product_at(node)) is not None for node in nodes_of(model, "Conv")]
+    takes_images = any(are_taken) and product_costs.convolutions_pay(are_taken)
     done: set[ir.Value] = set()
-    for node in nodes_of(model, "MatMul", "Conv"):
-        if not (layer := layer_at(node, sizes)) or layer.result in done:
+    for node in nodes_of(model, "MatMul", "Conv") if takes_images else nodes_of(model, "MatMul"):
+        # Each half of a gated pair finds both.
+        if not (layer := layer_at(node, sizes)) or layer.result in done or _is_joined_by_tensorrt(layer):
             continue
-        work, smallest = _work(layer, sizes), _work(layer, least)
-        if work and smallest and (tiling := product_costs.tiling_for(work, smallest)):
+        if choice := choose(layer):
             sizes.declared(layer.result)
-            _call_kernel(editor, layer, work, tiling)
+            _call_kernel(editor, layer, *choice)
             done.add(layer.result)
-            has_images |= bool(layer.taps)
-    if has_images:
+    if takes_images:
         keep_channels_last(model)
     return editor.has_added

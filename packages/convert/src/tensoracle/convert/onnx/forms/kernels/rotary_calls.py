@@ -83,7 +83,7 @@ def _leading_axes(table: Table) -> object:
     return table if shape.has_unknown_dim() else (sizes[0], sizes[table.token_axis])
 
 
-def _table(add: Inserter, table: Table, columns: NDArray[np.int64], writing: Writing) -> ir.Value:
+def table_rows(add: Inserter, table: Table, columns: NDArray[np.int64], writing: Writing) -> ir.Value:
     """As fp32 [B or 1, T or 1, D]. Column -1 is ones."""
     if (known := writing.folded(table.value)) is not None:
         rows: Any = np.array(known, np.float32, ndmin=table.rank)
@@ -124,7 +124,7 @@ def rotate_in_kernel(
         return list(sources)
     tables = [
         writing.once(
-            (own, columns.tobytes()), lambda own=own, columns=columns: _table(add, own, columns, writing)
+            (own, columns.tobytes()), lambda own=own, columns=columns: table_rows(add, own, columns, writing)
         )
         for own, columns in zip(q.tables, first.table_columns, strict=False)
     ] or [writing.constant(add, np.ones((1, 1, width)), FLOAT)] * 2
