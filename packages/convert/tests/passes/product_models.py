@@ -135,7 +135,7 @@ CASES = {
         joined=(8, 48, 1, 1),
     ),
     "a padded and cut image": images(
-        f"{SAME}  p = Pad(c, pads, two)  s = Slice(p, starts, ends, axes)  m = Max(s, half)  y = Conv(m, u)",
+        f"{SAME}  p = Pad(c, pads, two)  s = Slice(p, starts, ends, axes)  m = Add(s, s)  y = Conv(m, u)",
         "conv2d conv2d",
         pads=[0, 1, 2, 0, 0, 2, 0, 3],
         starts=[1, 2],

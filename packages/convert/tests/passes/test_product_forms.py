@@ -14,6 +14,7 @@ from product_models import CASES, images, tokens
 from tensoracle.convert.onnx import Target, load_model, reference_session, reform, rewrite
 from tensoracle.convert.onnx.forms.kernels import product_costs
 from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work, box_of, tiling_for
+from tensoracle.core import describe_gpu
 from tensoracle.producer import operators
 from tensoracle.runtime import build_engine, from_onnx, open_engine
 from tensoracle.runtime.graphs.onnx import targets
@@ -86,14 +87,14 @@ COMPILERS = {own: functools.cache(operators.compile_own_kernel.__wrapped__) for 
 
 @pytest.fixture(params=list(COMPILERS))
 def variant(request, monkeypatch):
-    """A GPU that has no cubin of the first takes the second. Only what this GPU needs is compiled."""
+    """Only that variant is compiled, and only for this GPU."""
+    target = f"sm{describe_gpu()['kind']['compute_capability']}"
+    if request.param == "hopper" and target != "sm90":
+        pytest.skip("needs a GPU of compute capability 9.0")
 
     def own_kernel(name, whole=operators.own_kernel):
-        specs = [own for own in whole(name) if own.variant != "hopper" or request.param == "hopper"]
-        return [
-            own if own.variant == "hopper" else dataclasses.replace(own, targets=["compute80"])
-            for own in specs
-        ]
+        (spec,) = [own for own in whole(name) if own.variant in ("", request.param)]
+        return [spec if spec.variant == "hopper" else dataclasses.replace(spec, targets=[target])]
 
     monkeypatch.setattr(operators, "own_kernel", own_kernel)
     monkeypatch.setattr(operators, "compile_own_kernel", COMPILERS[request.param])
