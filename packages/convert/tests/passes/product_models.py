@@ -160,11 +160,9 @@ CASES = {
     ),
     "a group norm by instances": images(
         """h = Conv(x, u)  r = Reshape(h, grouped)  i = InstanceNormalization<epsilon=0.5>(r, gs, gs)
-        k = Reshape(i, whole)  m = Mul(k, gain)  y = Add(m, gain)""",
+        whole = Shape(h)  k = Reshape(i, whole)  m = Mul(k, gain)  y = Add(m, gain)""",
         "conv2d group_sums group_norm",
-        (3, 24, 9, 14),
         grouped=[0, 8, -1],
-        whole=[3, 24, 9, 14],
         gs=(8,),
         gain=(24, 1, 1),
     ),

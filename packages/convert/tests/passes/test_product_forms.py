@@ -25,6 +25,7 @@ DIMS = {"batch": (0, 3, 70), "length": (1, 50, 700), "side": (2, 9, 70)}
 
 def take_always(monkeypatch, tiling=Tiling(128, 64, turns=True)):  # noqa: B008
     monkeypatch.setattr(product_costs, "tiling_for", lambda *_: tiling)
+    monkeypatch.setattr(product_costs, "convolutions_pay", lambda *_: True)
 
 
 def routed(case, folder, **target):
@@ -60,6 +61,17 @@ def test_a_kernel_is_used_only_if_it_pays_at_the_smallest_profile_too(tmp_path):
     case, large = CASES["gelu"], {"x": (64, 512, 72)}
     assert launches(routed(case, tmp_path, usual=large))
     assert not launches(routed(case, tmp_path, usual=large, least={"x": (1, 128, 72)}))
+
+
+@pytest.mark.parametrize(("activation", "calls"), [("Relu", 4), ("LeakyRelu", 0)])
+def test_convolutions_are_taken_only_if_their_images_need_few_copies(tmp_path, activation, calls):
+    nodes = "".join(
+        f"c{i} = Conv({f'a{i - 1}' if i else 'x'}, w{i})  a{i} = {activation}(c{i})  " for i in range(4)
+    )
+    case = images(
+        f"{nodes} y = Neg(a3)", "", ("batch", 64, 9, 14), **{f"w{i}": (64, 64, 1, 1) for i in range(4)}
+    )
+    assert len(launches(routed(case, tmp_path, usual={"x": (512, 64, 9, 14)}))) == calls
 
 
 def test_a_tiling_fills_the_gpu_and_a_box_wastes_no_pixel():
@@ -160,5 +172,5 @@ def test_a_group_norm_keeps_its_digits_beside_a_large_mean(tmp_path, monkeypatch
     inputs = {"x": np.round(case.inputs(side=70)["x"] * 2) + 2000}
     graph = from_onnx(case.write(tmp_path), dtype="float16")
     with open_engine(graph, name="m", tune="kernels", dims={"batch": 3, "side": 70}, verify=False) as engine:
-        assert "tensoracle::group_norm" in engine.entry.launches
+        assert "group_norm" in engine.entry.launches[-1]
         assert relative_error(engine(inputs)["y"], expected(case, tmp_path, {"x": inputs["x"] - 2000})) < 1e-3

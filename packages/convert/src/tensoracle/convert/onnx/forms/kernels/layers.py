@@ -60,7 +60,7 @@ class Layer:
         return len(self.bias) // (2 if self.is_gated else 1)
 
 
-def product_at(node: ir.Node) -> Layer | None:
+def _product_at(node: ir.Node) -> Layer | None:
     """Weights that others use too stay where they are, since each kernel would hold a copy."""
     if len(operands(node)) < 2 or len(operands(node)[1].uses()) > 1:
         return None
@@ -174,7 +174,9 @@ def _halves(layer: Layer) -> list[Layer]:
 def _with_gate(layer: Layer, axes: int) -> Layer | None:
     """For activation(a) * b, where a and b are the halves of one layer, or two layers of one input."""
     if not (pair := _halves(layer)):
-        siblings = filter(None, (product_at(node) for node in readers(layer.source) if is_op(node, "MatMul")))
+        siblings = filter(
+            None, (_product_at(node) for node in readers(layer.source) if is_op(node, "MatMul"))
+        )
         alike = [
             own for own in siblings if own.source is layer.source and own.weights.shape == layer.weights.shape
         ]
@@ -187,7 +189,7 @@ def _with_gate(layer: Layer, axes: int) -> Layer | None:
 
 def layer_at(node: ir.Node, sizes: Sizes) -> Layer | None:
     """The one that starts with this MatMul or Conv."""
-    if not (layer := product_at(node)) or not (axes := len(sizes.declared(layer.source) or ())):
+    if not (layer := _product_at(node)) or not (axes := len(sizes.declared(layer.source) or ())):
         return None
     layer = _with_constants(layer, axes)
     if not layer.taps and (gated := _with_gate(layer, axes)):

@@ -13,6 +13,7 @@
 That one is about as fast as TensorRT's. It saves a plan, which takes time to build and to load.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +37,7 @@ from tensoracle.convert.onnx.graph.matching import (
     operands,
     rank,
     readers,
+    same_leading_axes,
     scalar,
     size,
 )
@@ -55,7 +57,8 @@ class _Norm:
     shift: NDArray[np.float32]
     epsilon: float
     groups: int = 0
-    """For a group norm."""
+    slope: float = 0.0
+    """Both are for a group norm. With a slope, the result is y * sigmoid(slope * y)."""
     centres: bool = True
 
 
@@ -98,6 +101,16 @@ def _with_affine(norm: _Norm) -> _Norm | None:
     return found if found and np.abs([found.gain, found.shift]).max() <= np.finfo(np.float16).max else None
 
 
+def _keeps_images(there: ir.Node, back: ir.Node, sizes: Sizes) -> bool:
+    """Whether the first Reshape keeps the batch, and the second gives the first's operand's shape."""
+    (source, grouping), wanted = operands(there), made_by(operands(back)[1], "Shape")
+    numbers, shapes = constant(grouping), comparable_shapes(sizes, source, back.outputs[0])
+    copies_batch = numbers is not None and numbers[0] == 0 and not there.attributes.get_int("allowzero", 0)
+    is_its_shape = wanted and wanted.inputs[0] is source and wanted.attributes.get_int("start", 0) == 0
+    is_whole = (shapes and shapes[0] == shapes[1]) or (is_its_shape and rank(back.outputs[0]) == rank(source))
+    return bool(is_whole and (copies_batch or same_leading_axes(source, there.outputs[0], 1)))
+
+
 def _group_norm_at(node: ir.Node, sizes: Sizes, opset: int) -> _Norm | None:
     if node.op_type == "GroupNormalization":
         norm = _of_operator(node, 1) if opset >= _GAINS_BY_CHANNEL else None
@@ -108,8 +121,7 @@ def _group_norm_at(node: ir.Node, sizes: Sizes, opset: int) -> _Norm | None:
     norm = _plain(source, result, 1, node.attributes.get_float("epsilon", 1e-5))
     if not norm or not (groups := size(grouped, 1)) or len(norm.gain) % groups:
         return None
-    shapes = comparable_shapes(sizes, source, result, grouped)
-    if source is not grouped and not (shapes and shapes[0] == shapes[1] and shapes[0][0] == shapes[2][0]):
+    if there and back and not _keeps_images(there, back, sizes):
         return None
     gains, shifts = (by_channel(one, groups, 1, 0) for one in (gain, shift))
     if gains is None or shifts is None:
@@ -131,11 +143,22 @@ def _feeds_kernel(value: ir.Value, *between: str) -> bool:
     )
 
 
+def group_norms_of(model: ir.Model, sizes: Sizes) -> Iterator[_Norm]:
+    """Those that the kernel can take, each with its activation. The caller may replace one before it takes the next."""
+    for node in nodes_of(model, "GroupNormalization", "InstanceNormalization"):
+        found = _group_norm_at(node, sizes, model.opset_imports[""])
+        shape = sizes.usual(found.source) if found and len(found.gain) <= _MOST_CHANNELS else None
+        if not (found and shape and product_costs.group_norm_pays(shape) and (norm := _with_affine(found))):
+            continue
+        activation = activation_after(norm.result)
+        if activation and activation.curve and not any(activation.curve[1:]):
+            norm = replace(norm, result=activation.result, slope=activation.curve[0])
+        yield norm
+
+
 def _call_group_norm(editor: Editor, norm: _Norm) -> None:
     """Between two of TensorRT's kernels, the copies to and from the channels last would cost what ours gains."""
-    result, slope, activation = norm.result, 0.0, activation_after(norm.result)
-    if activation and activation.curve and not any(activation.curve[1:]):
-        result, slope = activation.result, activation.curve[0]
+    result = norm.result
     if not (_follows_kernel(norm.source, "Transpose", "Concat") or _feeds_kernel(result, "Transpose")):
         return
     last, axes, dtype = result.producer(), rank(norm.source) or 0, norm.source.dtype
@@ -144,18 +167,15 @@ def _call_group_norm(editor: Editor, norm: _Norm) -> None:
     x = turned(add, norm.source, axes, to_last=True)
     (sums,) = call_own_operator(add, "group_sums", [x], [FLOAT], groups=norm.groups)
     given = [x, sums, add.constant(norm.gain, dtype), add.constant(norm.shift, dtype)]
-    (y,) = call_own_operator(add, "group_norm", given, [dtype], epsilon=norm.epsilon, slope=slope)
+    (y,) = call_own_operator(add, "group_norm", given, [dtype], epsilon=norm.epsilon, slope=norm.slope)
     y.shape = x.shape
     editor.replace(result, turned(add, y, axes, to_last=False))
 
 
 def use_group_norm_kernels(model: ir.Model, target: Target) -> bool:
-    editor, sizes = Editor(model), Sizes(model, target)
-    for node in nodes_of(model, "GroupNormalization", "InstanceNormalization"):
-        norm = _group_norm_at(node, sizes, editor.opset)
-        shape = sizes.usual(norm.source) if norm and len(norm.gain) <= _MOST_CHANNELS else None
-        if norm and shape and product_costs.group_norm_pays(shape) and (whole := _with_affine(norm)):
-            _call_group_norm(editor, whole)
+    editor = Editor(model)
+    for norm in group_norms_of(model, Sizes(model, target)):
+        _call_group_norm(editor, norm)
     if editor.has_added:
         keep_channels_last(model)
     return editor.has_added

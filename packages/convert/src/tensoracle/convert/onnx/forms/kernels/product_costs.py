@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -91,13 +90,12 @@ def tiling_for(work: Work, smallest: Work) -> Tiling | None:
     return min(fitting, key=lambda own: _microseconds(work, own)) if _pays(work) and _pays(smallest) else None
 
 
-def convolutions_pay(are_taken: Sequence[bool]) -> bool:
-    """For all of a model's convolutions, in order.
+def convolutions_pay(count: int, copies: int) -> bool:
+    """Whether to take `count` convolutions, if TensorRT would have to copy so many of their images.
 
-    Between one of ours and one of TensorRT's the image is copied, which costs what several of ours gain.
+    A copy to or from the channels last costs about what six of our convolutions gain.
     """
-    changes = sum(one != other for one, other in itertools.pairwise(are_taken))
-    return changes <= 2 + sum(are_taken) // 8
+    return count > 0 and 6 * copies <= count + 4
 
 
 def group_norm_pays(shape: tuple[int, ...]) -> bool:

@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.forms.kernels import product_costs
 from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_last, turned
-from tensoracle.convert.onnx.forms.kernels.layers import Layer, layer_at, product_at
+from tensoracle.convert.onnx.forms.kernels.layers import Layer, layer_at
+from tensoracle.convert.onnx.forms.kernels.norms import group_norms_of
 from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT
 from tensoracle.convert.onnx.graph.inserting import Inserter
-from tensoracle.convert.onnx.graph.matching import is_op, nodes_of, readers
+from tensoracle.convert.onnx.graph.matching import is_op, made_by, nodes_of, operands, readers
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
@@ -136,6 +137,13 @@ def _is_joined_by_tensorrt(layer: Layer) -> bool:
     return is_bare and sum(is_op(node, "MatMul") for node in readers(layer.source)) > 1
 
 
+def _has_channels_last(image: ir.Value, ours: set[ir.Value]) -> bool:
+    """Whether it will, once those values are the results of our kernels."""
+    if joined := made_by(image, "Concat", "Identity"):
+        return all(_has_channels_last(own, ours) for own in operands(joined))
+    return image in ours or made_by(image, "Transpose") is not None
+
+
 def use_product_kernels(model: ir.Model, target: Target) -> bool:
     editor = Editor(model)
     sizes, least = Sizes(model, target), Sizes(model, replace(target, usual=target.least or target.usual))
@@ -145,8 +153,12 @@ def use_product_kernels(model: ir.Model, target: Target) -> bool:
         tiling = product_costs.tiling_for(work, smallest) if work and smallest else None
         return (work, tiling) if work and tiling else None
 
-    are_taken = [choose(product_at(node)) is not None for node in nodes_of(model, "Conv")]
-    takes_images = any(are_taken) and product_costs.convolutions_pay(are_taken)
+    convolutions = [
+        layer for node in nodes_of(model, "Conv") if (layer := layer_at(node, sizes)) and choose(layer)
+    ]
+    ours = {layer.result for layer in convolutions} | {norm.result for norm in group_norms_of(model, sizes)}
+    copied = {layer.source for layer in convolutions if not _has_channels_last(layer.source, ours)}
+    takes_images = product_costs.convolutions_pay(len(convolutions), len(copied))
     done: set[ir.Value] = set()
     for node in nodes_of(model, "MatMul", "Conv") if takes_images else nodes_of(model, "MatMul"):
         # Each half of a gated pair finds both.
