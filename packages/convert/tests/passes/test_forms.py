@@ -9,7 +9,7 @@ import pytest
 from formed_models import checked_form, count
 from onnx_models import relative_error, weights, written
 
-from tensoracle.convert.onnx import cut_at, load_model, reference_session, reform, rewrite
+from tensoracle.convert.onnx import Target, cut_at, load_model, reference_session, reform, rewrite
 from tensoracle.runtime import Buckets, build_engine, from_onnx, open_engine
 from tensoracle.runtime.graphs.onnx.forms import FORMS
 
@@ -123,6 +123,32 @@ def test_a_query_that_may_see_no_key_gets_zeros(tmp_path, attention):
     assert "Attention" not in {node.op_type for node in formed(path).graph}
 
 
+@pytest.mark.parametrize(
+    ("bias", "searches"),
+    [
+        ("bias = MatMul(q, turned)", 0),
+        ("s = MatMul(q, turned)  bias = Where(sees, s, never)", 1),
+        ("s = MatMul(q, turned)  e = Abs(s)  bias = Log(e)", 1),
+        ("m = Where(sees, zero, lowest)  s = MatMul(q, turned)  bias = Add(s, m)", 1),
+    ],
+    ids=["a product", "a mask", "a logarithm", "a mask's level"],
+)
+def test_only_a_bias_that_can_be_infinite_is_searched_for_masked_rows(tmp_path, bias, searches):
+    attention = f"turned = Transpose<perm=[0,1,3,2]>(k)  {bias}  a = Attention(q, k, v, bias)"
+    path = block(tmp_path, attention=attention, never=np.float32(-np.inf), lowest=np.float32(-1e4))
+    model = load_model(path)
+    rewrite(model, dtype="float16")
+    assert ("trust_finite_biases" not in reform(model, "default")) == searches
+
+
+@pytest.mark.parametrize(("length", "kept"), [(512, 0), (2048, 1)])
+def test_a_long_causal_attention_keeps_its_flag(tmp_path, length, kept):
+    model = load_model(block(tmp_path, attention="a = Attention<is_causal=1>(q, k, v)"))
+    rewrite(model, dtype="float16")
+    reform(model, "default", target=Target(usual={"x": (1, length, WIDTH)}))
+    assert count(model, "Attention") == kept
+
+
 def test_rows_may_be_moved_after_their_normalisation(tmp_path):
     before = """n0 = LayerNormalization(x, gain, shift)  back = Constant<value=int64[1] {-99}>()
         axis = Constant<value=int64[1] {1}>()  n = Slice(n0, last, back, axis, last)"""
@@ -225,8 +251,10 @@ def long_layer(folder, rows, terms, results=64, opset=14):
     [
         ("2,5", 3072, {}, 6),
         ("2,5", 2816, {}, 4),
-        ("2,200", 3072, {}, 2),
-        ("batch,length", 1536, {}, 2),
+        ("2,200", 3072, {}, 6),
+        ("batch,length", 1536, {}, 3),
+        ("2,300", 1536, {"results": 760}, 3),
+        ("2,350", 1536, {"results": 760}, 2),
         ("2,5", 1540, {}, 1),
         ("2,5", 1024, {}, 1),
         ("2,5", 1536, {"results": 768}, 1),
@@ -241,6 +269,24 @@ def test_long_sums_are_split_into_more_parts_for_few_rows(tmp_path, rows, terms,
     )
     (product,) = (node for node in model.graph if node.op_type == "MatMul")
     assert product.inputs[1].shape[-2] == terms // parts
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "capability", "in_fp32"),
+    [
+        (100, 64, 90, True),
+        (5000, 64, 90, False),
+        (5000, 1536, 90, True),
+        (100, 64, None, False),
+        (100, 64, 89, False),
+    ],
+)
+def test_sums_are_in_fp32_where_that_is_known_to_be_cheap(tmp_path, rows, terms, capability, in_fp32):
+    model = load_model(long_layer(tmp_path, f"1,{rows}", terms))
+    rewrite(model, dtype="float16")
+    reform(model, "default", target=Target(capability=capability))
+    (product,) = (node for node in model.graph if node.op_type == "MatMul")
+    assert (product.outputs[0].dtype == ir.DataType.FLOAT) == in_fp32
 
 
 @pytest.mark.parametrize(

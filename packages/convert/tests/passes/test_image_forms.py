@@ -49,6 +49,89 @@ def test_a_stem_takes_blocks_of_pixels_where_it_can(tmp_path, kernel, settings, 
     assert [node.inputs[1].shape[1] for node in convolutions] == [channels] * (channels is not None)
 
 
+def video(folder, kernel=(3, 7, 7), settings="strides=[1,2,2], pads=[1,3,3,1,3,3]", last="Relu", width=12):
+    text = f"g (float[batch,3,4,8,{width}] x) => (float[batch,8,?,?,?] y) {{ c = Conv<{settings}>(x, w, b)  y = {last}(c) }}"
+    path = written(folder / "m.onnx", text, w=weights(8, 3, *kernel), b=weights(8))
+    return path, {"x": weights(2, 3, 4, 8, width, scale=1)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "channels"),
+    [
+        ({}, [(16, 32)]),
+        ({"last": "Neg"}, [(16, 32)]),
+        ({"width": 10}, [(8, 16)]),
+        ({"kernel": (3, 3, 3), "settings": "strides=[2,2,2], pads=[1,1,1,1,1,1]"}, [(16, 64)]),
+        ({"kernel": (2, 4, 4), "settings": "strides=[2,4,4]"}, []),
+        ({"settings": "strides=[2,1,1], pads=[1,3,3,1,3,3]"}, [(8, 3)]),
+    ],
+    ids=str,
+)
+def test_a_videos_stem_takes_blocks_of_pixels_too(tmp_path, changes, channels):
+    model = checked_form(*video(tmp_path, **changes))
+    assert [node.inputs[1].shape[:2] for node in convolutions(model)] == channels
+
+
+def excited(
+    folder, mean="m = ReduceMean(c, pixels)", side=12, hidden=6, activation="s = Sigmoid(h)  a = Mul(h, s)"
+):
+    text = f"""{HEADER} g (float[batch,16,{side},12] x) => (float[batch,16,{side},12] y) {{
+        c = Conv(x, w)  {mean}  h = Conv(m, squeeze, b)  {activation}  e = Conv(a, excite)  y = Mul(c, e)
+    }}"""
+    constants = {
+        "w": weights(16, 16, 1, 1),
+        "squeeze": weights(hidden, 16, 1, 1),
+        "b": weights(hidden, scale=1),
+    }
+    constants |= {"excite": weights(16, hidden, 1, 1), "pixels": [-1, 2], "mix": weights(16, 16), "ends": [2, 3]}
+    return written(folder / "m.onnx", text, **constants), {"x": weights(2, 16, 12, 12, scale=1) + 1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "pools", "hidden"),
+    [
+        ({}, 1, 8),
+        ({"mean": "m = GlobalAveragePool(c)", "activation": "a = Relu(h)", "hidden": 10}, 1, 16),
+        ({"mean": "f = ReduceMean<keepdims=0>(c, pixels)  p = MatMul(f, mix)  m = Unsqueeze(p, ends)"}, 1, 8),
+        ({"side": "side"}, 0, 8),
+        ({"activation": "a = Softmax<axis=1>(h)"}, 1, 6),
+        ({"activation": "r = Relu(h)  n = Shape(r)  a = Reshape(r, n)"}, 1, 6),
+    ],
+    ids=str,
+)
+def test_squeeze_and_excite_pools_its_image_and_fills_up_its_channels(tmp_path, changes, pools, hidden):
+    model = checked_form(*excited(tmp_path, **changes))
+    assert (count(model, "AveragePool"), convolutions(model)[1].inputs[1].shape[0]) == (pools, hidden)
+
+
+def upsampled(folder, modes=("asymmetric", "floor"), scales=(1, 1, 2, 2), settings="pads=[1,1,1,1]"):
+    text = f"""{HEADER} g (float[batch,8,height,3] x) => (float[batch,8,?,?] y) {{
+        c = Conv(x, widen)
+        r = Resize<coordinate_transformation_mode="{modes[0]}", nearest_mode="{modes[1]}">(c, , scales)
+        y = Conv<{settings}>(r, w, b)
+    }}"""
+    constants = {"widen": weights(256, 8, 1, 1), "w": weights(8, 256, 3, 3, scale=0.03), "b": weights(8)}
+    path = written(folder / "m.onnx", text, **constants, scales=np.float32(scales))
+    return path, {"x": weights(2, 8, 4, 3, scale=1)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "resizes"),
+    [
+        ({}, 0),
+        ({"modes": ("asymmetric", "round_prefer_floor")}, 0),
+        ({"modes": ("half_pixel", "round_prefer_ceil")}, 0),
+        ({"modes": ("pytorch_half_pixel", "round_prefer_floor")}, 0),
+        ({"modes": ("half_pixel", "floor")}, 1),
+        ({"scales": (1, 1, 2, 3)}, 1),
+        ({"settings": "pads=[1,1,0,0]"}, 1),
+    ],
+    ids=str,
+)
+def test_a_doubled_image_is_convolved_while_it_is_small(tmp_path, changes, resizes):
+    assert count(checked_form(*upsampled(tmp_path, **changes)), "Resize") == resizes
+
+
 STEM, POOL = "strides=[2,2], pads=[3,3,3,3]", "kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]"
 
 
@@ -237,8 +320,10 @@ def test_rows_are_normalised_in_their_windows_if_they_come_back_to_their_places(
         (deep, {"channels": 2048, "kernel": 1, "settings": "group=1"}),
         (deep, {"kernel": 1}),
         (windowed, {"batch": "batch"}),
+        (video, {}),
+        (excited, {}),
     ],
-    ids=["pooled", "padded", "shortcut", "split", "dilated", "windows"],
+    ids=["pooled", "padded", "shortcut", "split", "dilated", "windows", "video", "excited"],
 )
 def test_each_runs_with_a_batch_that_varies(tmp_path, make, changes, dtype):
     assert_runs_alike(*make(tmp_path, **changes), dtype, {"batch": (1, 2, 4)})

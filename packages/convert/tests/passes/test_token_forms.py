@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from formed_models import HEADER, assert_runs_alike, checked_form, count
+from kernel_models import TAKEN
 from onnx_models import weights, written
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -78,6 +79,20 @@ def test_computed_tables_pass_through_one_product(tmp_path, length, products):
     layers = layers_of(checked_form(*rotary(tmp_path, computed=length)))
     identities = [node for node in layers if np.array_equal(node.inputs[1].const_value.numpy(), np.eye(32))]
     assert (len(identities), len(layers)) == (1, 1 + products)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"), [("pairs", True), ("a part", True), ("a class token", True), ("a norm", False)]
+)
+def test_other_ways_to_rotate_come_to_share_a_product_too(tmp_path, kind, fused):
+    model = checked_form(*TAKEN[f"rotary: {kind}"][0](tmp_path))
+    # It chooses between the rotated heads and the values'.
+    assert count(model, "Where") == fused
+
+
+def test_rotated_keys_that_are_an_output_keep_their_order(tmp_path):
+    pairs = rotary(tmp_path, halves="l{p}, m{p}", outputs=", float[batch,2,5,16] ok")
+    assert len(layers_of(checked_form(*pairs))) == 3
 
 
 def classifier(folder, *, index=0, axis=1, last="Relu(e)", outputs="", length="length"):
