@@ -10,6 +10,7 @@ from formed_models import count
 from kernel_evaluator import evaluate, launches
 from onnx_models import relative_error, weights
 from product_models import CASES, images, tokens
+from test_targets import put_gpu
 
 from tensoracle.convert.onnx import Target, load_model, reference_session, reform, rewrite
 from tensoracle.convert.onnx.forms.kernels import product_costs
@@ -17,7 +18,6 @@ from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work, bo
 from tensoracle.core import describe_gpu
 from tensoracle.producer import operators
 from tensoracle.runtime import build_engine, from_onnx, open_engine
-from tensoracle.runtime.graphs.onnx import targets
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 DIMS = {"batch": (0, 3, 70), "length": (1, 50, 700), "side": (2, 9, 70)}
@@ -84,7 +84,7 @@ def test_a_tiling_fills_the_gpu_and_a_box_wastes_no_pixel():
 
 def test_a_default_that_is_a_program_still_saves_one_plan(tmp_path, monkeypatch):
     take_always(monkeypatch)
-    monkeypatch.setattr(targets, "describe_gpu", lambda _: {"kind": {"compute_capability": 90}})
+    put_gpu(monkeypatch, 90)
     graph = from_onnx(CASES["gelu"].write(tmp_path), dtype="float16")
     options = {"name": "m", "dims": {"batch": 2, "length": 16}, "verify": False}
     entry = build_engine(graph, **options)

@@ -33,11 +33,11 @@ def notes_of(entry):
     return json.loads(_native.open_entry(json.dumps({"path": str(entry.path)})).describe())["build"]["notes"]
 
 
-def put_gpu(monkeypatch, capability):
+def put_gpu(monkeypatch, capability, driver=13000):
     def describe(device):
         if capability is None:
             raise NoGpuError("there is none")
-        return {"kind": {"compute_capability": capability}}
+        return {"kind": {"compute_capability": capability}, "driver": driver}
 
     monkeypatch.setattr(targets, "describe_gpu", describe)
 
@@ -75,13 +75,18 @@ def test_an_entry_is_a_hit_on_any_gpu_even_if_its_graph_is_checked(
     [
         ({}, False, (90, True)),
         ({}, True, (90, False)),
-        ({"compute_capabilities": [89, 86]}, False, (86, True)),
+        ({"compute_capabilities": [89, 86]}, False, (86, False)),
         ({"refittable": True}, False, (None, False)),
     ],
 )
 def test_the_options_may_rule_out_the_gpu_at_hand_and_a_program(monkeypatch, options, live, machine):
     put_gpu(monkeypatch, 90)
     assert targets.Machine.at_hand(options, has_live_weights=live) == targets.Machine(*machine)
+
+
+def test_an_older_driver_gets_none_of_our_kernels(monkeypatch):
+    put_gpu(monkeypatch, 90, driver=12080)
+    assert targets.Machine.at_hand({}, has_live_weights=False) == targets.Machine(90, False)
 
 
 def test_an_entry_with_a_version_of_its_own_outlasts_new_forms(tmp_path, monkeypatch):

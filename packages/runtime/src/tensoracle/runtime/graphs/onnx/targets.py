@@ -17,17 +17,14 @@ if TYPE_CHECKING:
     from tensoracle.convert.onnx import Target
 
 # With one of these, the caller needs the entry to be one plan.
-_NEED_ONE_PLAN = ("refittable", "version_compatible", "exclude_lean_runtime")
+_NEED_ONE_PLAN = ("version_compatible", "exclude_lean_runtime")
+# The producer compiles with CUDA 13, whose cubins an older driver does not load.
+_LEAST_DRIVER = 13000
 
 
-def _capability(options: EngineOptions) -> int | None:
-    # A refit needs the same network on every machine.
-    if options.get("refittable"):
-        return None
-    if listed := options.get("compute_capabilities"):
-        return min(listed)
+def _gpu(options: EngineOptions) -> Mapping[str, Any] | None:
     try:
-        return int(describe_gpu(options.get("device"))["kind"]["compute_capability"])
+        return describe_gpu(options.get("device"))
     except NoGpuError:
         return None
 
@@ -41,9 +38,16 @@ class Machine:
 
     @classmethod
     def at_hand(cls, options: EngineOptions, *, has_live_weights: bool) -> Self:
+        # A refit needs the same network on every machine.
+        if options.get("refittable"):
+            return cls()
+        if listed := options.get("compute_capabilities"):
+            return cls(min(listed))
+        if (gpu := _gpu(options)) is None:
+            return cls()
         needs_one_plan = has_live_weights or any(map(options.get, _NEED_ONE_PLAN))
-        has_compiler = importlib.util.find_spec("tensoracle.producer") is not None
-        return cls(_capability(options), has_compiler and not needs_one_plan)
+        has_kernels = gpu["driver"] >= _LEAST_DRIVER and importlib.util.find_spec("tensoracle.producer") is not None
+        return cls(gpu["kind"]["compute_capability"], has_kernels and not needs_one_plan)
 
     @classmethod
     def from_notes(cls, notes: Mapping[str, Any]) -> Self:
