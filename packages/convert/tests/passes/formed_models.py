@@ -8,15 +8,11 @@ from tensoracle.runtime import from_onnx, open_engine
 HEADER = '<ir_version: 10, opset_import: ["" : 23]>'
 
 
-def checked_form(path, inputs, form="default", capability=None, **rewrites):
+def checked_form(path, inputs, form="default", usual=None, **rewrites):
     """The model in that form, once its answer has been compared with the fp32 model's."""
     model = load_model(path)
     rewrite(model, dtype="float16", **rewrites)
-    reform(
-        model,
-        form,
-        target=Target(capability=capability, usual={name: own.shape for name, own in inputs.items()}),
-    )
+    reform(model, form, target=Target(usual=usual or {name: own.shape for name, own in inputs.items()}))
     with reference_session(load_model(path)) as source, reference_session(model.clone()) as changed:
         expected, found = source(inputs), changed(inputs)
     for name in expected:

@@ -49,11 +49,11 @@ def row_norm(name, x, gain, shift, *, epsilon):
 
 
 def group_sums(_, x, *, groups):
-    return (np.zeros((len(x), groups, 1, 2), np.float32),)
+    return (np.zeros((groups, 132 + len(x), 2), np.float32),)
 
 
 def group_norm(_, x, sums, gain, shift, *, epsilon, slope):
-    grouped = x.reshape(len(x), -1, sums.shape[1], x.shape[-1] // sums.shape[1])
+    grouped = x.reshape(len(x), -1, len(sums), x.shape[-1] // len(sums))
     mean, variance = grouped.mean((1, 3), keepdims=True), grouped.var((1, 3), keepdims=True)
     y = ((grouped - mean) / np.sqrt(variance + epsilon)).reshape(x.shape) * gain + shift
     return (_activate("smooth" if slope else "", y, slope).astype(np.float32),)

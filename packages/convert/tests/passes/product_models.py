@@ -35,7 +35,9 @@ class Case:
 
     def write(self, folder):
         shape = ",".join(map(str, self.x))
-        text = f"{HEADER} g (float[{shape}] x) => (float[{','.join('?' * len(self.x))}] y {self.outputs}) {{ {self.nodes} }}"
+        # Before release 1.24, onnx infers no shape for it.
+        known = f"<float[{shape}] n>" if "n = GroupNormalization" in self.nodes else ""
+        text = f"{HEADER} g (float[{shape}] x) => (float[{','.join('?' * len(self.x))}] y {self.outputs}) {known} {{ {self.nodes} }}"
         made = {
             name: weights(*own, scale=min(0.3, 4 / np.sqrt(np.prod(own) / max(own))), seed=seed)
             if isinstance(own, tuple)
@@ -145,6 +147,10 @@ CASES = {
     "upsampling": images(f"{NEAREST.format('floor')}  y = Conv<pads=[1,1,1,1]>(r, w, b)", "conv2d upconv2d"),
     "another upsampling": images(
         f"{NEAREST.format('ceil')}  y = Conv<pads=[1,1,1,1]>(r, w, b)", "conv2d conv2d"
+    ),
+    "upsampling from the centres": images(
+        f"{NEAREST.format('round_prefer_ceil').replace('asymmetric', 'half_pixel')}  y = Conv<pads=[1,1,1,1]>(r, w)",
+        "conv2d upconv2d",
     ),
     "a dilation": images("y = Conv<dilations=[1,2]>(x, w)", ""),
     "a video": images(

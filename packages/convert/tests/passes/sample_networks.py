@@ -117,7 +117,6 @@ def _for_forms(folder):
     yield "deep convolution", images.deep(folder, channels=2048, kernel=1, settings="group=1")[0]
     yield "video", images.video(folder)[0]
     yield "squeeze and excite", images.excited(folder)[0]
-    yield "upsampling", images.upsampled(folder)[0]
     yield "windows", images.windowed(folder)[0]
     nodes = """a = MatMul(x, w)  f = Reshape(a, flat)  g = Gemm(f, w, b)  r = Reshape(g, back)
         p = Pad(r, none)  y = Gelu(p)"""

@@ -141,11 +141,11 @@ def test_only_a_bias_that_can_be_infinite_is_searched_for_masked_rows(tmp_path, 
     assert ("trust_finite_biases" not in reform(model, "default")) == searches
 
 
-@pytest.mark.parametrize(("length", "kept"), [(512, 0), (2048, 1)])
+@pytest.mark.parametrize(("length", "kept"), [(256, 0), (2048, 1)])
 def test_a_long_causal_attention_keeps_its_flag(tmp_path, length, kept):
     model = load_model(block(tmp_path, attention="a = Attention<is_causal=1>(q, k, v)"))
     rewrite(model, dtype="float16")
-    reform(model, "default", target=Target(usual={"x": (1, length, WIDTH)}))
+    reform(model, "default", target=Target(usual={"x": (128, length, WIDTH)}))
     assert count(model, "Attention") == kept
 
 
@@ -298,6 +298,23 @@ def test_sums_in_fp32_are_not_split(tmp_path, dtype, form, accumulate):
     rewrite(model, dtype=dtype)
     reform(model, form, accumulate=accumulate)
     assert count(model, "Slice") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("product", ["y = Gemm(m, w, b)", "y = MatMul(m, w)"])
+@pytest.mark.parametrize("accumulate", [None, "float32"])
+def test_a_product_may_be_the_last_node(tmp_path, product, accumulate):
+    text = f"""<ir_version: 10, opset_import: ["" : 20]>
+    g (float[4,8,512] x) => (float[4,400] y) {{ m = ReduceMean<keepdims=0>(x, tokens)  {product} }}"""
+    path = written(tmp_path / "m.onnx", text, w=weights(512, 400), b=weights(400), tokens=[1])
+    with (
+        open_engine(
+            from_onnx(path, dtype="float16", accumulate=accumulate), name="m", verify=False
+        ) as engine,
+        reference_session(load_model(path)) as source,
+    ):
+        inputs = {"x": weights(4, 8, 512, scale=1)}
+        assert relative_error(engine(inputs)["y"], source(inputs)["y"]) < 3e-3
 
 
 @pytest.mark.gpu

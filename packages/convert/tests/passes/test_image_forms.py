@@ -83,7 +83,12 @@ def excited(
         "squeeze": weights(hidden, 16, 1, 1),
         "b": weights(hidden, scale=1),
     }
-    constants |= {"excite": weights(16, hidden, 1, 1), "pixels": [-1, 2], "mix": weights(16, 16), "ends": [2, 3]}
+    constants |= {
+        "excite": weights(16, hidden, 1, 1),
+        "pixels": [-1, 2],
+        "mix": weights(16, 16),
+        "ends": [2, 3],
+    }
     return written(folder / "m.onnx", text, **constants), {"x": weights(2, 16, 12, 12, scale=1) + 1}
 
 
@@ -100,36 +105,12 @@ def excited(
     ids=str,
 )
 def test_squeeze_and_excite_pools_its_image_and_fills_up_its_channels(tmp_path, changes, pools, hidden):
-    model = checked_form(*excited(tmp_path, **changes))
+    model = checked_form(*excited(tmp_path, **changes), usual={"x": (1000, 16, 12, 12)})
     assert (count(model, "AveragePool"), convolutions(model)[1].inputs[1].shape[0]) == (pools, hidden)
 
 
-def upsampled(folder, modes=("asymmetric", "floor"), scales=(1, 1, 2, 2), settings="pads=[1,1,1,1]"):
-    text = f"""{HEADER} g (float[batch,8,height,3] x) => (float[batch,8,?,?] y) {{
-        c = Conv(x, widen)
-        r = Resize<coordinate_transformation_mode="{modes[0]}", nearest_mode="{modes[1]}">(c, , scales)
-        y = Conv<{settings}>(r, w, b)
-    }}"""
-    constants = {"widen": weights(256, 8, 1, 1), "w": weights(8, 256, 3, 3, scale=0.03), "b": weights(8)}
-    path = written(folder / "m.onnx", text, **constants, scales=np.float32(scales))
-    return path, {"x": weights(2, 8, 4, 3, scale=1)}
-
-
-@pytest.mark.parametrize(
-    ("changes", "resizes"),
-    [
-        ({}, 0),
-        ({"modes": ("asymmetric", "round_prefer_floor")}, 0),
-        ({"modes": ("half_pixel", "round_prefer_ceil")}, 0),
-        ({"modes": ("pytorch_half_pixel", "round_prefer_floor")}, 0),
-        ({"modes": ("half_pixel", "floor")}, 1),
-        ({"scales": (1, 1, 2, 3)}, 1),
-        ({"settings": "pads=[1,1,0,0]"}, 1),
-    ],
-    ids=str,
-)
-def test_a_doubled_image_is_convolved_while_it_is_small(tmp_path, changes, resizes):
-    assert count(checked_form(*upsampled(tmp_path, **changes)), "Resize") == resizes
+def test_the_mean_of_a_few_small_images_stays(tmp_path):
+    assert not count(checked_form(*excited(tmp_path)), "AveragePool")
 
 
 STEM, POOL = "strides=[2,2], pads=[3,3,3,3]", "kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]"
@@ -241,9 +222,9 @@ def deep(
         ({}, 4, 1),
         ({"batch": 8, "side": 14, "settings": "strides=[2,2], pads=[0,1,1,0]"}, 4, 1),
         ({"channels": 2048, "kernel": 1, "settings": "group=1"}, 4, 2),
-        ({"batch": 9}, 1, 1),
+        ({"batch": 90}, 1, 1),
         ({"last": "GlobalAveragePool(r)"}, 1, 1),
-        ({"side": 9}, 1, 1),
+        ({"side": 46}, 1, 1),
         ({"channels": 256}, 1, 1),
         ({"channels": 520}, 1, 1),
         ({"settings": "dilations=[3,3]", "side": 9}, 1, 3),

@@ -25,7 +25,8 @@ DIMS = {"batch": (0, 3, 70), "length": (1, 50, 700), "side": (2, 9, 70)}
 
 def take_always(monkeypatch, tiling=Tiling(128, 64, turns=True)):  # noqa: B008
     monkeypatch.setattr(product_costs, "tiling_for", lambda *_: tiling)
-    monkeypatch.setattr(product_costs, "convolutions_pay", lambda *_: True)
+    monkeypatch.setattr(product_costs, "convolutions_pay", lambda *_, **__: True)
+    monkeypatch.setattr(product_costs, "linear_layers_pay", lambda _: True)
 
 
 def routed(case, folder, **target):
@@ -58,7 +59,7 @@ def test_images_are_transposed_only_at_the_ends(tmp_path, monkeypatch, name):
 
 
 def test_a_kernel_is_used_only_if_it_pays_at_the_smallest_profile_too(tmp_path):
-    case, large = CASES["gelu"], {"x": (64, 512, 72)}
+    case, large = CASES["gelu"], {"x": (512, 512, 72)}
     assert launches(routed(case, tmp_path, usual=large))
     assert not launches(routed(case, tmp_path, usual=large, least={"x": (1, 128, 72)}))
 
@@ -71,7 +72,7 @@ def test_convolutions_are_taken_only_if_their_images_need_few_copies(tmp_path, a
     case = images(
         f"{nodes} y = Neg(a3)", "", ("batch", 64, 9, 14), **{f"w{i}": (64, 64, 1, 1) for i in range(4)}
     )
-    assert len(launches(routed(case, tmp_path, usual={"x": (512, 64, 9, 14)}))) == calls
+    assert len(launches(routed(case, tmp_path, usual={"x": (8192, 64, 9, 14)}))) == calls
 
 
 def test_a_tiling_fills_the_gpu_and_a_box_wastes_no_pixel():

@@ -56,7 +56,8 @@ def declare_group_norm(name: str) -> list[Declared]:
     """Its overloads. None if no kernel has that name."""
 
     def declared(half: str) -> Declared:
-        images, sums = f"{half}[batch, *pixels, channels]", f"fp32[batch, groups, {_PARTS}, 2]"
+        # The sums have room for every block, in a shape that grows with the inputs.
+        images, sums = f"{half}[batch, *pixels, channels]", "fp32[groups, 132 + batch, 2]"
         if name == "group_sums":
             inputs, outputs, reals = {"x": images}, {"sums": sums}, []
         else:

@@ -36,7 +36,6 @@ from tensoracle.convert.onnx.forms.split_k_convolutions import split_k_convoluti
 from tensoracle.convert.onnx.forms.split_k_matmuls import split_k_matmuls
 from tensoracle.convert.onnx.forms.squeeze_and_excite import align_bottlenecks, pool_image_means
 from tensoracle.convert.onnx.forms.stems import space_to_depth_stems
-from tensoracle.convert.onnx.forms.upsampling import convolve_before_upsampling
 from tensoracle.convert.onnx.forms.windows import normalise_in_windows
 from tensoracle.convert.onnx.graph.passes import Pass, run_passes
 from tensoracle.convert.onnx.graph.target import RTX, Target
@@ -94,11 +93,10 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (partial(use_group_norm_kernels, target=target), _Gain.OWN_KERNELS),
         (use_row_norm_kernels, _Gain.OWN_KERNELS),
         (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
-        (convolve_before_upsampling, _Gain.FASTER_KERNELS),
         (unfuse_gelus, _Gain.FASTER_KERNELS),
         (partial(split_k_matmuls, target=target), _Gain.FASTER_KERNELS),
         (partial(split_k_convolutions, target=target), _Gain.FASTER_KERNELS),
-        (pool_image_means, _Gain.FASTER_KERNELS),
+        (partial(pool_image_means, target=target), _Gain.FASTER_KERNELS),
         (align_bottlenecks, _Gain.FASTER_KERNELS),
         (dilate_pointwise_convolutions, _Gain.FASTER_KERNELS),
         (partial(accumulate_where_cheap, target=target), _Gain.FASTER_KERNELS),

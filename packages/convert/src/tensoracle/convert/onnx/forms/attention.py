@@ -33,7 +33,8 @@ from tensoracle.convert.onnx.repairs.attention import is_plain, zeroing_of
 # From (batch, token, head, width) to (batch, head, token, width), and back.
 HEADS = [0, 2, 1, 3]
 BOOL = ir.DataType.BOOL
-_MANY_CAUSAL_TOKENS = 1024
+# On an H200, the causal flag wins from here on. With fewer queries, the longest rows alone decide the time.
+_MANY_TOKENS, _MANY_QUERIES = 512, 48 * 1024
 
 
 def _additive(editor: Editor, node: ir.Node, mask: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -113,8 +114,9 @@ def _defer_zeroing(editor: Editor, result: ir.Value) -> None:
 def _keeps_causal_flag(node: ir.Node, sizes: UsualSizes) -> bool:
     """With the flag and no mask, TensorRT skips the half of the scores that is hidden. That pays for the copies."""
     query, key, _, *given = operands(node)
-    lengths = [(sizes.shape(own) or (0,) * 4)[2] for own in (query, key)]
-    return bool(node.attributes.get_int("is_causal", 0)) and not given and min(lengths) >= _MANY_CAUSAL_TOKENS
+    (batch, heads, queries, _), keys = sizes.shape(query) or (0,) * 4, (sizes.shape(key) or (0,) * 4)[2]
+    is_large = min(queries, keys) >= _MANY_TOKENS and batch * heads * queries >= _MANY_QUERIES
+    return bool(node.attributes.get_int("is_causal", 0)) and not given and is_large
 
 
 def decompose_attention(model: ir.Model, target: Target) -> bool:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from tensoracle.convert.onnx.forms.split_k_matmuls import is_long
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.linear import linear_of
-from tensoracle.convert.onnx.graph.matching import is_constant, nodes_of, operands
+from tensoracle.convert.onnx.graph.matching import is_constant, is_op, nodes_of, operands, readers
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 from tensoracle.convert.onnx.precision.accumulation import sum_in_fp32
@@ -24,10 +24,13 @@ def accumulate_where_cheap(model: ir.Model, target: Target) -> bool:
     if not target.is_measured:
         return False
     editor, sizes = Editor(model), UsualSizes(model, target)
-    for node in nodes_of(model, "MatMul", "Gemm"):
-        shape, layer = sizes.shape(node.outputs[0]), linear_of(node) if node.op_type == "MatMul" else None
+    for node in nodes_of(model, "MatMul"):
+        result, layer = node.outputs[0], linear_of(node)
+        # TensorRT may take one with two axes, or at the end of the model, for a product of fp32 numbers.
+        if len(shape := sizes.shape(result) or ()) < 3 or any(is_op(own, "Cast") for own in readers(result)):
+            continue
         # The parts of a split sum are a batch of products.
-        rows = math.prod(shape[:-1] if layer else shape[-2:-1]) if shape else math.inf
+        rows = math.prod(shape[:-1]) if layer else shape[-2]
         if is_constant(operands(node)[1]) and (rows <= _FEW_ROWS or (layer and is_long(layer))):
             sum_in_fp32(editor, node)
     return editor.has_added

@@ -14,30 +14,35 @@ import math
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.convolution import Convolution, convolutions_of
+from tensoracle.convert.onnx.forms.split_k_matmuls import FEW_TILES, count_tiles
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT16
 from tensoracle.convert.onnx.graph.matching import is_op, only_reader, readers
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 
+_PARTS = 4
 # Groups of other sizes have slower kernels.
-_GROUP, _ALIGNMENT = 128, 32
+_GROUP, _ALIGNMENT = 64, 32
+# From a sweep on an H200 of 49 to 3,136 pixels and 256 to 1,280 channels. Below these, adding the parts takes as long
+# as the split saves.
+_LEAST_TERMS, _LEAST_TERMS_BY_CHANNELS = 2048, 1 << 20
 
 
 def _feeds_convolutions(result: ir.Value) -> bool:
     """If anything else follows, such as a mean, TensorRT might add the parts in a slow kernel."""
-    activation = only_reader(result, "Relu", "LeakyRelu", "Clip", "HardSwish")
-    return all(
-        is_op(node, "Conv", "Concat") for node in readers(activation.outputs[0] if activation else result)
-    )
+    for kinds in (["Add"], ["Relu", "LeakyRelu", "Clip", "HardSwish"]):
+        result = node.outputs[0] if (node := only_reader(result, *kinds)) else result
+    return all(is_op(node, "Conv", "Concat", "Add") for node in readers(result))
 
 
-def _count_parts(layer: Convolution, pixels: int) -> int:
-    """`pixels` are those of the whole batch. 1 means that no split pays."""
-    results, channels = layer.weights.shape[:2]
-    if layer.weights[0].size < 2048 or results > 512 or channels % (4 * _GROUP) or results % _ALIGNMENT:
-        return 1
-    return 4 if 1 < pixels <= 512 else 1
+def _gains(layer: Convolution, pixels: int) -> bool:
+    """`pixels` are those of the whole batch."""
+    (results, channels), terms = layer.weights.shape[:2], layer.weights[0].size
+    if channels % (_PARTS * _GROUP) or results % _ALIGNMENT:
+        return False
+    is_long = terms >= _LEAST_TERMS and terms * channels >= _LEAST_TERMS_BY_CHANNELS
+    return is_long and count_tiles(pixels, results) <= FEW_TILES
 
 
 def _split(editor: Editor, layer: Convolution, count: int) -> None:
@@ -60,10 +65,6 @@ def split_k_convolutions(model: ir.Model, target: Target) -> bool:
         if layer.result.dtype != FLOAT16 or not _feeds_convolutions(layer.result):
             continue
         shape = sizes.shape(layer.result)
-        if (
-            shape
-            and math.prod(shape[2:]) > 1
-            and (count := _count_parts(layer, shape[0] * math.prod(shape[2:]))) > 1
-        ):
-            _split(editor, layer, count)
+        if shape and (pixels := math.prod(shape[2:])) > 1 and _gains(layer, shape[0] * pixels):
+            _split(editor, layer, _PARTS)
     return editor.has_added

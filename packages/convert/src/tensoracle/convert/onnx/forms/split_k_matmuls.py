@@ -26,7 +26,11 @@ _MIN_OPSET = 14
 _ALIGNMENT = 8
 # From a sweep of 128 to 8,192 rows and 384 to 1,280 results on an H200. A split pays while the result has at most
 # this many tiles of 128 x 128, which fill a quarter of the GPU, and while each part has at least so many terms.
-_FEW_TILES, _SHORT_SUM, _MOST_PARTS = 32, 512, 8
+FEW_TILES, _SHORT_SUM, _MOST_PARTS = 32, 512, 8
+
+
+def count_tiles(rows: int, results: int) -> int:
+    return max(1, -(-rows // 128) * -(-results // 128))
 
 
 def is_long(layer: Linear) -> bool:
@@ -38,9 +42,9 @@ def is_long(layer: Linear) -> bool:
 def _count_parts(layer: Linear, rows: int | None, target: Target) -> int:
     """Each part's length must be a multiple of the alignment. 1 means that no split pays."""
     terms, results = size(layer.weights, 0) or 0, size(layer.weights, 1) or 0
-    tiles = math.inf if rows is None else max(1, -(-rows // 128) * -(-results // 128))
-    if tiles <= _FEW_TILES:
-        most = min(terms // _SHORT_SUM, _MOST_PARTS, int(4 * _FEW_TILES // tiles))
+    tiles = math.inf if rows is None else count_tiles(rows, results)
+    if tiles <= FEW_TILES:
+        most = min(terms // _SHORT_SUM, _MOST_PARTS, int(4 * FEW_TILES // tiles))
     else:
         # Two parts cost no time and keep more digits. Where they are cheap, sums in fp32 keep more still.
         most = 1 if target.is_measured else 2

@@ -16,6 +16,7 @@ Unless they are a multiple of 8, the second convolution gets a kernel that takes
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -32,8 +33,9 @@ from tensoracle.convert.onnx.graph.matching import (
     operands,
     rank,
     reach,
-    size,
 )
+from tensoracle.convert.onnx.graph.target import Target
+from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 
 _ALIGNMENT = 8
 _LEAST_PIXELS = 100
@@ -47,12 +49,16 @@ def _is_mean_of_pixels(node: ir.Node) -> bool:
     return axes is not None and sorted(axes % 4) == [2, 3]
 
 
-def _pays(image: ir.Value) -> bool:
-    return math.prod(sides_of(image)) >= _LEAST_PIXELS and not (size(image, 1) or 1) % _ALIGNMENT
+def _pays(image: ir.Value, sizes: UsualSizes) -> bool:
+    """Microseconds from a sweep on an H200. The pooling walks through each image alone, however few there are."""
+    pixels, shape = math.prod(sides_of(image)), sizes.shape(image)
+    if not shape or pixels < _LEAST_PIXELS or shape[1] % _ALIGNMENT:
+        return False
+    return 4 + pixels / 900 < 3.5e-6 * math.prod(shape)
 
 
-def pool_image_means(model: ir.Model) -> bool:
-    editor = Editor(model)
+def pool_image_means(model: ir.Model, target: Target) -> bool:
+    editor, sizes = Editor(model), UsualSizes(model, replace(target, usual=target.least or target.usual))
     for node in list(filter(_is_mean_of_pixels, model.graph)):
         image, mean = operands(node)[0], node.outputs[0]
         # A mean in fp32 counts if it is between two casts.
@@ -64,7 +70,7 @@ def pool_image_means(model: ir.Model) -> bool:
             image, mean = operands(before)[0], after.outputs[0]
         if image.dtype not in (FLOAT16, BFLOAT16) or mean.dtype != image.dtype or rank(image) != 4:
             continue
-        if _pays(image):
+        if _pays(image, sizes):
             pooled = editor.apply(node, "AveragePool", image, kernel_shape=sides_of(image))
             keeps_axes = node.attributes.get_int("keepdims", 1)
             editor.replace(mean, pooled if keeps_axes else editor.apply(node, "Squeeze", pooled, [2, 3]))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.graph.inferring import computed_values, infer_shapes_anew
+from tensoracle.convert.onnx.graph.matching import all_nodes_of
 from tensoracle.convert.onnx.graph.target import Target
 
 _AXES = "tensoracle.usual_axes"
@@ -35,6 +36,11 @@ class UsualSizes:
                 value.shape = ir.Shape(self._usual[str(value.name)])
         for value in (value for node in probe.graph if node.domain for value in node.outputs):
             value.shape = value.shape if (known := self._by_names(value.shape)) is None else ir.Shape(known)
+        # Before release 1.24, onnx infers no shape for it.
+        for node in all_nodes_of(probe, "GroupNormalization"):
+            node.op_type = "Identity"
+            node.resize_inputs(1)
+            node.attributes.clear()
         infer_shapes_anew(probe)
         shapes = [value.shape for value in (*probe.graph.inputs, *computed_values(probe))]
         return dict(zip(self._values, shapes, strict=True))

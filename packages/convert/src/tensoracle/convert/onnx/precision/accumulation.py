@@ -14,7 +14,14 @@ import onnx_ir as ir
 
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT, FLOAT16
-from tensoracle.convert.onnx.graph.matching import all_nodes_of, is_op, made_by, only_reader, operands
+from tensoracle.convert.onnx.graph.matching import (
+    all_nodes_of,
+    is_op,
+    made_by,
+    only_reader,
+    operands,
+    readers,
+)
 from tensoracle.convert.onnx.graph.target import RTX, Target
 from tensoracle.convert.onnx.precision.scores import find_scorings
 
@@ -49,12 +56,21 @@ def _cast_around(editor: Editor, nodes: list[ir.Node]) -> None:
             inner[narrow] = result
 
 
+def _skip_round_trips(editor: Editor, wide: ir.Value) -> None:
+    """TensorRT-RTX gives garbage for an output that is Cast<fp32>(Cast<fp16>(the product))."""
+    for narrowing in readers(wide):
+        for widening in readers(narrowing.outputs[0]):
+            if is_op(widening, "Cast") and widening.outputs[0].dtype == FLOAT:
+                editor.replace(widening.outputs[0], editor.apply(widening, "Identity", wide))
+
+
 def sum_in_fp32(editor: Editor, node: ir.Node) -> None:
     """For a MatMul or a Gemm."""
     # Casts would part a quantised product from its DequantizeLinear, with which it is fused.
     is_quantised = any(before.op_type == "DequantizeLinear" for before in node.predecessors())
     if node.outputs[0].dtype == FLOAT16 and not is_quantised:
         _cast_around(editor, [node])
+        _skip_round_trips(editor, node.outputs[0])
 
 
 def accumulate_in_fp32(model: ir.Model, target: Target = RTX) -> bool:

@@ -46,7 +46,9 @@ class Machine:
         if (gpu := _gpu(options)) is None:
             return cls()
         needs_one_plan = has_live_weights or any(map(options.get, _NEED_ONE_PLAN))
-        has_kernels = gpu["driver"] >= _LEAST_DRIVER and importlib.util.find_spec("tensoracle.producer") is not None
+        has_kernels = (
+            gpu["driver"] >= _LEAST_DRIVER and importlib.util.find_spec("tensoracle.producer") is not None
+        )
         return cls(gpu["kind"]["compute_capability"], has_kernels and not needs_one_plan)
 
     @classmethod

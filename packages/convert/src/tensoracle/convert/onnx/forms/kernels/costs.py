@@ -84,7 +84,7 @@ def attention_tiling(work: AttentionWork) -> tuple[int, int] | None:
     # At a cut, TensorRT adds the projections' bias and copies the residual in kernels of their own.
     cut = 4 + work.heads * (2 * work.queries + 2 * work.keys) * work.width / 1e6
     # Between two of our products there is no cut. It is TensorRT's attention that would need one.
-    if work.heads * work.queries * work.width >= LEAST_RESULTS:
+    if work.heads * work.queries * work.width >= LEAST_RESULTS and work.queries >= 96:
         cut = -3
     return best if pays(_own_time(work, *best) + cut, _tensorrt_time(work) + _saved(work)) else None
 

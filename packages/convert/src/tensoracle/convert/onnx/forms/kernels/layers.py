@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensoracle.convert.onnx.forms.activations import Activation, activation_after
 from tensoracle.convert.onnx.forms.convolution import convolution_of
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
-from tensoracle.convert.onnx.forms.upsampling import small_image_of, sub_pixel_weights
+from tensoracle.convert.onnx.forms.kernels.upsampling import small_image_of, sub_pixel_weights
 from tensoracle.convert.onnx.graph.linear import linear_of
 from tensoracle.convert.onnx.graph.matching import (
     constant,

@@ -21,7 +21,6 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from tensoracle.convert.onnx.forms.activations import activation_after
-from tensoracle.convert.onnx.forms.kernels import product_costs
 from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_last, turned
 from tensoracle.convert.onnx.forms.kernels.layers import by_channel, comparable_shapes
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
@@ -43,6 +42,7 @@ from tensoracle.convert.onnx.graph.matching import (
 )
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
+from tensoracle.core.operators import OWN_DOMAIN
 
 _PIECE, _MOST_WIDTH, _MOST_CHANNELS = 8, 8192, 4096
 # Before it, a GroupNormalization had one gain for each group.
@@ -147,8 +147,7 @@ def group_norms_of(model: ir.Model, sizes: Sizes) -> Iterator[_Norm]:
     """Those that the kernel can take, each with its activation. The caller may replace one before it takes the next."""
     for node in nodes_of(model, "GroupNormalization", "InstanceNormalization"):
         found = _group_norm_at(node, sizes, model.opset_imports[""])
-        shape = sizes.usual(found.source) if found and len(found.gain) <= _MOST_CHANNELS else None
-        if not (found and shape and product_costs.group_norm_pays(shape) and (norm := _with_affine(found))):
+        if not found or len(found.gain) > _MOST_CHANNELS or not (norm := _with_affine(found)):
             continue
         activation = activation_after(norm.result)
         if activation and activation.curve and not any(activation.curve[1:]):
@@ -157,10 +156,7 @@ def group_norms_of(model: ir.Model, sizes: Sizes) -> Iterator[_Norm]:
 
 
 def _call_group_norm(editor: Editor, norm: _Norm) -> None:
-    """Between two of TensorRT's kernels, the copies to and from the channels last would cost what ours gains."""
     result = norm.result
-    if not (_follows_kernel(norm.source, "Transpose", "Concat") or _feeds_kernel(result, "Transpose")):
-        return
     last, axes, dtype = result.producer(), rank(norm.source) or 0, norm.source.dtype
     assert last is not None
     add = Inserter(editor, last)
@@ -173,6 +169,9 @@ def _call_group_norm(editor: Editor, norm: _Norm) -> None:
 
 
 def use_group_norm_kernels(model: ir.Model, target: Target) -> bool:
+    """Only in a program. There it takes all that it can, since TensorRT-RTX's own may fail at the edge of a plan."""
+    if not any(node.domain == OWN_DOMAIN for node in model.graph):
+        return False
     editor = Editor(model)
     for norm in group_norms_of(model, Sizes(model, target)):
         _call_group_norm(editor, norm)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -47,8 +48,10 @@ _COSTS = {
     Tiling(256, 64, turns=True): (2.3, 0.42, 1.3, 0.0),
 }
 _WORKERS = 132
-_LEAST_WIDTH, _LEAST_ROWS, _LEAST_TILES, _LEAST_PIXELS = 64, 768, 72, 64
+_LEAST_WIDTH, _LEAST_ROWS, _LEAST_TILES = 64, 768, 72
 LEAST_RESULTS = _LEAST_TILES * 128 * 64
+# Operations of a mean layer: about 2.5 and 12 microseconds of the tensor cores' time.
+_LEAST_LINEAR, _LEAST_CONVOLUTION = 1.6e9, 8e9
 
 
 def _count_boxes(work: Work, bits: tuple[int, ...]) -> int:
@@ -90,14 +93,23 @@ def tiling_for(work: Work, smallest: Work) -> Tiling | None:
     return min(fitting, key=lambda own: _microseconds(work, own)) if _pays(work) and _pays(smallest) else None
 
 
-def convolutions_pay(count: int, copies: int) -> bool:
-    """Whether to take `count` convolutions, if TensorRT would have to copy so many of their images.
+def _mean_operations(works: Sequence[Work]) -> float:
+    def operations(work: Work) -> int:
+        columns = work.columns * (2 if work.is_gated else 1) * (4 if work.upsamples else 1)
+        return 2 * math.prod([*work.rows, *work.taps, work.channels, columns])
 
-    A copy to or from the channels last costs about what six of our convolutions gain.
+    return sum(map(operations, works)) / max(1, len(works))
+
+
+def linear_layers_pay(works: Sequence[Work]) -> bool:
+    """For all of a model's that have a tiling. Shorter ones gain no more than the cuts between plans cost."""
+    return _mean_operations(works) >= _LEAST_LINEAR
+
+
+def convolutions_pay(works: Sequence[Work], copies: int, *, has_group_norms: bool) -> bool:
+    """Likewise, if TensorRT would have to copy so many of their images to the channels last.
+
+    A copy costs about what six convolutions gain. Short ones only match TensorRT's, but let us take the group norms.
     """
-    return count > 0 and 6 * copies <= count + 4
-
-
-def group_norm_pays(shape: tuple[int, ...]) -> bool:
-    """TensorRT's takes 18 microseconds or more, whatever the size."""
-    return len(shape) > 2 and math.prod(shape[2:]) >= _LEAST_PIXELS
+    gains = has_group_norms or _mean_operations(works) >= _LEAST_CONVOLUTION
+    return bool(works) and (not copies or (gains and 6 * copies <= len(works) + 4))

@@ -7,7 +7,7 @@ That saves a kernel which reads and writes the whole result. It sums in fp32, wh
 for a product, and twice the time for a convolution. The producer's operators/product.py declares the operators.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,14 @@ from tensoracle.convert.onnx.programs.nodes import call_own_operator
 _PIECE, _GROUP, _STEP = 8, 32, 64
 # TMA's limit.
 _MOST_STRIDE = 8
+
+
+@dataclass(frozen=True)
+class _Choice:
+    layer: Layer
+    work: Work
+    smallest: Work
+    tiling: Tiling
 
 
 def _padded(array: NDArray[Any], axis: int, multiple: int) -> NDArray[Any]:
@@ -144,30 +152,46 @@ def _has_channels_last(image: ir.Value, ours: set[ir.Value]) -> bool:
     return image in ours or made_by(image, "Transpose") is not None
 
 
+class _Chooser:
+    def __init__(self, model: ir.Model, target: Target) -> None:
+        self._model, self.sizes = model, Sizes(model, target)
+        self._least = Sizes(model, replace(target, usual=target.least or target.usual))
+
+    def choose(self, node: ir.Node) -> _Choice | None:
+        if not (layer := layer_at(node, self.sizes)) or _is_joined_by_tensorrt(layer):
+            return None
+        work, smallest = _work(layer, self.sizes), _work(layer, self._least)
+        if work and smallest and (tiling := product_costs.tiling_for(work, smallest)):
+            return _Choice(layer, work, smallest, tiling)
+        return None
+
+    def paying_operators(self) -> list[str]:
+        """Of MatMul and Conv, those whose layers gain as a whole."""
+        linear, convolving = (
+            list(filter(None, map(self.choose, nodes_of(self._model, op)))) for op in ("MatMul", "Conv")
+        )
+        norms = {norm.result for norm in group_norms_of(self._model, self.sizes)}
+        ours = norms | {own.layer.result for own in convolving}
+        copied = {own.layer.source for own in convolving if not _has_channels_last(own.layer.source, ours)}
+        pays = {
+            "MatMul": product_costs.linear_layers_pay([own.smallest for own in linear]),
+            "Conv": product_costs.convolutions_pay(
+                [own.smallest for own in convolving], len(copied), has_group_norms=bool(norms)
+            ),
+        }
+        return [op for op in pays if pays[op]]
+
+
 def use_product_kernels(model: ir.Model, target: Target) -> bool:
-    editor = Editor(model)
-    sizes, least = Sizes(model, target), Sizes(model, replace(target, usual=target.least or target.usual))
-
-    def choose(layer: Layer | None) -> tuple[Work, Tiling] | None:
-        work, smallest = (layer and _work(layer, own) for own in (sizes, least))
-        tiling = product_costs.tiling_for(work, smallest) if work and smallest else None
-        return (work, tiling) if work and tiling else None
-
-    convolutions = [
-        layer for node in nodes_of(model, "Conv") if (layer := layer_at(node, sizes)) and choose(layer)
-    ]
-    ours = {layer.result for layer in convolutions} | {norm.result for norm in group_norms_of(model, sizes)}
-    copied = {layer.source for layer in convolutions if not _has_channels_last(layer.source, ours)}
-    takes_images = product_costs.convolutions_pay(len(convolutions), len(copied))
-    done: set[ir.Value] = set()
-    for node in nodes_of(model, "MatMul", "Conv") if takes_images else nodes_of(model, "MatMul"):
-        # Each half of a gated pair finds both.
-        if not (layer := layer_at(node, sizes)) or layer.result in done or _is_joined_by_tensorrt(layer):
-            continue
-        if choice := choose(layer):
-            sizes.declared(layer.result)
-            _call_kernel(editor, layer, *choice)
-            done.add(layer.result)
-    if takes_images:
+    editor, chooser = Editor(model), _Chooser(model, target)
+    operators, done = chooser.paying_operators(), set[ir.Value]()
+    # Each is matched anew, since an earlier call may have taken its addend's place, or its Add.
+    for choice in filter(None, map(chooser.choose, nodes_of(model, *operators))):
+        # Both halves of a gated pair find the pair.
+        if choice.layer.result not in done:
+            chooser.sizes.declared(choice.layer.result)
+            _call_kernel(editor, choice.layer, choice.work, choice.tiling)
+            done.add(choice.layer.result)
+    if editor.has_added and "Conv" in operators:
         keep_channels_last(model)
     return editor.has_added
