@@ -3,7 +3,8 @@
 
 #include "tensor_copies.cuh"
 
-// A contiguous tensor of halves, innermost axis first. A box takes `counts` elements that lie `strides` apart.
+// A contiguous tensor of halves, innermost axis first. A box takes `counts` elements that lie `strides`
+// apart.
 template <int kRank>
 struct Boxes {
   const Half* data;
@@ -31,16 +32,17 @@ __device__ inline void make_map(TensorMap* map, TensorMap* draft, const Boxes<kR
   draft->words[lane] = 0;
   __syncwarp();
   if (lane == 0) {
-    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "%2")
-                     SET_IN_MAP("elemtype", "b32", "1") SET_IN_MAP("interleave_layout", "b32", "0")
-                         SET_IN_MAP("swizzle_mode", "b32", "3") SET_IN_MAP("fill_mode", "b32", "0")::"r"(address),
+    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "%2") SET_IN_MAP(
+                     "elemtype", "b32", "1") SET_IN_MAP("interleave_layout", "b32", "0")
+                     SET_IN_MAP("swizzle_mode", "b32", "3") SET_IN_MAP("fill_mode", "b32", "0")::"r"(address),
                  "l"(boxes.data), "r"(kRank - 1)
                  : "memory");
     describe_axes<0>(address, boxes, sizeof(Half));
   }
   __syncwarp();
   asm volatile(
-      "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;\n"
+      "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], "
+      "128;\n"
       "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
       "cp.async.bulk.commit_group;\n"
       "cp.async.bulk.wait_group.read 0;" ::"l"(map),
@@ -48,7 +50,8 @@ __device__ inline void make_map(TensorMap* map, TensorMap* draft, const Boxes<kR
       : "memory");
 }
 
-#define LOAD_BOX(axes) "cp.async.bulk.tensor." axes ".shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+#define LOAD_BOX(axes) \
+  "cp.async.bulk.tensor." axes ".shared::cluster.global.tile.mbarrier::complete_tx::bytes"
 
 __device__ inline void load_box(unsigned panel, const TensorMap* map, const int (&at)[5], Barrier& loaded) {
   asm volatile(LOAD_BOX("5d") " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(panel), "l"(map), "r"(at[0]),

@@ -1,4 +1,5 @@
-// A group norm of images with the channels last, in two launches. Sums are in fp32, and always in the same order.
+// A group norm of images with the channels last, in two launches. Sums are in fp32, and always in the same
+// order.
 //
 // A block has `share` pixels of one image. Its threads' x is a piece of eight channels, and their y a pixel.
 #include "pieces.cuh"
@@ -18,7 +19,9 @@ struct Layout {
   __device__ void for_pieces(const uint4* x, Use use) const {
     const int first = blockIdx.y * share, count = min(share, pixels - first);
     const long long start = (1ll * blockIdx.x * pixels + first) * blockDim.x + threadIdx.x;
-    const auto index = [&](int pixel) { return start + (kBackwards ? count - 1 - pixel : pixel) * blockDim.x; };
+    const auto index = [&](int pixel) {
+      return start + (kBackwards ? count - 1 - pixel : pixel) * blockDim.x;
+    };
 #pragma unroll 1
     for (int pixel = threadIdx.y; pixel < count; pixel += kAtOnce * blockDim.y) {
       uint4 loaded[kAtOnce];
@@ -53,7 +56,8 @@ __device__ inline float2 sum_of_lanes(float2 own) {
   return own;
 }
 
-// Calls `use(group, total)` in one thread for each group. The total is that of `term(group, i)`, for i < count.
+// Calls `use(group, total)` in one thread for each group. The total is that of `term(group, i)`, for i <
+// count.
 template <typename Term, typename Use>
 __device__ inline void sum_by_group(int groups, int count, Term term, Use use) {
   constexpr int kLanes = 8;
@@ -72,7 +76,8 @@ __device__ inline void sum_by_group(int groups, int count, Term term, Use use) {
   }
 }
 
-// `sums` is [batch, groups, blocks of an image]: the sum and the sum of squares. A group's pivot is its first channel's.
+// `sums` is [batch, groups, blocks of an image]: the sum and the sum of squares. A group's pivot is its first
+// channel's.
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     group_sums(float2* sums, const uint4* x, int pixels, int channels, int groups, int share) {
   __shared__ float2 by_thread[8][kMostThreads + 1];
@@ -82,7 +87,8 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   float2 own[8] = {};
 #pragma unroll
   for (int i = 0; i < 8; ++i)
-    pivots[i] = widen(__ldg(reinterpret_cast<const Half*>(layout.pivots(x)) + quotient(8 * threadIdx.x + i, width) * width));
+    pivots[i] = widen(__ldg(reinterpret_cast<const Half*>(layout.pivots(x)) +
+                            quotient(8 * threadIdx.x + i, width) * width));
   layout.for_pieces<false>(x, [&](long long, const float (&values)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -104,8 +110,8 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
 
 // With a `slope` other than 0, the result is y * sigmoid(slope * y).
 extern "C" __global__ void __launch_bounds__(kMostThreads)
-    group_norm(uint4* y, const uint4* x, const float2* sums, const uint4* gain, const uint4* shift, float epsilon,
-               float slope, int pixels, int channels, int groups, int share) {
+    group_norm(uint4* y, const uint4* x, const float2* sums, const uint4* gain, const uint4* shift,
+               float epsilon, float slope, int pixels, int channels, int groups, int share) {
   __shared__ float2 by_group[8 * kMostThreads];  // the mean and the inverse deviation
   const Layout layout = {pixels, channels, groups, share};
   const int width = layout.width();

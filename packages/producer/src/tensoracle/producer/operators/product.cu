@@ -8,7 +8,8 @@
 #endif
 
 #define EXTENT(name) int name##_x, int name##_y, int name##_z
-#define GIVEN(name) Extent{name##_x, name##_y, name##_z}
+#define GIVEN(name) \
+  Extent { name##_x, name##_y, name##_z }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #if HOPPER && PAIRS
@@ -24,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 #if IMAGES
                 int batch, EXTENT(from), EXTENT(to), EXTENT(taps), EXTENT(stride), EXTENT(pad), EXTENT(box),
 #else
-                int rows,
+            int rows,
 #endif
                 int channels, int columns) {
 #if IMAGES

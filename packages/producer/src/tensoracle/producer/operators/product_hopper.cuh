@@ -1,8 +1,10 @@
-// A product for compute capability 9.0. A convolution is an implicit one: each tap loads a shifted box of pixels.
+// A product for compute capability 9.0. A convolution is an implicit one: each tap loads a shifted box of
+// pixels.
 //
-// One thread copies tiles into a ring of shared memory, and two groups of four warps multiply them. With TURNS each
-// group has tiles of its own, and stores one while the other group multiplies; otherwise each has half of the rows.
-// With PAIRS, the two blocks of a cluster take the same columns, and each loads half of the weights for both.
+// One thread copies tiles into a ring of shared memory, and two groups of four warps multiply them. With
+// TURNS each group has tiles of its own, and stores one while the other group multiplies; otherwise each has
+// half of the rows. With PAIRS, the two blocks of a cluster take the same columns, and each loads half of the
+// weights for both.
 #pragma once
 
 #include "box_copies.cuh"
@@ -13,7 +15,8 @@ constexpr int kBlocks = PAIRS ? 2 : 1, kSlabs = ROWS / (TURNS ? 64 : 128), kRank
 constexpr int kRowBytes = ROWS * kPanelRowBytes, kWeightBytes = COLUMNS * kPanelRowBytes;
 // If there are registers for it, the addend arrives while the products run.
 constexpr bool kAddsLate = kSlabs * COLUMNS <= 256;
-// Tiles are dealt out in bands of this many rows of tiles, which the L2 cache holds beside some of the weights.
+// Tiles are dealt out in bands of this many rows of tiles, which the L2 cache holds beside some of the
+// weights.
 constexpr int kBand = 2048 / (ROWS * kBlocks);
 
 struct Shared {
@@ -28,7 +31,8 @@ struct Tile {
   int image, phase, column;
 };
 
-// A tile's rows are a box of pixels, whose sides are powers of two. `bits` has their exponents; images make up the rest.
+// A tile's rows are a box of pixels, whose sides are powers of two. `bits` has their exponents; images make
+// up the rest.
 class Tiling {
  public:
   __device__ Tiling(const Problem& p, Extent bits) : bits_(bits), column_tiles_(p.column_tiles()) {
@@ -41,10 +45,12 @@ class Tiling {
 
   // This block's tile in that round. The second of a pair may get one that lies beyond the last image.
   __device__ bool find(int round, Tile& tile) const {
-    const unsigned number = (round * worker_blocks() + blockIdx.x) / kBlocks, across = kPhases * column_tiles_;
+    const unsigned number = (round * worker_blocks() + blockIdx.x) / kBlocks,
+                   across = kPhases * column_tiles_;
     if (number >= down_ * across) return false;
     const unsigned first = number / (kBand * across) * kBand, band = min(kBand, down_ - first);
-    const unsigned rest = number - first * across, box = (first + rest % band) * kBlocks + blockIdx.x % kBlocks;
+    const unsigned rest = number - first * across,
+                   box = (first + rest % band) * kBlocks + blockIdx.x % kBlocks;
     const unsigned line = IMAGES ? box / counts_.x : 0, plane = line / counts_.y;
     tile.at = {int(box - line * counts_.x) << bits_.x, int(line % counts_.y) << bits_.y,
                int(plane % counts_.z) << bits_.z};
@@ -85,7 +91,8 @@ __device__ inline Boxes<kRank> boxes_of_x(const Problem& p, const Tiling& tiling
 #endif
 }
 
-__device__ inline void load_tiles(const Problem& p, const Tiling& tiling, const TensorMap* maps, Shared& shared) {
+__device__ inline void load_tiles(const Problem& p, const Tiling& tiling, const TensorMap* maps,
+                                  Shared& shared) {
   const int part = blockIdx.x % kBlocks;
   Ring<STAGES> ring;
   Tile tile;
@@ -100,10 +107,12 @@ __device__ inline void load_tiles(const Problem& p, const Tiling& tiling, const 
       shared.free[ring.stage].wait(ring.parity ^ 1);
       loaded.arrive_expecting(kRowBytes + kWeightBytes);
       if constexpr (IMAGES)
-        load_box(rows, maps, {channel, corner.x + tap.x, corner.y + tap.y, corner.z + tap.z, tile.image}, loaded);
+        load_box(rows, maps, {channel, corner.x + tap.x, corner.y + tap.y, corner.z + tap.z, tile.image},
+                 loaded);
       else
         load_rows<1>(rows, maps, channel, corner.x, loaded);
-      load_rows<kBlocks>(rows + kRowBytes + part * kWeightBytes / kBlocks, maps + 1, step * kStep, column, loaded);
+      load_rows<kBlocks>(rows + kRowBytes + part * kWeightBytes / kBlocks, maps + 1, step * kStep, column,
+                         loaded);
       if ((channel += kStep) < p.channels) continue;
       channel = 0;
       if (++tap.x == p.taps.x) tap = {0, tap.y + 1, tap.z};

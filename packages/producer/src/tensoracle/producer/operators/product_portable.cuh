@@ -65,7 +65,8 @@ __device__ inline void compute_tile(const Problem& p, unsigned first_row, int ph
       uint4 x[4] = {};
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (pixels[i] && channel < p.channels) x[i] = __ldg(reinterpret_cast<const uint4*>(pixels[i] + channel));
+        if (pixels[i] && channel < p.channels)
+          x[i] = __ldg(reinterpret_cast<const uint4*>(pixels[i] + channel));
       add_terms(sums, x, weights + channel, terms);
     }
   }
@@ -76,7 +77,8 @@ __device__ inline void compute_tile(const Problem& p, unsigned first_row, int ph
 // A block's warps take the same weights, so that those come from its L1 cache.
 __device__ inline void multiply(const Problem& p, Extent, void*) {
   const long long rows = 1ll * p.batch * p.to.z * p.to.y * p.to.x;
-  const int across = p.column_tiles() * kWarpTiles, tiles = (rows + kThreads - 1) / kThreads * kPhases * across;
+  const int across = p.column_tiles() * kWarpTiles,
+            tiles = (rows + kThreads - 1) / kThreads * kPhases * across;
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const unsigned first_row = tile / (kPhases * across) * kThreads + threadIdx.x / 32 * 32;
     if (first_row < rows) compute_tile(p, first_row, tile / across % kPhases, tile % across * kWarpColumns);

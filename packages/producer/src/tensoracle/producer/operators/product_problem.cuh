@@ -1,7 +1,8 @@
 // What both variants of a product share: its sizes, and what happens before and after the sums.
 //
-// A thread holds sums of two rows in each 16, as mma.sync and wgmma lay them out. The weights' rows are ordered so
-// that, of each 32 columns, a thread's eight are neighbours in the result. So it stores 16 bytes at a time.
+// A thread holds sums of two rows in each 16, as mma.sync and wgmma lay them out. The weights' rows are
+// ordered so that, of each 32 columns, a thread's eight are neighbours in the result. So it stores 16 bytes
+// at a time.
 #pragma once
 
 #include "pieces.cuh"
@@ -31,7 +32,8 @@ struct Problem {
   __device__ int steps() const { return channel_steps() * taps.x * taps.y * taps.z; }
   __device__ int column_tiles() const { return ((GATED ? 2 : 1) * columns + COLUMNS - 1) / COLUMNS; }
 
-  // With UPSAMPLES, the result is twice as wide and high as `to`, and `phase` says which of four pixels is meant.
+  // With UPSAMPLES, the result is twice as wide and high as `to`, and `phase` says which of four pixels is
+  // meant.
   __device__ Row row(int image, Extent at, int phase) const {
     constexpr int kScale = UPSAMPLES ? 2 : 1;
     if (image >= batch || at.x >= to.x || at.y >= to.y || at.z >= to.z) return {-1, 0};
@@ -84,7 +86,8 @@ template <int kCount>
 __device__ inline void start_sums(float (&sums)[kCount], const Problem& p, int first) {
 #pragma unroll
   for (int group = 0; group < kCount / 16; ++group) {
-    const float4* const given = reinterpret_cast<const float4*>(p.bias + first) + 8 * group + 2 * (threadIdx.x % 4);
+    const float4* const given =
+        reinterpret_cast<const float4*>(p.bias + first) + 8 * group + 2 * (threadIdx.x % 4);
     const float4 low = __ldg(given), high = __ldg(given + 1);
     const float bias[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
@@ -105,7 +108,8 @@ __device__ inline float activate(float x, const Problem& p) {
 
 // With GATED, 32 columns of gates are followed by the 32 that they weigh.
 template <int kCount>
-__device__ inline void store_sums(const float (&sums)[kCount], const Problem& p, const Row (&rows)[2], int first) {
+__device__ inline void store_sums(const float (&sums)[kCount], const Problem& p, const Row (&rows)[2],
+                                  int first) {
   constexpr int kParts = GATED ? 2 : 1;
 #pragma unroll
   for (int group = 0; group < kCount / 16 / kParts; ++group) {
@@ -121,10 +125,11 @@ __device__ inline void store_sums(const float (&sums)[kCount], const Problem& p,
       }
       // A branch would keep the compiler from interleaving the activations of several rows.
       const uint4 piece = pack_eight(results);
-      asm volatile("{ .reg .pred inside; setp.ne.b32 inside, %5, 0; @inside st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
-                   :
-                   : "l"(p.y + rows[r].index * p.columns + column), "r"(piece.x), "r"(piece.y), "r"(piece.z),
-                     "r"(piece.w), "r"(int{rows[r].index >= 0 && column < p.columns}));
+      asm volatile(
+          "{ .reg .pred inside; setp.ne.b32 inside, %5, 0; @inside st.global.v4.b32 [%0], {%1, %2, %3, %4}; }"
+          :
+          : "l"(p.y + rows[r].index * p.columns + column), "r"(piece.x), "r"(piece.y), "r"(piece.z),
+            "r"(piece.w), "r"(int{rows[r].index >= 0 && column < p.columns}));
     }
   }
 }

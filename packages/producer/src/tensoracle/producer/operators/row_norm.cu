@@ -1,4 +1,5 @@
-// A layer norm of rows of WIDTH halves, or without CENTRES an RMS norm. LANES lanes share a row. Sums are in fp32.
+// A layer norm of rows of WIDTH halves, or without CENTRES an RMS norm. LANES lanes share a row. Sums are in
+// fp32.
 #include "pieces.cuh"
 
 constexpr int kThreads = 256, kPieces = WIDTH / 8, kOwnPieces = (kPieces + LANES - 1) / LANES;
@@ -23,7 +24,8 @@ __device__ inline void for_pieces(const uint4 (&pieces)[kOwnPieces], Use use) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     row_norm(uint4* y, const uint4* x, const uint4* gain, const uint4* shift, float epsilon, long long rows) {
-  // Backwards, since the L2 cache has the rows that the last kernel wrote last. Spare lanes repeat the first row.
+  // Backwards, since the L2 cache has the rows that the last kernel wrote last. Spare lanes repeat the first
+  // row.
   const long long row = max(rows - 1 - (1ll * blockIdx.x * kThreads + threadIdx.x) / LANES, 0ll);
   uint4 pieces[kOwnPieces];
 #pragma unroll

@@ -61,8 +61,8 @@ def _operands_for_last(add: Inserter, node: ir.Node, axes: int) -> list[ir.Value
         return [_with_channels_last(given[0]) or given[0], *given[1:]]
     return [
         _with_channels_last(value) or turned(add, value, axes, to_last=True)
-        if (numbers := constant(value)) is None
-        else add.constant(np.array(numbers, ndmin=axes).transpose(order).copy(), value.dtype)
+        if (known := constant(value)) is None
+        else add.constant(np.array(known, ndmin=axes).transpose(order).copy(), value.dtype)
         for value in given
     ]
 
