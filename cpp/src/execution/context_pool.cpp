@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "execution/graphs/capture_lock.hpp"
+#include "signature/varying_axes.hpp"
 
 namespace tensoracle::core {
 namespace {
@@ -102,7 +103,17 @@ std::unique_ptr<Context> ContextPool::make(tensoracle_strategy strategy) {
   return context;
 }
 
+bool ContextPool::first_may_go_unused() const {
+  if (!engine->kernels || !engine->kernels->began_with_own() || policy.general == policy.recurring)
+    return false;
+  for (size_t profile = 0; profile < signature->profiles.size(); ++profile) {
+    if (is_bucket(signature->profiles, profile)) return true;
+  }
+  return false;
+}
+
 void ContextPool::make_first() {
+  if (first_may_go_unused()) return;
   spare_ = make(policy.general);
   std::vector<Shape> usual;
   for (size_t index = 0; index < signature->input_count; ++index)

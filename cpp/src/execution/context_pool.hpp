@@ -72,6 +72,8 @@ class ContextPool {
   const ContextPolicy policy;
 
  private:
+  // Whether it would compile nothing, while a call in a bucket would need another context.
+  bool first_may_go_unused() const;
   std::unique_ptr<Context> make(tensoracle_strategy strategy);
 
   std::unique_ptr<Context> spare_;

@@ -17,7 +17,8 @@ KernelStore::KernelStore(BackendCalls& backend, const tensoracle_entry& entry, i
   backend_.call(backend_.table.import_kernels, bytes.data(), bytes.size(), &accepted);
   if (!accepted) log_info("TensorRT-RTX refused the saved kernels; they will be compiled again");
   // Another entry's are saved again under this one, so that they travel with it and outlive the other.
-  if (accepted && own) saved_size_ = bytes.size();
+  began_with_own_ = accepted && own;
+  if (began_with_own_) saved_size_ = bytes.size();
 }
 
 void KernelStore::note_context() {

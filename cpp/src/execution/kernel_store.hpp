@@ -26,6 +26,9 @@ class KernelStore {
   void save_changes();
   void save();
 
+  // Whether an earlier process had saved kernels for this very entry.
+  bool began_with_own() const { return began_with_own_; }
+
  private:
   bool has_room(size_t size);
   std::string merged_with_saved(std::string content);
@@ -39,6 +42,7 @@ class KernelStore {
   std::recursive_mutex saving_;
   std::mutex noting_;
   std::set<size_t> shapes_seen_;
+  bool began_with_own_ = false;
 };
 
 }  // namespace tensoracle::core

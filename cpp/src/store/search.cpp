@@ -63,6 +63,13 @@ void narrow_to_latest(std::vector<const Candidate*>& found) {
   found.erase(std::remove_if(found.begin(), found.end(), other), found.end());
 }
 
+// Entries of one name may be of several kinds, as a pipeline's engines and its decisions are. Another kind
+// has another version, and differs in few fields only because it lacks whole groups of them.
+std::pair<bool, size_t> distance_of(const std::vector<Difference>& found) {
+  const auto is_version = [](const Difference& one) { return one.field == "graph.version"; };
+  return {found.size() > 1 && std::any_of(found.begin(), found.end(), is_version), found.size()};
+}
+
 }  // namespace
 
 std::vector<Candidate> entries_named(const CacheLocation& cache, const std::string& name) {
@@ -76,8 +83,8 @@ std::string explain_miss(const CacheLocation& cache, const Json& identity, const
   for (Candidate& candidate : entries_named(cache, name)) {
     std::vector<Difference> found = differences(candidate.identity, identity);
     if (found.empty()) continue;
-    if (nearest.empty() || found.size() < nearest.size() ||
-        (found.size() == nearest.size() && candidate.last_use > nearest_entry.last_use)) {
+    if (nearest.empty() || distance_of(found) < distance_of(nearest) ||
+        (distance_of(found) == distance_of(nearest) && candidate.last_use > nearest_entry.last_use)) {
       nearest = std::move(found);
       nearest_entry = std::move(candidate);
     }

@@ -172,7 +172,10 @@ def test_known_engines_answer_the_run_itself_unless_the_module_has_changed(devic
     assert close(answers[0][0], expected)
     assert (answers[0][1], exports) == (1, ["Sequential"])
 
-    model[1].linear.weight.mul_(3)
+    for weight in model.parameters():
+        weight.mul_(2)
+    with compile_pipeline(model, lambda model: model(x), no_build=True) as missed:
+        assert "forbidden: model.weights.0.linear" in missed.modules[0].reason
     engine_runs.clear()
     expected = model(x)
     with compile_pipeline(model, run):

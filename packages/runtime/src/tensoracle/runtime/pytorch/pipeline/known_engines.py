@@ -80,7 +80,7 @@ class KnownEngines:
     @contextlib.contextmanager
     def swapping_stand_ins(self, prepare: Callable[[torch.nn.Module], object]) -> Iterator[None]:
         """For taking the recorders away, after which `prepare` is called with each module that has an engine."""
-        with contextlib.ExitStack() as stack:
+        with _without_garbage_collection(), contextlib.ExitStack() as stack:
             for engines in self.opened.values():
                 for engine in engines:
                     stack.enter_context(engine.engine.watch.overlooking())
