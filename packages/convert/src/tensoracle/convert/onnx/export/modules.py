@@ -39,7 +39,15 @@ _OPSET = 23
 _OPSET_WITHOUT_ATTENTION = 20
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _HEAD_WIDTHS = range(16, 257, 8)
-_NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
+_NOISY_LOGGERS = (
+    "torch.onnx",
+    "torch._dynamo.utils",
+    "torch.export",
+    "torch._export",
+    "torch.fx",
+    "onnxscript",
+    "onnx_ir",
+)
 
 Axes = Mapping[str, Mapping[int, str]]
 Call = Callable[[torch.nn.Module, Sequence[torch.Tensor]], Sequence[torch.Tensor]]

@@ -1,30 +1,24 @@
-"""Stand-ins for functions that rest on the order of values, which torch.onnx lacks."""
+"""Translations and stand-ins of functions that rest on the order of values, which torch.onnx lacks."""
 
 from typing import Any
 
+import onnx_ir as ir
 import torch
+from onnxscript.function_libs.torch_lib.ops.core import aten_sort
 
-from tensoracle.convert.onnx.export.standing_in import StandIn, stands_in
-
-
-def _without_stable(name: str) -> StandIn:
-    """torch.onnx has no translation with that keyword. ONNX's TopK keeps equal elements in their order anyway."""
-
-    def sort(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.pop("stable", None) is None:
-            return NotImplemented
-        return getattr(input, name)(*args, **kwargs)
-
-    return sort
+from tensoracle.convert.onnx.export.standing_in import stands_in
+from tensoracle.convert.onnx.export.translating import translates
 
 
-for _name in ("sort", "argsort"):
-    stands_in(_name)(_without_stable(_name))
+@translates("sort.stable")
+def _sort(value: ir.Value, *, stable: bool | None = None, dim: int = -1, descending: bool = False) -> Any:
+    """ONNX's TopK keeps equal elements in their order anyway."""
+    return aten_sort(value, dim, descending)
 
 
 def _at_rank(x: Any, dim: int, rank: Any, keepdim: bool) -> tuple[Any, Any]:
     """The values that a rising sort puts at `rank`, and their places. `rank` has the shape of `x`, with 1 at `dim`."""
-    values, places = (own.gather(dim, rank) for own in x.sort(dim=dim))
+    values, places = (own.gather(dim, rank) for own in x.sort(dim=dim, stable=True))
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
 
 
