@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contests import Start, add_arguments, hold_contest, speed_ups, table, take_turns
+from contests import Start, add_arguments, hold_contest, speed_ups, table, take_turns, wait_for_turn
 from pipeline_cases import CASES, Case, import_libraries
 from rival_contenders import EAGER, keep_inductor_in
 from torch.utils._pytree import tree_map_only
@@ -53,7 +53,9 @@ def _make(name: str) -> Case:
 
 
 def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connection) -> None:
-    case, began, compiled = _make(start.case), time.perf_counter(), None
+    case, compiled = _make(start.case), None
+    wait_for_turn(start, pipe)
+    began = time.perf_counter()
     if start.contender == _OURS:
         from tensoracle import compile_pipeline
 

@@ -33,7 +33,9 @@ class Start:
 
 
 Work = Callable[[Start, Path, argparse.Namespace, Connection], None]
-"""With the contender's cache folder. It sends its figures by contender, and after a cold start calls `take_turns`."""
+"""With the contender's cache folder. It calls `wait_for_turn`, sends its figures by contender, and after a cold start
+calls `take_turns`.
+"""
 
 
 def _microseconds(call: Callable[[], object], count: int, warm_up: int) -> Iterator[float]:
@@ -43,6 +45,13 @@ def _microseconds(call: Callable[[], object], count: int, warm_up: int) -> Itera
         torch.cuda.synchronize()
         if index >= 0:
             yield 1e6 * (time.perf_counter() - start)
+
+
+def wait_for_turn(start: Start, pipe: Connection) -> None:
+    """Call it just before a start's clock. Processes that start CUDA together hold each other up for seconds."""
+    if start.kind == "warm":
+        pipe.send("ready")
+        pipe.recv()
 
 
 def take_turns(
@@ -111,32 +120,34 @@ class Workers:
             self._timed[start.case].setdefault(name, pipe)
         return finished
 
-    def _start_all(self, waiting: list[Start]) -> list[Start]:
-        """Returns those that finished."""
-        deadline = time.monotonic() + self._options.limit
+    def start_cold(self) -> None:
+        options, deadline = self._options, time.monotonic() + self._options.limit
+        waiting = [Start(case, name, "cold") for case in options.cases for name in options.contenders]
         running: dict[Any, Start] = {}
-        finished = []
         while (waiting or running) and time.monotonic() < deadline:
-            while waiting and len(running) < self._options.jobs:
+            while waiting and len(running) < options.jobs:
                 start = waiting.pop(0)
                 running[self._launch(start)] = start
             for pipe in wait(list(running), timeout=1):
                 start = running.pop(pipe)
                 if self._collect(start, pipe):  # type: ignore[arg-type]
-                    finished.append(start)
+                    self._cached.append(start)
         for start in [*running.values(), *waiting]:
             print(f"{start} was not ready in time", file=sys.stderr, flush=True)
         for pipe in running:
             self._stop(pipe)
-        return finished
-
-    def start_cold(self) -> None:
-        cases, contenders = self._options.cases, self._options.contenders
-        self._cached = self._start_all([Start(case, name, "cold") for case in cases for name in contenders])
 
     def start_warm(self) -> None:
-        """After every cold start, so that no compiler takes the CPU or the GPU from a warm one."""
-        self._start_all([Start(one.case, one.contender, "warm") for one in self._cached])
+        """After every cold start. They set up side by side, and then run their clocks one at a time."""
+        starts = [Start(one.case, one.contender, "warm") for one in self._cached]
+        for first in range(0, len(starts), self._options.jobs):
+            pipes = {self._launch(start): start for start in starts[first : first + self._options.jobs]}
+            for pipe in pipes:
+                wait([pipe])
+            for pipe, start in pipes.items():
+                with contextlib.suppress(EOFError, OSError):
+                    pipe.send(pipe.recv())
+                self._collect(start, pipe)
 
     def time_calls(self) -> None:
         for case, pipes in self._timed.items():
@@ -191,7 +202,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--limit",
         type=float,
         default=float("inf"),
-        help="seconds for the cold starts, and again for the warm",
+        help="seconds for the cold starts",
     )
     parser.add_argument("--wait-for", type=Path, help="time the calls only once this file exists")
     parser.add_argument("--json", type=Path, help="write the figures here")
