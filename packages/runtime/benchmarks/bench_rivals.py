@@ -22,7 +22,7 @@ from contests import Figures, Start, add_arguments, hold_contest, speed_ups, tab
 from rival_cases import CASES, HEAVY, LIGHT, converted, import_libraries, make_case
 from rival_contenders import CONTENDERS, EAGER, FLOOR, OURS, Call, Setting, first_output
 
-_CALLS, _WARM_UP = 30, 4
+_CALLS, _WARM_UP = 15, 4
 
 
 def _errors(setting: Setting, calls: dict[str, Call]) -> dict[str, float]:

@@ -91,6 +91,7 @@ CASES = {
         "linear_smooth",
     ),
     "quick gelu": tokens("m = Mul(a, quick)  s = Sigmoid(m)  y = Mul(a, s)", "linear_smooth"),
+    "a curve that misses zero": tokens("e = Gelu(a)  y = Add(e, tiny)", "linear", tiny=np.float32(1e-4)),
     "another curve": tokens("t = Tanh(a)  y = Mul(a, t)", "linear"),
     "an activation whose input is read": tokens("e = Gelu(a)  y = Max(e, a)", "linear"),
     "an activation whose step is an output": tokens(

@@ -22,6 +22,8 @@ _TANH_GELU = (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi), 0.0)
 _GRID = np.concatenate(
     [[1], np.linspace(-8, 8, 129), np.geomspace(8, 65504, 16), -np.geomspace(8, 65504, 16)]
 )
+# Errors count against these, so that small numbers keep their digits too.
+_SCALES = np.maximum(np.clip(np.abs(_GRID), 1e-6, 1), np.abs(_GRID) / 4)
 # The two GELUs differ by 5e-4. Constants that were rounded to bfloat16 move one by less than this.
 _TOLERANCE = 3e-4
 _MOST_NODES = 16
@@ -92,7 +94,7 @@ def _curve_of(numbers: Numbers) -> tuple[float, float, float] | None:
     # The grid starts with 1, where x * sigmoid(slope * x) tells its slope.
     slopes = [math.log(numbers[0] / (1 - numbers[0]))] if 0.6 < numbers[0] < 0.99 else []
     errors = {
-        curve: np.max(np.abs(_smooth(_GRID, *curve) - numbers) / np.maximum(1, np.abs(_GRID) / 4))
+        curve: np.max(np.abs(_smooth(_GRID, *curve) - numbers) / _SCALES)
         for curve in (EXACT_GELU, _TANH_GELU, *((slope, 0.0, 0.0) for slope in slopes))
     }
     nearest = min(errors, key=errors.__getitem__)
