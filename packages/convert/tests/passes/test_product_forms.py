@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from test_targets import put_gpu
 from tensoracle.convert.onnx import Target, load_model, reference_session, reform, rewrite
 from tensoracle.convert.onnx.forms.kernels import product_costs
 from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work, box_of, tiling_for
-from tensoracle.core import describe_gpu
+from tensoracle.core import SampleCheckError, TensoracleError, describe_gpu
 from tensoracle.producer import operators
 from tensoracle.runtime import build_engine, from_onnx, open_engine
+from tensoracle.runtime.resolving import loading
+from tensoracle.runtime.running.entry import describe_entry
 
 pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
 DIMS = {"batch": (0, 3, 70), "length": (1, 50, 700), "side": (2, 9, 70)}
@@ -93,6 +96,40 @@ def test_a_default_that_is_a_program_still_saves_one_plan(tmp_path, monkeypatch)
     entry.save_plan(tmp_path / "m.plan")
     whole = build_engine(graph, **options, tune="one_plan", no_build=True)
     assert (tmp_path / "m.plan").read_bytes() in whole.path.read_bytes()
+
+
+def break_kernels(monkeypatch, where):
+    def fail(*_, **__):
+        raise {"a pass": KeyError, "the compiler": ValueError}[where]("a fault")
+
+    def load(native, *_, **__):
+        if describe_entry(native).launches:
+            raise SampleCheckError("a fault")
+        return mock.Mock()
+
+    if where == "the check":
+        monkeypatch.setattr(loading, "load", load)
+        monkeypatch.setattr(loading, "start_cuda", lambda _: 0)
+        monkeypatch.setattr(operators, "own_kernel", lambda name, whole=operators.own_kernel: whole(name)[:1])
+        monkeypatch.setattr(operators, "compile_own_kernel", operators.compile_own_kernel.__wrapped__)
+    else:
+        monkeypatch.setattr(
+            *((product_costs, "tiling_for") if where == "a pass" else (operators, "compile_own_kernel")), fail
+        )
+
+
+@pytest.mark.parametrize("where", ["a pass", "the compiler", "the check"])
+def test_a_default_that_fails_with_our_kernels_is_built_without_them(tmp_path, monkeypatch, caplog, where):
+    take_always(monkeypatch)
+    put_gpu(monkeypatch, 90)
+    break_kernels(monkeypatch, where)
+    graph = from_onnx(CASES["a bias"].write(tmp_path), dtype="float16")
+    options = {"name": "m", "dims": {"batch": 2, "length": 16}, "verify": where == "the check"}
+    entry = build_engine(graph, **options)
+    assert (entry.launches, build_engine(graph, **options, no_build=True).key) == ((), entry.key)
+    assert "built again without tensoracle's own kernels" in caplog.text
+    with pytest.raises((TensoracleError, ValueError), match="a fault"):
+        build_engine(graph, **options, tune="kernels")
 
 
 COMPILERS = {own: functools.cache(operators.compile_own_kernel.__wrapped__) for own in ("hopper", "portable")}

@@ -69,6 +69,10 @@ class Graph(Protocol):
         """From now on, `define` makes the network that it made on the machine that built `entry`."""
         return
 
+    def give_up_own_kernels(self, entry: _native.Entry | None) -> bool:
+        """After a failure, of `entry` or of its build. Whether the default form had those, and from now on has none."""
+        return False
+
     def difference_from(self, entry: _native.Entry) -> str | None:
         """Why an entry with the right key is not this graph's after all."""
         return None

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import TypeVar, Unpack
 
 from tensoracle.core import (
+    BuildError,
     CudaError,
+    ExecutionError,
     IncompatibleEngineError,
     LoadError,
     NoGpuError,
     SampleCheckError,
     _native,
 )
-from tensoracle.runtime.declaring.options import EngineOptions
+from tensoracle.runtime.declaring.options import EngineOptions, is_on
 from tensoracle.runtime.graphs.function import GraphFunction
 from tensoracle.runtime.graphs.kinds import graph_of
 from tensoracle.runtime.graphs.protocol import Graph, Model
@@ -26,6 +28,7 @@ from tensoracle.runtime.running.entry import Entry, describe_entry, offer_one_pl
 
 _log = logging.getLogger("tensoracle")
 _Result = TypeVar("_Result")
+_FALLS_BACK = "It is built again without tensoracle's own kernels."
 
 
 def _tune(graph: Graph, options: EngineOptions) -> None:
@@ -44,7 +47,10 @@ def _resolve_and_use(
     will_load: bool,
     on_hit: Callable[[_native.Entry], None] | None = None,
 ) -> _Result:
-    """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead."""
+    """`use` raises SampleCheckError for a wrong engine. One that was just refitted is then built instead.
+
+    A model that fails with tensoracle's kernels in its default form is built without them, under the same key.
+    """
     tunes = functools.partial(_tune, graph) if graph.tunes else None
 
     def resolve(given: EngineOptions) -> _native.Entry:
@@ -60,11 +66,30 @@ def _resolve_and_use(
             _log.warning("%s\nIt was refitted, so it is built instead.", error)
         return use(resolve(options | {"force_rebuild": True}))
 
+    def resolve_or_fall_back(given: EngineOptions) -> _native.Entry:
+        try:
+            return resolve(given)
+        except (BuildError, ValueError) as error:
+            # The producer's errors are ValueErrors.
+            if not graph.give_up_own_kernels(None):
+                raise
+            _log.warning("%s\n%s", error, _FALLS_BACK)
+        return resolve(given)
+
+    def use_or_fall_back(native: _native.Entry) -> _Result:
+        try:
+            return use_or_build(native)
+        except (SampleCheckError, LoadError, ExecutionError, IncompatibleEngineError) as error:
+            if is_on(options, "no_build") or not graph.give_up_own_kernels(native):
+                raise
+            _log.warning("%s\n%s", error, _FALLS_BACK)
+        return use_or_build(resolve(options | {"force_rebuild": True}))
+
     if graph.finds_fp32_nodes:
         from tensoracle.runtime.opening.automatic_fp32 import with_automatic_fp32
 
-        return with_automatic_fp32(graph, options, resolve, use_or_build)
-    return use_or_build(resolve(options))
+        return with_automatic_fp32(graph, options, resolve_or_fall_back, use_or_fall_back)
+    return use_or_fall_back(resolve_or_fall_back(options))
 
 
 def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.Entry]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tensoracle.core import ArgumentError, BackendError, BuildError
@@ -43,6 +43,18 @@ class Parsed:
     """The converter's passes that changed the model, in order."""
 
 
+def calls_own_kernels(passes: Sequence[str]) -> bool:
+    """Whether one of them has put a kernel of ours in the place of layers that TensorRT could run."""
+    return any(name.startswith("use_") and name.endswith("_kernels") for name in passes)
+
+
+@dataclass
+class Attempt:
+    """What is known of the last form, also if it has failed."""
+
+    may_call_own_kernels: bool = False
+
+
 @dataclass(frozen=True)
 class Rewritten:
     """The converter has made it, and so is known to be installed."""
@@ -53,6 +65,7 @@ class Rewritten:
     source: Source
     passes: Sequence[str]
     """Those that have changed it so far."""
+    attempt: Attempt = field(default_factory=Attempt)
 
     def _in_form(self, form: str, target: "Target") -> tuple["Model", list[str]]:
         """A copy, and the passes of `form` that changed it."""
@@ -79,7 +92,9 @@ class Rewritten:
         from tensoracle.convert.onnx import lower_operators, save_model
 
         target = target or target_of()
+        self.attempt.may_call_own_kernels = target.may_launch and target.is_measured
         model, passes = self._in_form(form, target)
+        self.attempt.may_call_own_kernels = calls_own_kernels(passes)
         find, origins = kernels_of(network).specs, self.source.origins
         try:
             lowered = lower_operators(model, find, origins)

@@ -207,6 +207,7 @@ class OpenedOnnx(ModelGraph):
         if self.tune:
             return super().define(network, weights)
         rewritten = self._rewrite()
+        self._attempt = rewritten.attempt
         target = self.target() if self.rewrites.asks_for_any else None
         self._passes = self.graph()._add_to(network, rewritten, target).passes
         return {}

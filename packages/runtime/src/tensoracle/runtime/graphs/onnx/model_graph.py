@@ -16,7 +16,13 @@ from tensoracle.runtime.declaring.options import (
     parse_profiles,
 )
 from tensoracle.runtime.graphs.onnx.build_failures import explain_build_failure
-from tensoracle.runtime.graphs.onnx.forms import DEFAULT_FORM, Rewritten, parse_tune
+from tensoracle.runtime.graphs.onnx.forms import (
+    DEFAULT_FORM,
+    Attempt,
+    Rewritten,
+    calls_own_kernels,
+    parse_tune,
+)
 from tensoracle.runtime.graphs.onnx.rewrites import AUTO, Rewrites
 from tensoracle.runtime.graphs.onnx.targets import Machine, target_of
 from tensoracle.runtime.graphs.protocol import Graph
@@ -43,6 +49,7 @@ class ModelGraph(Graph):
         self._has_own_version = options.get("graph_version") is not None
         self._options = options
         self._machine: Machine | None = None
+        self._attempt = Attempt()
         self._kept: Rewritten | None = None
         self._passes: Sequence[str] = ()
         self._origins: Mapping[str, str] = {}
@@ -71,6 +78,16 @@ class ModelGraph(Graph):
     def take_machine(self, entry: _native.Entry) -> None:
         self._machine = Machine.from_notes(json.loads(entry.describe())["build"].get("notes", {}))
 
+    def give_up_own_kernels(self, entry: _native.Entry | None) -> bool:
+        passes = (
+            () if entry is None else json.loads(entry.describe())["build"].get("notes", {}).get("passes", ())
+        )
+        if self.tune or not (self._attempt.may_call_own_kernels or calls_own_kernels(passes)):
+            return False
+        self._machine = replace(Machine.at_hand(self._options, has_live_weights=False), may_launch=False)
+        self._attempt = Attempt()
+        return True
+
     def target(self) -> "Target":
         self._machine = self._machine or Machine.at_hand(
             self._options, has_live_weights=self.has_live_weights
@@ -94,6 +111,7 @@ class ModelGraph(Graph):
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:
         rewritten, self._kept = self.rewritten(), None
+        self._attempt = rewritten.attempt
         self._origins = rewritten.source.origins
         form = self.tune if isinstance(self.tune, str) else self._tuning.get("form", DEFAULT_FORM)
         self._passes = rewritten.add_to(network, form, self.target()).passes
