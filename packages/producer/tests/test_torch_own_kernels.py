@@ -80,6 +80,10 @@ def test_masks_and_queries_that_see_no_key(variant, hiding, rows):
             assert_right(Attention(4, 2, queries, keys, 64, visible=visible, **settings), variant, rows)
 
 
+def test_causal_jobs_of_several_parts_of_the_heads(variant):
+    assert_right(Attention(7, 31, 400, 400, 128, 1, causal=True), variant)
+
+
 def test_a_tile_that_is_wholly_masked_is_not_read(variant):
     problem = Attention(
         2, 2, 300, 512, 64, visible=(torch.arange(512, device="cuda") // 128 != 1).view(1, 1, 1, -1)
@@ -179,13 +183,13 @@ def test_a_relative_bias_with_any_places(width):
     for queries, keys, scattered in [(1, 1, False), (130, 77, False), (256, 256, False), (70, 131, True)]:
         q, k, tables = random(5, 3, queries, width), random(5, 3, keys, width), random(2, 3, 300, width)
         distance = torch.arange(queries, device="cuda")[:, None] - torch.arange(keys, device="cuda")
-        places = [(150 + distance).clamp(0, 299), (140 - distance.T).clamp(0, 299).contiguous()]
+        places = [(150 + distance).clamp(0, 299), (140 - distance.T).clamp(0, 299)]
         if scattered:
             places = [torch.randint_like(own, -300, 300) for own in places]
         layout = {
             f"{x}_{own}": 3 if own == "parts" else 0 for x in "qk" for own in ("start", "step", "parts")
         }
-        given = [q, k, *tables, *(own.int() for own in places)]
+        given = [q, k, *tables, places[0].int(), places[1].T.int().contiguous()]
         (found,) = call(f"relative_bias_{width + -width % 32}", *given, q_factor=0.5, k_factor=0.25, **layout)
         by_query, by_key = (
             (x.double() @ table.double().mT).gather(3, (own % 300).expand(5, 3, -1, -1))

@@ -77,7 +77,7 @@ def _rotate_heads(
 def _relative_bias(_, q, k, q_table, k_table, q_places, k_places, *, q_factor, k_factor, **places):
     by_query, by_key = (
         np.take_along_axis(_heads(name, x, len(table), table.shape[2], places) @ table.mT, own[None, None], 3)
-        for name, x, table, own in (("q", q, q_table, q_places), ("k", k, k_table, k_places))
+        for name, x, table, own in (("q", q, q_table, q_places), ("k", k, k_table, k_places.T))
     )
     y = q_factor * by_query + k_factor * by_key.mT
     return (np.pad(y, [(0, 0)] * 3 + [(0, -y.shape[3] % 8)]).astype(np.float32),)

@@ -107,7 +107,7 @@ def test_the_program_gives_the_answer_of_its_file(tmp_path, always, name, dtype)
 
 @pytest.mark.gpu
 def test_a_mask_that_does_not_fit_the_keys_is_refused(tmp_path, always):
-    text = f"""{HEADER} g (float[1,2,t,8] x, bool[1,1,1,s] mask) => (float[1,2,t,8] y) {{
+    text = f"""{HEADER} g (float16[1,2,t,8] x, bool[1,1,1,s] mask) => (float16[1,2,t,8] y) {{
         y = Attention(x, x, x, mask)
     }}"""
     graph, dims = (
@@ -118,4 +118,4 @@ def test_a_mask_that_does_not_fit_the_keys_is_refused(tmp_path, always):
         open_engine(graph, name="m", tune="kernels", dims=dims, verify=False) as engine,
         pytest.raises(ArgumentError, match="the mask's number of keys is 5 instead of 9"),
     ):
-        engine(x=np.ones((1, 2, 9, 8), np.float32), mask=np.ones((1, 1, 1, 5), bool))
+        engine(x=np.ones((1, 2, 9, 8), np.float16), mask=np.ones((1, 1, 1, 5), bool))

@@ -133,9 +133,9 @@ def _operator(name: str, shape: Shape, half: str) -> OperatorSpec:
         }
     if shape.mask:
         requires["the mask's number of heads"] = one_or("mask_heads", "heads")
-    # As many heads as have 16 MiB of keys and values, which the L2 cache holds.
-    fitting = f"4194304 // max(1, {_KEYS} * width)"
-    arguments["heads_together"] = f"max(1, uneven * min({fitting}, batch * heads))"
+    # Equal parts of the heads, each with at most 16 MiB of keys and values, which the L2 cache holds.
+    parts = f"max(1, cdiv(batch * heads * {_KEYS} * width, 4194304))"
+    arguments["heads_together"] = f"max(1, uneven * cdiv(batch * heads, {parts}))"
     return OperatorSpec(
         f"{OWN_DOMAIN}::{name}",
         f"{name}_{half}",

@@ -51,8 +51,9 @@ __device__ inline int worker_count() {
 struct Job {
   int batch, head, block;
 
-  // This worker's job in that round. Under a causal mask the last queries take longest, so among
-  // `heads_together` heads those come first, and every other round is dealt backwards.
+  // This worker's job in that round. Under a causal mask the last queries take longest. So the jobs of
+  // `heads_together` heads are sorted by their block, down and up in turn, and every other round is dealt
+  // backwards: each worker's long jobs are then paired with short ones.
   __device__ bool find(const Problem& p, int round) {
     const unsigned workers = worker_count(), blocks = p.blocks(), all_heads = p.batch * p.heads;
     const unsigned number = round * workers + (round % 2 ? workers - 1 - blockIdx.x : blockIdx.x);
@@ -62,7 +63,8 @@ struct Job {
     const unsigned of_all = first + rest % together;
     batch = of_all / p.heads;
     head = of_all % p.heads;
-    block = blocks - 1 - rest / together;
+    const bool rises = (all_heads - 1 - first) / p.heads_together % 2;
+    block = rises ? rest / together : blocks - 1 - rest / together;
     return true;
   }
 

@@ -127,7 +127,7 @@ def declare_relative_bias(name: str) -> list[Declared]:
         match,
         operands="qk",
         inputs=dict.fromkeys(("q_table", "k_table"), "half[heads, places, width]")
-        | {"q_places": f"i32[{_QUERIES}, {_KEYS}]", "k_places": f"i32[{_KEYS}, {_QUERIES}]"},
+        | dict.fromkeys(("q_places", "k_places"), f"i32[{_QUERIES}, {_KEYS}]"),
         result=f"batch, heads, {_QUERIES}, cdiv({_KEYS}, 8) * 8",
         integers="batch heads queries keys places width",
         reals=["q_factor", "k_factor"],

@@ -1,44 +1,55 @@
 // DeBERTa's bias, from products with tables of relative positions that are never written out:
 //
-//     y[b, h, i, j] = q_factor * q[b, h, i] . q_table[h, q_places[i, j]] + k_factor * k[b, h, j] . k_table[h,
-//     k_places[j, i]]
+//     y[b, h, i, j] = q_factor * q[b, h, i] . q_table[h, q_places[i, j]]
+//                   + k_factor * k[b, h, j] . k_table[h, k_places[i, j]]
 //
-// A block takes 64 x 64 of y for several heads. Near tokens have near places, so a warp multiplies its 16
-// tokens by the few rows of the table that they need. Any other places are right too, and take more rounds.
+// A block takes 64 x 64 of y for several heads. Near tokens have near places, so a warp multiplies its 32
+// queries or keys by the few rows of the table that they need. Any other places are right too, and take more
+// rounds.
 #include "heads.cuh"
 
 constexpr int kSide = 64, kSpan = 96, kPitch = kSpan + 8;
 
 struct Shared {
-  Half products[2][kSide][kPitch];
-  int lowest[2][4], highest[2][4];  // of the places of each 16 tokens
+  Half products[2 * kSide][kPitch];  // the queries', and then the keys'; column kSpan is zero
+  int lowest[4], highest[4];         // of the places that each warp needs
 };
 
-// 16 tokens from `first` on, by the rows from `lowest` to `highest` of the table, as far as kSpan of them.
-__device__ inline void multiply(Half (*to)[kPitch], const Operand& x, int batch, int head, int first,
-                                int tokens, const Half* table, int lowest, int highest, int width,
-                                float factor) {
+// `tokens` are the lane's four rows. The table's rows are those from `lowest` on, but none beyond `highest`.
+__device__ inline void multiply(Half (*to)[kPitch], const uint4 (&tokens)[4][WIDTH / 32], const Half* table,
+                                int lowest, int highest, int width, float factor) {
   const int lane = threadIdx.x % 32;
-  uint4 upper[WIDTH / 32], lower[WIDTH / 32];
-#pragma unroll
-  for (int step = 0; step < WIDTH / 32; ++step) {
-    upper[step] = load_for_products(x.at(batch, head, min(first + lane / 4, tokens - 1)), step, width);
-    lower[step] = load_for_products(x.at(batch, head, min(first + lane / 4 + 8, tokens - 1)), step, width);
-  }
 #pragma unroll
   for (int row = 0; row < kSpan; row += 8) {
-    if (row % 40 == 0 && lowest + row > highest) break;
-    float sums[4] = {};
-    const Half* const own = table + min(lowest + row + lane / 4, highest) * width;
+    float sums[8] = {};
+    const Half* const own = table + unsigned(min(lowest + row + lane / 4, highest) * width);
 #pragma unroll
-    for (int step = 0; step < WIDTH / 32; ++step)
-      multiply_add_twice(sums, upper[step], lower[step], load_for_products(own, step, width));
+    for (int step = 0; step < WIDTH / 32; ++step) {
+      const uint4 b = load_for_products(own, step, width);
+      multiply_add_twice(sums, tokens[0][step], tokens[1][step], b);
+      multiply_add_twice(sums + 4, tokens[2][step], tokens[3][step], b);
+    }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      *reinterpret_cast<HalfPair*>(&to[lane / 4 + 8 * half][row + lane % 4 * 2]) =
-          pack(sums[2 * half] * factor, sums[2 * half + 1] * factor);
+    for (int i = 0; i < 4; ++i) {
+      *reinterpret_cast<HalfPair*>(&to[8 * i + lane / 4][row + lane % 4 * 2]) =
+          pack(sums[2 * i] * factor, sums[2 * i + 1] * factor);
     }
   }
+}
+
+// Each word gets the places of one row's two columns. Gives the least and the greatest of them.
+__device__ inline int2 load_places(unsigned (&to)[16], const int* from, int top, int left, int queries, int keys,
+                                   int places) {
+  int2 range = {places, 0};
+  const int columns[2] = {min(left, keys - 1), min(left + 1, keys - 1)};
+#pragma unroll
+  for (int n = 0; n < 32; ++n) {
+    const int given = __ldg(from + 1ll * min(top + n / 2, queries - 1) * keys + columns[n % 2]);
+    const int place = min(max(given < 0 ? given + places : given, 0), places - 1);
+    range = {min(range.x, place), max(range.y, place)};
+    to[n / 2] = n % 2 ? to[n / 2] | place << 16 : place;
+  }
+  return range;
 }
 
 extern "C" __global__ void __launch_bounds__(128, 3)
@@ -48,58 +59,58 @@ extern "C" __global__ void __launch_bounds__(128, 3)
   __shared__ Shared shared;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, across = (keys + kSide - 1) / kSide;
   const int top = blockIdx.x / across * kSide, left = blockIdx.x % across * kSide;
-  if (threadIdx.x < 8) {
-    shared.lowest[threadIdx.x / 4][threadIdx.x % 4] = places;
-    shared.highest[threadIdx.x / 4][threadIdx.x % 4] = 0;
+  shared.products[threadIdx.x][kSpan] = 0;
+  if (threadIdx.x < 4) {
+    shared.lowest[threadIdx.x] = places;
+    shared.highest[threadIdx.x] = 0;
   }
   __syncthreads();
 
-  // A thread has 16 rows of two columns. Each word holds the places of a row's two.
-  unsigned own[2][16] = {};
-  const int groups[2] = {warp, lane / 8};
+  // A thread has 16 rows of two columns of y, and reads what these two warps have multiplied.
+  unsigned own[2][16];
+  const int sources[2] = {warp / 2, 2 + lane / 16};
 #pragma unroll
   for (int part = 0; part < 2; ++part) {
-    int lowest = places, highest = 0;
+    int2 range = load_places(own[part], part ? k_places : q_places, top + 16 * warp, left + 2 * lane, queries, keys, places);
 #pragma unroll
-    for (int n = 0; n < 32; ++n) {
-      const long long i = min(top + 16 * warp + n / 2, queries - 1),
-                      j = min(left + 2 * lane + n % 2, keys - 1);
-      const int given = __ldg(part ? k_places + j * queries + i : q_places + i * keys + j);
-      const int place = min(max(given < 0 ? given + places : given, 0), places - 1);
-      lowest = min(lowest, place);
-      highest = max(highest, place);
-      own[part][n / 2] |= unsigned(place) << 16 * (n % 2);
-    }
-    atomicMin(&shared.lowest[part][groups[part]], lowest);
-    atomicMax(&shared.highest[part][groups[part]], highest);
+    for (int distance = 1; distance < 16; distance *= 2)
+      range = {min(range.x, __shfl_xor_sync(~0u, range.x, distance)), max(range.y, __shfl_xor_sync(~0u, range.y, distance))};
+    if (lane % 16) continue;
+    atomicMin(&shared.lowest[sources[part]], range.x);
+    atomicMax(&shared.highest[sources[part]], range.y);
   }
   __syncthreads();
   int widest = 0;
-  for (int n = 0; n < 8; ++n)
-    widest = max(widest, shared.highest[n / 4][n % 4] - shared.lowest[n / 4][n % 4]);
+  for (int n = 0; n < 4; ++n) widest = max(widest, shared.highest[n] - shared.lowest[n]);
 
-  const int pairs = (keys + 7) / 8 * 4;
+  const bool has_keys = warp >= 2;
+  const int pairs = (keys + 7) / 8 * 4, first_token = (has_keys ? left : top) + warp % 2 * 32 + lane / 4;
   for (int matrix = blockIdx.y; matrix < batch * heads; matrix += gridDim.y) {
-    const int of_batch = matrix / heads, head = matrix % heads;
-    float sums[32] = {};
+    const int head = matrix % heads;
+    uint4 tokens[4][WIDTH / 32];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = min(first_token + 8 * i, (has_keys ? keys : queries) - 1);
+      const Half* const row = (has_keys ? OPERAND_OF(k) : OPERAND_OF(q)).at(matrix / heads, head, token);
+#pragma unroll
+      for (int step = 0; step < WIDTH / 32; ++step) tokens[i][step] = load_for_products(row, step, width);
+    }
+    HalfPair sums[16] = {};
     for (int start = 0; start <= widest; start += kSpan) {
       __syncthreads();
-      multiply(shared.products[0] + 16 * warp, OPERAND_OF(q), of_batch, head, top + 16 * warp, queries,
-               q_table + head * places * width, shared.lowest[0][warp] + start, shared.highest[0][warp],
-               width, q_factor);
-      multiply(shared.products[1] + 16 * warp, OPERAND_OF(k), of_batch, head, left + 16 * warp, keys,
-               k_table + head * places * width, shared.lowest[1][warp] + start, shared.highest[1][warp],
-               width, k_factor);
+      multiply(shared.products + 32 * warp, tokens, (has_keys ? k_table : q_table) + head * places * width,
+               shared.lowest[warp] + start, shared.highest[warp], width, has_keys ? k_factor : q_factor);
       __syncthreads();
 #pragma unroll
       for (int part = 0; part < 2; ++part) {
-        // Both halves of a word at once. One that is below `first` wraps around to a large number.
-        const unsigned first = (shared.lowest[part][groups[part]] + start) * 0x10001u;
+        // Both halves of a word at once. A place below `first` wraps around, and so gets the zero too.
+        const unsigned first = (shared.lowest[sources[part]] + start) * 0x10001u;
 #pragma unroll
-        for (int n = 0; n < 32; ++n) {
-          const unsigned column = __vsub2(own[part][n / 2], first) >> 16 * (n % 2) & 0xffff;
-          const int row = part ? 2 * lane + n % 2 : 16 * warp + n / 2;
-          if (column < kSpan) sums[n] += widen(shared.products[part][row][column]);
+        for (int row = 0; row < 16; ++row) {
+          const unsigned columns = __vminu2(__vsub2(own[part][row], first), kSpan * 0x10001u);
+          const int token = part ? kSide + 2 * lane : 16 * warp + row;
+          const HalfPair found = shared.products[token][columns & 0xffff] | shared.products[token + part][columns >> 16] << 16;
+          asm("fma.rn." HALF_NAME "x2 %0, %1, %2, %0;" : "+r"(sums[row]) : "r"(found), "r"(pack(1, 1)));
         }
       }
     }
@@ -107,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(128, 3)
     const int rows = left / 2 + lane < pairs ? queries - top - 16 * warp : 0;
 #pragma unroll
     for (int row = 0; row < 16; ++row) {
-      if (row < rows) *to = pack(sums[2 * row], sums[2 * row + 1]);
+      if (row < rows) *to = sums[row];
       to += pairs;
     }
   }

@@ -9,6 +9,7 @@ written. A table is projected by the layer's own weights, which is done here onc
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -88,10 +89,12 @@ def lookups_of(
     return (by_query, by_key) if by_query and by_key and by_query.table.shape == by_key.table.shape else None
 
 
-def _places(add: Inserter, places: ir.Value, writing: Writing) -> ir.Value:
+def _places(add: Inserter, places: ir.Value, order: list[int], writing: Writing) -> ir.Value:
+    """As int32 [queries, keys]."""
     if (known := writing.folded(places)) is not None:
-        return writing.constant(add, known.reshape(known.shape[-2:]), INT32)
-    return add.along("Squeeze", add.cast(places, INT32), [0] if rank(places) == 3 else [])
+        return writing.constant(add, known.reshape(known.shape[-2:]).transpose(order), INT32)
+    square = add.along("Squeeze", add.cast(places, INT32), [0] if rank(places) == 3 else [])
+    return add("Transpose", square, perm=order)
 
 
 def relative_bias(
@@ -100,7 +103,8 @@ def relative_bias(
     """[B, H, T, S], with rows of whole pieces. `sources` are those of the lookups' tokens."""
     given = [writing.operand(add, own) for own in sources]
     given += [add.cast(own.table, given[0].dtype or FLOAT) for own in lookups]
-    given += [writing.once(own.places, lambda own=own: _places(add, own.places, writing)) for own in lookups]
+    for lookup, order in zip(lookups, ([0, 1], [1, 0]), strict=True):
+        given.append(writing.once((lookup.places, *order), partial(_places, add, lookup.places, order, writing)))
     attributes: dict[str, Any] = {}
     for name, lookup, source in zip("qk", lookups, sources, strict=True):
         attributes |= source.attributes(name) | {f"{name}_factor": float(lookup.factor * source.factor)}
