@@ -38,8 +38,8 @@ __device__ inline void multiply(Half (*to)[kPitch], const uint4 (&tokens)[4][WID
 }
 
 // Each word gets the places of one row's two columns. Gives the least and the greatest of them.
-__device__ inline int2 load_places(unsigned (&to)[16], const int* from, int top, int left, int queries, int keys,
-                                   int places) {
+__device__ inline int2 load_places(unsigned (&to)[16], const int* from, int top, int left, int queries,
+                                   int keys, int places) {
   int2 range = {places, 0};
   const int columns[2] = {min(left, keys - 1), min(left + 1, keys - 1)};
 #pragma unroll
@@ -71,10 +71,12 @@ extern "C" __global__ void __launch_bounds__(128, 3)
   const int sources[2] = {warp / 2, 2 + lane / 16};
 #pragma unroll
   for (int part = 0; part < 2; ++part) {
-    int2 range = load_places(own[part], part ? k_places : q_places, top + 16 * warp, left + 2 * lane, queries, keys, places);
+    int2 range = load_places(own[part], part ? k_places : q_places, top + 16 * warp, left + 2 * lane, queries,
+                             keys, places);
 #pragma unroll
     for (int distance = 1; distance < 16; distance *= 2)
-      range = {min(range.x, __shfl_xor_sync(~0u, range.x, distance)), max(range.y, __shfl_xor_sync(~0u, range.y, distance))};
+      range = {min(range.x, __shfl_xor_sync(~0u, range.x, distance)),
+               max(range.y, __shfl_xor_sync(~0u, range.y, distance))};
     if (lane % 16) continue;
     atomicMin(&shared.lowest[sources[part]], range.x);
     atomicMax(&shared.highest[sources[part]], range.y);
@@ -109,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(128, 3)
         for (int row = 0; row < 16; ++row) {
           const unsigned columns = __vminu2(__vsub2(own[part][row], first), kSpan * 0x10001u);
           const int token = part ? kSide + 2 * lane : 16 * warp + row;
-          const HalfPair found = shared.products[token][columns & 0xffff] | shared.products[token + part][columns >> 16] << 16;
+          const HalfPair found =
+              shared.products[token][columns & 0xffff] | shared.products[token + part][columns >> 16] << 16;
           asm("fma.rn." HALF_NAME "x2 %0, %1, %2, %0;" : "+r"(sums[row]) : "r"(found), "r"(pack(1, 1)));
         }
       }

@@ -104,7 +104,9 @@ def relative_bias(
     given = [writing.operand(add, own) for own in sources]
     given += [add.cast(own.table, given[0].dtype or FLOAT) for own in lookups]
     for lookup, order in zip(lookups, ([0, 1], [1, 0]), strict=True):
-        given.append(writing.once((lookup.places, *order), partial(_places, add, lookup.places, order, writing)))
+        given.append(
+            writing.once((lookup.places, *order), partial(_places, add, lookup.places, order, writing))
+        )
     attributes: dict[str, Any] = {}
     for name, lookup, source in zip("qk", lookups, sources, strict=True):
         attributes |= source.attributes(name) | {f"{name}_factor": float(lookup.factor * source.factor)}
