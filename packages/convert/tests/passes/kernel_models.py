@@ -213,6 +213,19 @@ _DISENTANGLED = _text(
 )
 
 
+def _beside_group_norm(nodes):
+    """Its gains are no constants, so no kernel of ours takes it. At this size TensorRT-RTX's own would fail."""
+    return _text(
+        "(float16[2,320,64,64] x, float16[320] gain, float16[32] ones) => (float16[2,320,64,64] y)",
+        f"{nodes}  a = Attention(n, values, values)  y = Add(a, n)",
+        {"x": weights(2, 320, 64, 64, scale=1).astype(np.float16) + 1}
+        | {"gain": weights(320, scale=1).astype(np.float16), "ones": np.ones(32, np.float16)},
+        values=weights(2, 1, 8, 64, scale=1).astype(np.float16),
+        groups=[2, 32, -1],
+        images=[2, 320, 64, 64],
+    )
+
+
 def _convolutions(ending):
     """Two of ConvNeXt's blocks."""
     block = """c{n} = Conv<group=24, pads=[3,3,3,3]>(x{n}, taps, bias)  l{n} = Transpose<perm=[0,2,3,1]>(c{n})
@@ -287,6 +300,13 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
     "rotary before the transpose": (_before_transposes(), ["heads_8", "x16"]),
     "rotary, a norm and grouped queries": (_NORMALISED_GROUPS, ["norm", "x16"]),
     "rotary tables that vary": (_rotated("halves", given=True), ["heads_8", "x16"]),
+    "a group norm": (_beside_group_norm("n = GroupNormalization<num_groups=32>(x, gain, gain)"), ["x64"]),
+    "one by instances": (
+        _beside_group_norm(
+            "g = Reshape(x, groups)  i = InstanceNormalization(g, ones, ones)  n = Reshape(i, images)"
+        ),
+        ["x64"],
+    ),
     "depthwise": (_convolutions("n{n} = Relu(l{n})"), ["rows4"] * 2),
     "depthwise and norm": (_convolutions("n{n} = LayerNormalization(l{n}, gain)"), ["rows4_norm"] * 2),
 }

@@ -40,7 +40,9 @@ def test_a_routed_graph_gives_the_answer_of_its_file(tmp_path, always, name):
     make, endings = TAKEN[name]
     path, inputs = make(tmp_path)
     model = routed(path, inputs)
-    assert {"Softmax", "Attention", "Conv"}.isdisjoint(computed(model))
+    assert {"Softmax", "Attention", "Conv", "GroupNormalization", "InstanceNormalization"}.isdisjoint(
+        computed(model)
+    )
     assert not endings or list(map(str.endswith, launches(model), endings)) == [True] * len(launches(model))
     assert_as_the_file(evaluate(model, inputs), path, inputs, 3e-3)
 
@@ -83,6 +85,23 @@ def test_a_residual_stream_has_its_channels_last_between_the_kernels(tmp_path, a
     model = routed(*TAKEN["depthwise and norm"][0](tmp_path))
     first, second = (node.inputs[0] for node in model.graph if node.domain)
     assert first in second.producer().inputs
+
+
+@pytest.mark.parametrize(
+    ("usual", "least", "is_taken"),
+    [
+        ((32, 512), None, True),
+        ((1, 128), None, False),
+        ((512, 49), None, False),
+        ((32, 512), (1, 128), False),
+    ],
+)
+def test_the_kernel_is_taken_where_it_pays_in_every_profile(tmp_path, usual, least, is_taken):
+    text = f"{HEADER} g (float16[b,12,t,64] x) => (float16[b,12,t,64] y) {{ y = Attention(x, x, x) }}"
+    model = load_model(written(tmp_path / "m.onnx", text))
+    shapes = [{"x": (own[0], 12, own[1], 64)} for own in (usual, least or usual)]
+    reform(model, "kernels", target=Target(usual=shapes[0], least=shapes[1]))
+    assert bool(launches(model)) == is_taken
 
 
 @pytest.mark.gpu

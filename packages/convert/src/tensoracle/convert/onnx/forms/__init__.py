@@ -22,6 +22,7 @@ from tensoracle.convert.onnx.forms.gelu import unfuse_gelus
 from tensoracle.convert.onnx.forms.gemms import gemms_to_matmuls
 from tensoracle.convert.onnx.forms.kernels import use_attention_kernels, use_depthwise_kernels
 from tensoracle.convert.onnx.forms.kernels.norms import use_group_norm_kernels, use_row_norm_kernels
+from tensoracle.convert.onnx.forms.kernels.other_group_norms import write_out_other_group_norms
 from tensoracle.convert.onnx.forms.kernels.products import use_product_kernels
 from tensoracle.convert.onnx.forms.mask_lookups import slice_padding_masks
 from tensoracle.convert.onnx.forms.picks import pick_tokens_early
@@ -91,6 +92,7 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (pick_tokens_early, _Gain.LESS_WORK),
         (partial(use_product_kernels, target=target), _Gain.OWN_KERNELS),
         (partial(use_group_norm_kernels, target=target), _Gain.OWN_KERNELS),
+        (write_out_other_group_norms, _Gain.OWN_KERNELS),
         (use_row_norm_kernels, _Gain.OWN_KERNELS),
         (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
         (unfuse_gelus, _Gain.FASTER_KERNELS),

@@ -29,7 +29,7 @@ from tensoracle.convert.onnx.forms.kernels.grid_biases import GridBias, grid_bia
 from tensoracle.convert.onnx.forms.kernels.relative_biases import Lookup, lookups_of, relative_bias
 from tensoracle.convert.onnx.forms.kernels.rotary_calls import rotate_in_kernel, rotation_of
 from tensoracle.convert.onnx.forms.kernels.rotations import RotationFinder
-from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
+from tensoracle.convert.onnx.forms.kernels.sizes import Sizes, smallest_sizes
 from tensoracle.convert.onnx.forms.kernels.writing import Writing
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.inserting import Inserter
@@ -192,6 +192,8 @@ def use_attention_kernels(model: ir.Model, target: Target) -> bool:
     sizes, editor = Sizes(model, target), Editor(model)
     finder, writing = RotationFinder(model, sizes), Writing(model, sizes)
     choices = [choice for site in find_sites(model, sizes) if (choice := _choose(site, sizes, finder))]
+    if choices and (smallest := smallest_sizes(model, target)):
+        choices = [choice for choice in choices if _choose(choice.site, smallest, finder)]
     for choice in choices:
         for lookup in choice.lookups:
             lookup.fold_table(Inserter(editor, choice.site.last), writing)

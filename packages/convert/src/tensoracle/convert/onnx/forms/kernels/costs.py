@@ -1,6 +1,7 @@
 """Whether a kernel of ours pays, and which of its shapes is the fastest.
 
-Times are microseconds on an H100 or H200 with TensorRT-RTX 1.6, fitted to the sweep of benchmarks/bench_kernels.py.
+Times are microseconds on an H200 with TensorRT-RTX 1.6. Over 223 pairs of a shape and a tiling, the tiling that they
+choose is within 4% of the best. benchmarks/bench_kernels.py holds the verdicts against whole layers.
 """
 
 import math
@@ -64,7 +65,8 @@ def _own_time(work: AttentionWork, rows: int, tile: int) -> float:
 
 def _tensorrt_time(work: AttentionWork) -> float:
     """Its kernel skips no tile, and reads a mask as it does a bias. A grid's bias has to be written out first."""
-    millions = work.heads * math.ceil(work.queries / 128) * math.ceil(work.keys / 128) * 128 * 128 / 1e6
+    queries, keys = (64 if own <= 64 else own + -own % 128 for own in (work.queries, work.keys))
+    millions = work.heads * queries * keys / 1e6
     adds = work.has_bias or work.has_mask or work.is_causal or work.extra
     return 4 + millions * (0.55 + work.width / 142 + (0.8 if adds else 0) + (1 if work.extra else 0))
 
@@ -93,10 +95,11 @@ def depthwise_rows(shape: tuple[int, ...], size: int, *, has_norm: bool) -> int 
     """The rows of a block's patch, for images of [N, C, height, width]. None if TensorRT is faster."""
     batch, channels, height, width = shape
     fitting = [rows for rows in (7, 4, 2, 1) if rows * channels < 7000]
-    products = math.prod(shape) * size**2 / 1e6
-    if not fitting or not pays(
-        8 + 0.075 * products, (5 + 0.31 * products if size >= 7 else 0) + 3 * has_norm
-    ):
+    millions = math.prod(shape) / 1e6
+    own_time = 7.5 + millions * (0.9 + 0.065 * size**2)
+    tensorrt_time = 3 + 0.27 * size**2 * millions + has_norm * (2 + 1.2 * millions)
+    # With no norm, TensorRT would fuse the activation, and the cut may cost two transposes.
+    if not fitting or not pays(own_time, tensorrt_time if has_norm or size >= 7 else 0):
         return None
     patches = (batch * math.ceil(height / rows) * math.ceil(width / 7) for rows in fitting)
     # The tallest that gives each multiprocessor twelve warps.

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensoracle.convert.onnx.forms.kernels import costs
-from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
+from tensoracle.convert.onnx.forms.kernels.sizes import Sizes, smallest_sizes
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.inserting import Inserter
 from tensoracle.convert.onnx.graph.matching import (
@@ -130,13 +130,25 @@ def _cancel_transposes(editor: Editor, model: ir.Model) -> None:
             node.outputs[0].replace_all_uses_with(_channels_last(editor, source))
 
 
+def _rows_for(node: ir.Node, side: int, sizes: Sizes) -> int | None:
+    shape = sizes.usual(operands(node)[0])
+    return (
+        costs.depthwise_rows(shape, side, has_norm=_norm_after(node.outputs[0]) is not None)
+        if shape
+        else None
+    )
+
+
 def use_depthwise_kernels(model: ir.Model, target: Target) -> bool:
-    editor, sizes, chosen = Editor(model), Sizes(model, target), []
-    for node in nodes_of(model, "Conv"):
-        if not (side := _kernel_size(node)) or not (shape := sizes.usual(operands(node)[0])):
-            continue
-        if rows := costs.depthwise_rows(shape, side, has_norm=_norm_after(node.outputs[0]) is not None):
-            chosen.append((node, side, rows))
+    sides = {node: side for node in nodes_of(model, "Conv") if (side := _kernel_size(node))}
+    if not sides:
+        return False
+    editor, sizes, smallest = Editor(model), Sizes(model, target), smallest_sizes(model, target)
+    chosen = [
+        (node, side, rows)
+        for node, side in sides.items()
+        if (rows := _rows_for(node, side, sizes)) and (not smallest or _rows_for(node, side, smallest))
+    ]
     for node, side, rows in chosen:
         _call_kernel(editor, node, side, rows)
     if chosen:

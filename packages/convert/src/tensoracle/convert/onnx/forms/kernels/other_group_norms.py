@@ -3,8 +3,8 @@
     before:  GroupNormalization(x [N, C, ...]),  or  InstanceNormalization(Reshape(x, [N, groups, -1]))
     after:   d = g - ReduceMean(g),  d / Sqrt(ReduceMean(d * d) + epsilon) * gain + shift         g is [N, groups, -1]
 
-For a large group norm of a tensor that enters or leaves a plan, TensorRT-RTX chooses a kernel that it cannot compile for
-compute capability 9.0. Any tensor may do so at a cut.
+For a large group norm of a tensor that enters or leaves a plan, TensorRT-RTX chooses a kernel that it cannot compile
+for compute capability 9.0. Any tensor may do so at a cut.
 """
 
 import numpy as np
@@ -26,11 +26,8 @@ def _written_out(new: Replacement) -> Term:
     # The gains are for each channel, or in operator set 18 for each group.
     one = np.array([1])
     by_gain = x.shape().apply("Gather", one - 1).apply("Concat", new[1].shape(), -one, axis=0)
-    return (
-        ((centred / spread).apply("Reshape", by_gain) * gain + shift)
-        .apply("Reshape", x.shape())
-        .cast(x.dtype)
-    )
+    scaled: Term = (centred / spread).apply("Reshape", by_gain) * gain + shift
+    return scaled.apply("Reshape", x.shape()).cast(x.dtype)
 
 
 def write_out_other_group_norms(model: ir.Model) -> bool:

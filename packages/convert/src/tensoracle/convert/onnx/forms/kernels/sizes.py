@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -27,6 +28,12 @@ def _evaluate(shape: ir.Shape | None, sizes: Mapping[str, int]) -> Shape | None:
     # An axis may have any name, and not all are formulas.
     except (ValueError, SyntaxError, TypeError, KeyError):
         return None
+
+
+def smallest_sizes(model: ir.Model, target: Target) -> "Sizes | None":
+    """Those of the smallest profile, if there are several. All share one graph, so a kernel must pay there too."""
+    is_other = target.least and target.least != target.usual
+    return Sizes(model, replace(target, usual=target.least)) if is_other else None
 
 
 class Sizes:
