@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from contests import Figures, Start, add_arguments, hold_contest, speed_ups, table, take_turns
+from contests import Figures, Start, add_arguments, hold_contest, speed_ups, table, take_turns, wait_for_turn
 from rival_cases import CASES, HEAVY, LIGHT, converted, import_libraries, make_case
 from rival_contenders import CONTENDERS, EAGER, FLOOR, OURS, Call, Setting, first_output
 
@@ -42,6 +42,7 @@ def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connecti
     setting = Setting(*halves, source, cache, options.torch_tensorrt)
     torch.cuda.synchronize()
 
+    wait_for_turn(start, pipe)
     began = time.perf_counter()
     started = CONTENDERS[start.contender](setting)
     started.call()
