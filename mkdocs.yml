@@ -29,6 +29,7 @@ nav:
   - Your own kernels:
       - Plugins: plugins.md
       - Your own kernels: kernels.md
+      - Fused attention and depthwise convolution: fused-kernels.md
       - Compiling cubins: producer.md
       - Verifying and launching cubins: bundle.md
   - Reference:

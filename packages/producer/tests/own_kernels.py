@@ -17,8 +17,10 @@ HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9,
 def kernel_of(name, variant=None):
     """For this GPU alone. `variant` chooses one that this GPU would not take by itself."""
     target = "sm{}{}".format(*torch.cuda.get_device_capability())
-    variant = variant or ("hopper" if HOPPER else "portable")
     specs = operators.own_kernel(name)
+    if variant == "portable" and len(specs) == 1:
+        target = "compute80"
+    variant = variant or ("hopper" if HOPPER else "portable")
     (spec,) = [own for own in specs if own.variant == variant] or specs
     with tempfile.TemporaryDirectory() as folder:
         own = spec if spec.variant == "hopper" else replace(spec, targets=[target])

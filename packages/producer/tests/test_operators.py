@@ -139,3 +139,35 @@ def test_a_change_to_our_own_operators_is_noticed():
     listed = [spec for name in names for spec in operators.own_overloads(f"tensoracle::{name}")]
     every = [(spec.to_manifest(), operators.source_digest(spec.kernel)) for spec in listed]
     assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "5b68354a4fb6b9fc"
+
+
+FUSED = (
+    *(
+        "attention_192x128x64_mask",
+        "attention_128x64x64_extra32_bias",
+        "attention_mask",
+        "rotate_heads_64_norm",
+    ),
+    *("grid_bias_64", "relative_bias_64", "depthwise_7x96_rows7_norm"),
+)
+
+
+def test_a_change_to_our_fused_kernels_is_noticed():
+    """Raise _VERSION in tensoracle.runtime.graphs.onnx.forms, and then put the new digest here."""
+    listed = [spec for name in FUSED for spec in operators.own_overloads(f"tensoracle::{name}")]
+    for spec in listed:
+        spec.check_against(operators.own_kernel(spec.kernel)[0].declaration()["signature"])
+    every = [(spec.to_manifest(), operators.source_digest(spec.kernel)) for spec in listed]
+    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "aeb6b5e8ca915cbf"
+
+
+def test_the_attention_has_code_for_every_gpu_from_ampere_on(tmp_path):
+    name = "attention_128x32x16_fp16"
+    for file, content in operators.compile_own_kernel(name).items():
+        (tmp_path / file).write_bytes(content)
+    kernel, signature = load_bundle(tmp_path)[name], operators.own_kernel(name)[0].signature
+    arguments = [None if kind.startswith("*") else 0 for _, kind in signature]
+    chosen = {
+        own: kernel.select(*arguments, compute_capability=own)["variant"] for own in (80, 89, 90, 100, 120)
+    }
+    assert chosen == dict.fromkeys(chosen, "portable") | {90: "hopper"}

@@ -208,7 +208,7 @@ def test_a_relative_bias_with_any_places(width):
         (9, 40, 4, False, torch.float16),
     ],
 )
-def test_depthwise_convolutions(size, channels, rows, norm, dtype):
+def test_depthwise_convolutions(variant, size, channels, rows, norm, dtype):
     functional = torch.nn.functional
     weights, vectors = random(size, size, channels, dtype=dtype), random(3, channels, dtype=dtype)
     for height, width in [(1, 1), (2, 15), (7, 7), (23, 13)]:
@@ -222,8 +222,8 @@ def test_depthwise_convolutions(size, channels, rows, norm, dtype):
         ).permute(0, 2, 3, 1)
         name = f"depthwise_{size}x{channels}_rows{rows}"
         if norm:
-            (found,) = call(f"{name}_norm", x, weights, *vectors, epsilon=0.01)
+            (found,) = call(f"{name}_norm", x, weights, *vectors, epsilon=0.01, variant=variant)
             expected = functional.layer_norm(expected, [channels], *vectors[1:].double(), eps=0.01)
         else:
-            (found,) = call(name, x, weights, vectors[0])
+            (found,) = call(name, x, weights, vectors[0], variant=variant)
         assert error(found, expected) < LIMITS[dtype]

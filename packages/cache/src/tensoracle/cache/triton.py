@@ -58,7 +58,8 @@ def _require_servable(parcel: Parcel, header: dict[str, Any], unchecked: bool) -
     if program := header["build"].get("program"):
         raise SignatureError(
             f"{parcel.name!r} is a program: it launches {program['launches'][0]!r} between its plans, and Triton's "
-            "TensorRT backend runs one plan. Serve it with tensoracle, as in Triton's Python backend.",
+            "TensorRT backend runs one plan. Serve it with tensoracle, as in Triton's Python backend. If the "
+            "kernels are there only for speed, build it with tune='one_plan'.",
             kind="program",
         )
     if header["identity"].get("model", {}).get("live_weights"):
