@@ -163,7 +163,8 @@ def _in_torch(graph):
 
     subject = graph._subject
     if graph.part == "steps":
-        replica = rehearsal.faithful_step_model(subject.model, subject.layout, *subject.answers[-1])
+        last = subject.answers[-1]
+        replica = rehearsal.faithful_step_model(subject.model, subject.layout, last.script, last.logits)
         run, outputs = step.run_step, ["logits"]
     else:
         replica, run, outputs = calling.replicate_model(subject.model), step.run_source, graph.outputs()

@@ -92,7 +92,7 @@ def compare_with_transformers(model, batch, dtype="float16"):
         dtype=dtype,
         dims={"batch": Buckets(1, 2), "tokens": 256 if model.config.model_type != "whisper" else 160},
     )
-    return compare_generator(load_generator(entry.name), model, batch, dtype)
+    return compare_generator(load_generator(entry.path), model, batch, dtype)
 
 
 def compare_generator(generator, model, batch, dtype):
@@ -143,6 +143,25 @@ def test_seeded_weights_do_too(kind):
     kind, *dtype = kind.split(":")
     model = make(kind).cuda()
     compare_with_transformers(model, batch_for(model, 150, 9), *dtype).close()
+
+
+@pytest.mark.gpu
+def test_layers_whose_sums_are_split_do_too():
+    model = make(
+        "llama", num_hidden_layers=1, hidden_size=1024, intermediate_size=8192, initializer_range=0.03
+    )
+    compare_with_transformers(model.cuda(), batch_for(model, 150, 9)).close()
+
+
+@pytest.mark.gpu
+def test_scores_in_the_thousands_keep_their_digits():
+    """As in Qwen2.5, a large bias adds the same to every score of a query."""
+    model = make("gpt2")
+    for block in model.transformer.h:
+        # The first element of each head's query and key.
+        block.attn.c_attn.weight.data[:, :128:16] = 0
+        block.attn.c_attn.bias.data[:128:16] = 128
+    compare_with_transformers(model.cuda(), batch_for(model, 150, 9)).close()
 
 
 @pytest.mark.gpu

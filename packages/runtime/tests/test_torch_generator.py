@@ -1,9 +1,11 @@
 """`Generator`, against transformers' own `generate`."""
 
 import gc
+import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from generation_fixtures import stand_in_gpu, where  # noqa: F401
 
 from tensoracle.core import ArgumentError, BuildError, ExecutionError, SampleCheckError, StateError
 from tensoracle.runtime import Buckets
+from tensoracle.runtime.generation.layout import Heads, Layout, Sizes, generator_notes
 from tensoracle.runtime.generation.steps import Steps
+from tensoracle.runtime.pytorch.generation.conditioning import steady_reference
 
 # ruff: noqa: F811
 PROMPT = [9, 17, 33, 5, 101]
@@ -76,10 +80,14 @@ def test_a_row_goes_on_from_one_span_of_the_cache_to_the_next(where):
             assert generator.generate(batch, max_new_tokens=8) == new_tokens(model, batch, max_new_tokens=8)
 
 
-def test_the_exported_graphs_give_the_same_text(stand_in_gpu):
-    model = make("t5", num_layers=1)
+@pytest.mark.parametrize(("kind", "layers"), [("t5", "num_layers"), ("bloom", "num_hidden_layers")])
+def test_the_exported_graphs_give_the_same_text(stand_in_gpu, kind, layers):
+    model, sizes = (
+        make(kind, **{layers: 1}),
+        {"tokens": 600, "source": 30} if kind == "t5" else {"tokens": 32},
+    )
     batch = batch_for(model, 3, 21)
-    with stand_in_gpu(exported=True).generator(model, {"batch": 2, "tokens": 600, "source": 30}) as generator:
+    with stand_in_gpu(exported=True).generator(model, {"batch": 2, **sizes}) as generator:
         assert generator.generate(batch, max_new_tokens=6) == new_tokens(model, batch, max_new_tokens=6)
 
 
@@ -292,12 +300,37 @@ def test_what_can_have_no_generator_is_refused_with_the_cause(stand_in_gpu):
             where.generator(make("gpt2"), dims)
 
 
-def test_the_check_passes_a_step_that_is_off_on_one_set_of_tokens_alone(stand_in_gpu, monkeypatch):
+def test_the_check_refuses_a_generator_that_is_off_at_one_step_alone(stand_in_gpu, monkeypatch):
     where, logits, calls = stand_in_gpu(), Steps.logits, []
     monkeypatch.setattr(
         Steps, "logits", lambda self: (calls.append(1), logits(self) * (1 + (len(calls) == 2)))[1]
     )
-    model = make("llama")
-    with where.generator(model) as generator:
-        batch = batch_for(model, 4)
-        assert generator.generate(batch, max_new_tokens=3) == new_tokens(model, batch, max_new_tokens=3)
+    with pytest.raises(SampleCheckError, match="at a batch of 1"):
+        where.generator(make("llama"))
+
+
+def test_the_check_is_given_no_tokens_on_which_rounding_tips_the_model():
+    class Touchy(torch.nn.Embedding):
+        """For one token it adds a large multiple of a difference that only rounding makes."""
+
+        def forward(self, ids):
+            rows = super().forward(ids)
+            return rows + 1e4 * (self.same(rows) - rows) * (ids == self.token)[..., None]
+
+    model, heads = (
+        make("llama"),
+        tuple(Heads(layer, kind, 2, 16) for layer in (0, 1) for kind in ("keys", "values")),
+    )
+    layout = Layout(Sizes((1,), (1, 16), 32), "float16", (32,), VOCABULARY, VOCABULARY, heads, None)
+    first = steady_reference(model, layout, 0, 0.03)
+    assert first.draw == 0
+    table = model.get_input_embeddings()
+    table.__class__, table.same, table.token = Touchy, torch.nn.Identity(), first.script.prompt.ids[1, -1]
+    chosen = steady_reference(model, layout, 0, 0.03)
+    assert table.token not in chosen.script.prompt.ids[chosen.script.prompt.mask == 1]
+
+
+def test_an_entry_with_three_draws_of_each_script_is_checked_on_the_first():
+    facts = {"build": {"notes": {"generator": {"format": 1, "answers": list("abcdef")}}}}
+    notes = generator_notes(SimpleNamespace(describe=lambda: json.dumps(facts)))
+    assert notes["answers"] == [(0, "a"), (0, "d")]

@@ -6,7 +6,7 @@ Each bucket is given a padded prompt, and then jumps over hidden positions to ea
 import base64
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,20 +18,23 @@ from tensoracle.runtime.generation.decoding import Prompt
 from tensoracle.runtime.generation.layout import Layout
 from tensoracle.runtime.generation.steps import Ints, Steps
 from tensoracle.runtime.graphs.made_up import Draw
-from tensoracle.runtime.graphs.references import host_tensors
+from tensoracle.runtime.graphs.references import distance, host_tensors
 
 # The module answers two rows. A larger bucket repeats them, in an order that shows rows that are swapped.
 ROWS = 2
 _FORCED_STEPS = 3
-# A wrong kernel is far off on any tokens. A sound one may be on some, where rounding tips an attention or a router.
-_DRAWS = 3
+# One row of one step is too few values for the limit itself, but shows what the others would hide.
+_STEP_MARGIN = 4
 _MOST_COLUMNS = 1024
 _FEATURES = np.linspace(-1, 1, 256, dtype=np.float32)
+
+Answer = tuple[int, str]
+"""A script's draw, and the encoded logits."""
 
 
 @dataclass(frozen=True)
 class Script:
-    """It follows from the layout alone, so an entry stores only the answers."""
+    """It follows from the layout and the number of a draw, so an entry stores only that and the answers."""
 
     prompt: Prompt
     """As long as the cache."""
@@ -64,28 +67,29 @@ def _pieces(layout: Layout, chunk: int) -> list[tuple[int, int]]:
     ]
 
 
-def scripts_of(layout: Layout) -> Iterator[Script]:
-    """Between them they have every chunk and every length of the source, each in several draws in a row."""
+def script_count(layout: Layout) -> int:
+    """Between them the scripts have every chunk, and every length of the source."""
+    return max(len(layout.sizes.chunks) - 1, len(layout.sizes.source_lengths), 1)
+
+
+def script_of(layout: Layout, index: int, draw: int) -> Script:
+    """Each `draw` has other tokens."""
     chunks, lengths = layout.sizes.chunks[1:] or (1,), layout.sizes.source_lengths or (0,)
-    for index, draw in itertools.product(range(max(len(chunks), len(lengths))), range(_DRAWS)):
-        pieces, length = _pieces(layout, chunks[index % len(chunks)]), lengths[index % len(lengths)]
-        mask = np.zeros((ROWS, layout.sizes.capacity), np.int32)
-        for start, end in pieces:
-            mask[:, start:end] = 1
-        mask[0, : pieces[0][1] // 2] = 0
-        positions = np.maximum(np.arange(mask.shape[1]) - mask.argmax(1)[:, None], 0)
-        prompt = Prompt(_drawn_ids(layout.vocabulary, mask.shape[1], 2 * draw + 1), mask, positions)
-        source = layout.source
-        if source is None:
-            yield Script(prompt, pieces, None, None)
-        elif source.shape:
-            yield Script(prompt, pieces, Draw(_FEATURES, 2 * draw + 2).tensor((ROWS, *source.shape)), None)
-        else:
-            source_mask = np.ones((ROWS, max(length - 1, 1)), np.int32)
-            source_mask[0, length // 2 + 1 :] = 0
-            yield Script(
-                prompt, pieces, _drawn_ids(source.vocabulary, source_mask.shape[1], 2 * draw + 2), source_mask
-            )
+    pieces, length = _pieces(layout, chunks[index % len(chunks)]), lengths[index % len(lengths)]
+    mask = np.zeros((ROWS, layout.sizes.capacity), np.int32)
+    for start, end in pieces:
+        mask[:, start:end] = 1
+    mask[0, : pieces[0][1] // 2] = 0
+    positions = np.maximum(np.arange(mask.shape[1]) - mask.argmax(1)[:, None], 0)
+    prompt = Prompt(_drawn_ids(layout.vocabulary, mask.shape[1], 2 * draw + 1), mask, positions)
+    source, seed = layout.source, 2 * draw + 2
+    if source is None:
+        return Script(prompt, pieces, None, None)
+    if source.shape:
+        return Script(prompt, pieces, Draw(_FEATURES, seed).tensor((ROWS, *source.shape)), None)
+    source_mask = np.ones((ROWS, max(length - 1, 1)), np.int32)
+    source_mask[0, length // 2 + 1 :] = 0
+    return Script(prompt, pieces, _drawn_ids(source.vocabulary, source_mask.shape[1], seed), source_mask)
 
 
 def compared_part(logits: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -114,6 +118,13 @@ def judge(found: NDArray[np.float32], expected: NDArray[np.float32], limit: floa
     return verdict["passed"], verdict["words"]
 
 
+def least_limit(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """The one that the check would need to pass `found` at any batch. Each is [pieces, ROWS, columns]."""
+    by_row = [distance(found[:, row], expected[:, row]) for row in range(ROWS)]
+    by_step = [distance(found[place], expected[place]) for place in np.ndindex(found.shape[:2])]
+    return max(*by_row, max(by_step) / _STEP_MARGIN)
+
+
 def _run(steps: Steps, script: Script, rows: Ints) -> NDArray[np.float32]:
     steps.begin(len(rows))
     if script.source is not None:
@@ -130,9 +141,8 @@ def _run(steps: Steps, script: Script, rows: Ints) -> NDArray[np.float32]:
 def _failure_at(steps: Steps, batch: int, script: Script, answer: str, limit: float) -> str:
     rows = np.array([index.bit_count() % ROWS for index in range(batch)])
     found, expected = _run(steps, script, rows), decode_answer(answer).reshape(len(script.pieces), ROWS, -1)
-    # One row of one step is too few values for the limit itself, but shows what the others would hide.
     parts = [("", ..., 1)] + [
-        (f", in row {row} after the tokens {start} to {end - 1}", (index, row), 4)
+        (f", in row {row} after the tokens {start} to {end - 1}", (index, row), _STEP_MARGIN)
         for index, (start, end) in enumerate(script.pieces)
         for row in range(batch)
     ]
@@ -143,14 +153,12 @@ def _failure_at(steps: Steps, batch: int, script: Script, answer: str, limit: fl
     return ""
 
 
-def first_failure(steps: Steps, answers: Sequence[str], limit: float) -> str:
-    """Runs every shape that the generator has. Empty if each gives the encoded `answers` in one of the draws."""
-    cases = list(zip(scripts_of(steps.layout), answers, strict=True))
+def first_failure(steps: Steps, answers: Sequence[Answer], limit: float) -> str:
+    """Runs every shape that the generator has, once. Empty if each gives the answers."""
     with steps.queue.scope():
-        for first, batch in itertools.product(range(0, len(cases), _DRAWS), steps.layout.sizes.batches):
-            for script, answer in cases[first : first + _DRAWS]:
-                if not (failure := _failure_at(steps, batch, script, answer, limit)):
-                    break
-            else:
-                return failure
+        for index, (draw, answer) in enumerate(answers):
+            script = script_of(steps.layout, index, draw)
+            for batch in steps.layout.sizes.batches:
+                if failure := _failure_at(steps, batch, script, answer, limit):
+                    return failure
     return ""

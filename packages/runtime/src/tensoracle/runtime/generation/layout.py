@@ -8,7 +8,7 @@ from typing import Any, Self
 from tensoracle.core import IncompatibleEngineError, _native
 
 # The version of all that an entry notes of its generator, and of the sampler's arguments.
-FORMAT = 1
+FORMAT = 2
 # A generator's entries have one name. The identity's `model.part` tells them apart.
 STEPS, ENCODER = "steps", "encoder"
 # Attention splits a longer cache into parts of so many positions.
@@ -110,4 +110,7 @@ def generator_notes(entry: _native.Entry) -> dict[str, Any]:
             f"the generator {facts['identity']['name']!r} has format {notes['format']}, and this release reads up "
             f"to {FORMAT}; upgrade tensoracle-runtime"
         )
+    if notes["format"] == 1 and notes.get("answers"):
+        # It has three draws of each script.
+        notes["answers"] = [(0, answer) for answer in notes["answers"][::3]]
     return notes

@@ -21,7 +21,7 @@ from tensoracle.core.weights import PathLike, path_list
 from tensoracle.runtime.backend.library import active_backend
 from tensoracle.runtime.backend.live_inputs import LiveInputs
 from tensoracle.runtime.declaring.request import encode_cache, to_json
-from tensoracle.runtime.generation.check import first_failure
+from tensoracle.runtime.generation.check import Answer, first_failure
 from tensoracle.runtime.generation.generator import Generator
 from tensoracle.runtime.generation.layout import STEPS, Layout, generator_notes
 from tensoracle.runtime.generation.sampler import Sampler, open_sampler
@@ -42,7 +42,7 @@ class LiveModel(Graph):
     """A model whose own weights the steps read. It stands for the entry's graph while that is loaded."""
 
     inputs: LiveInputs
-    answer: Callable[[], Sequence[str]]
+    answer: Callable[[], Sequence[Answer]]
     """Gives what other entries store: its answers to the check."""
 
     def define(self, network: Any, weights: Weights) -> Mapping[str, object]:

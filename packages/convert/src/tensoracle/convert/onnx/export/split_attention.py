@@ -1,12 +1,13 @@
 """A decoder's attention, with the positions split into P parts as in Flash-Decoding.
 
     before:  SplitAttention(q [B, H, T, D], k [B, G, C, D], v [B, G, C, D], visible, bias, sinks)
-    after:   w = Softmax(Where(visible, q as [B, G, H / G * T, D] @ k^T + bias, a large negative number))
+    after:   w = Softmax(Where(visible, (k @ (q as [B, G, H / G * T, D])^T)^T + bias, a large negative number))
              Sum over the parts of (w as [B, G, P, H / G * T, C / P] @ v as [B, G, P, C / P, D])
 
 A fused kernel gives each head one block of threads, which reads its whole cache while most of the GPU idles. Here each
 part has its own. Grouped queries are rows of one product, so no key is repeated. `visible` and `bias` broadcast to
-[B, G, H / G, T, C], and `sinks` has the logit of each head's attention sink.
+[B, G, H / G, T, C], and `sinks` has the logit of each head's attention sink. The scores are never rounded to 16 bits:
+those of some models are in the thousands.
 
 The step is exported with one node for all this. That halves the export's time, and keeps other passes out of it.
 """
@@ -21,6 +22,7 @@ from tensoracle.convert.onnx.graph.matching import operand, operands
 
 _DOMAIN, _OPERATOR = "tensoracle_step", "SplitAttention"
 _HIDDEN = -1e30
+_SWAPPED = [0, 1, 3, 2]
 
 
 class _Writer:
@@ -47,11 +49,13 @@ class _Writer:
         """In fp32, as [B, G, rows, T, C]."""
         node, op = self._node, self._op
         query, key = (self._cast(own, self._dtype) for own in operands(node)[:2])
-        if (scale := node.attributes["scale"].as_float()) != 1:
-            query = op("Mul", query, scale)
         query = op("Reshape", query, [0, self._groups, -1, self._key_width])
         query = op("Concat", query, query, axis=2) if self._copies == 2 else query
-        scores = self._cast(op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2])), FLOAT)
+        # As the left operand, the keys need no transposed copy.
+        query = op("Transpose", self._cast(query, FLOAT), perm=_SWAPPED)
+        scores = op("Transpose", op("MatMul", self._cast(key, FLOAT), query), perm=_SWAPPED)
+        if (scale := node.attributes["scale"].as_float()) != 1:
+            scores = op("Mul", scores, scale)
         rows = self._heads // self._groups * self._copies
         scores = op("Reshape", scores, self._shape([0, 0, rows, -1], self._positions, []))
         if cap := node.attributes["softcap"].as_float():

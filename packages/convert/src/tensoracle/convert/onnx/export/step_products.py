@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from tensoracle.convert.onnx.export.step_split_k import SplitProducts
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.matching import (
     is_constant,
@@ -26,6 +27,7 @@ from tensoracle.convert.onnx.graph.matching import (
     rank,
     size,
 )
+from tensoracle.convert.onnx.graph.target import Target
 
 INT64 = ir.DataType.INT64
 
@@ -68,16 +70,29 @@ def _joined(editor: Editor, layers: Sequence[_Linear], dtype: ir.DataType) -> ir
     return editor.constant(ir.LazyTensor(join, dtype, shape), f"{layers[0].weight.name}/joined")
 
 
-def _replace(editor: Editor, layers: Sequence[_Linear]) -> None:
+def _leading_sizes(value: ir.Value) -> object:
+    """Equal for two values only if all their sizes but the last are."""
+    sizes = [own if isinstance(own, int) else own.value for own in (value.shape or ())[:-1]]
+    return tuple(sizes) if sizes and None not in sizes else value
+
+
+def _replace(
+    editor: Editor, layers: Sequence[_Linear], splits: SplitProducts | None, shapes: dict[object, ir.Value]
+) -> None:
     first, x = layers[0].node, operands(layers[0].node)[0]
     dtype, is_own = first.outputs[0].dtype, is_constant(layers[0].weight)
     assert dtype is not None
     weight = _joined(editor, layers, dtype) if is_own else layers[0].weight
     rows = editor.add(first, "Flatten", [x], dtype, axis=-1)
-    product = editor.add(first, "Gemm", [rows, weight], dtype, transB=int(is_own or layers[0].is_transposed))
-    leading = editor.add(first, "Shape", [x], INT64, end=-1)
-    shape = editor.apply(first, "Concat", leading, [sum(own.width for own in layers)], axis=0)
-    whole, start = editor.apply(first, "Reshape", product, shape), 0
+    is_transposed = is_own or layers[0].is_transposed
+    # The builder's time grows faster than the graph, so layers with the same sizes share what follows from them.
+    count, width = _leading_sizes(x), sum(own.width for own in layers)
+    product = splits.multiply(first, rows, weight, count) if splits and is_transposed else None
+    product = product or editor.add(first, "Gemm", [rows, weight], dtype, transB=int(is_transposed))
+    if (count, width) not in shapes:
+        leading = editor.add(first, "Shape", [x], INT64, end=-1)
+        shapes[count, width] = editor.apply(first, "Concat", leading, [width], axis=0)
+    whole, start = editor.apply(first, "Reshape", product, shapes[count, width]), 0
     for own in layers:
         part = (
             editor.apply(first, "Slice", whole, [start], [start + own.width], [-1]) if layers[1:] else whole
@@ -86,12 +101,14 @@ def _replace(editor: Editor, layers: Sequence[_Linear]) -> None:
         start += own.width
 
 
-def share_weights_among_profiles(model: ir.Model) -> None:
+def share_weights_among_profiles(model: ir.Model, target: Target) -> None:
     editor = Editor(model)
     groups: dict[object, list[_Linear]] = defaultdict(list)
     for node in model.graph:
         if is_op(node, "MatMul") and node.outputs[0].dtype and (layer := _linear_of(node)):
             groups[node.inputs[0] if is_constant(layer.weight) else node].append(layer)
+    # Full TensorRT times its own kernels for each layer.
+    splits, shapes = SplitProducts(editor) if target.is_rtx else None, dict[object, ir.Value]()
     for layers in groups.values():
-        _replace(editor, layers)
+        _replace(editor, layers, splits, shapes)
     common.RemoveUnusedNodesPass()(model)

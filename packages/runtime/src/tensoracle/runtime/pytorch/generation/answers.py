@@ -1,7 +1,7 @@
 """The model's own answers in fp32, with transformers' attention and cache. A generator is checked against them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,8 +71,10 @@ def probe(model: Any, features: tuple[int, ...], *, with_places: bool = False) -
     )
 
 
-def answer_script(model: Any, layout: Layout, script: Script) -> NDArray[np.float32]:
-    """The logits after each piece, as [pieces, ROWS, vocabulary]."""
+def answer_script(
+    model: Any, layout: Layout, script: Script, hook: Callable[..., Any] | None = None
+) -> NDArray[np.float32]:
+    """The logits after each piece, as [pieces, ROWS, vocabulary]. `hook` is a forward hook for every submodule."""
 
     def tensor(array: NDArray[Any] | None) -> Any:
         own = None if array is None else to_tensor(array, model.device)
@@ -81,6 +83,8 @@ def answer_script(model: Any, layout: Layout, script: Script) -> NDArray[np.floa
     ids, mask, positions = map(tensor, (script.prompt.ids, script.prompt.mask, script.prompt.positions))
     source_mask, answers, filled = tensor(script.source_mask), [], 0
     with _answering(model) as replica:
+        for child in replica.modules() if hook else ():
+            child.register_forward_hook(hook)
         cache = new_cache(replica)
         hidden = None if script.source is None else run_encoder(replica, tensor(script.source), source_mask)
         for start, end in script.pieces:

@@ -50,7 +50,7 @@ def _by_group(tensor: torch.Tensor, groups: int, given: Any, positions: Any) -> 
 def _in_torch(operands: list[Any], scale: float, softcap: float) -> torch.Tensor:
     """What the node stands for."""
     query, key, value, visible, bias, sinks = operands
-    scores = (query.unflatten(1, (key.shape[1], -1)) * scale @ key[:, :, None].mT).float()
+    scores = query.float().unflatten(1, (key.shape[1], -1)) @ key.float()[:, :, None].mT * scale
     scores = (scores / softcap).tanh() * softcap if softcap else scores
     scores = scores if bias is None else scores + bias.float().clamp(min=_HIDDEN)
     scores = scores if visible is None else torch.where(visible, scores, _HIDDEN)

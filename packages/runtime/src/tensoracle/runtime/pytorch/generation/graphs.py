@@ -15,6 +15,7 @@ from tensoracle.runtime.declaring.options import EngineOptions, Range
 from tensoracle.runtime.generation.layout import ENCODER, STEPS, Layout
 from tensoracle.runtime.graphs.onnx.forms import AS_WRITTEN, DEFAULT_FORM, Rewritten, identify_form
 from tensoracle.runtime.graphs.onnx.parsing import Source
+from tensoracle.runtime.graphs.onnx.targets import target_of
 from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import plain_inference
@@ -72,7 +73,7 @@ def _drop_unused(program: Any) -> None:
 
 class _Part(Graph):
     # Change it if the same model could come to give another network, or another check.
-    graph_version = "generator-1"
+    graph_version = "generator-2"
     may_round_attention = True
     part: str
 
@@ -191,7 +192,7 @@ class EncoderGraph(_Part):
         model, origin = self._export(replicate_model(self._subject.model), run_source, self.outputs(), {})
         from tensoracle.convert.onnx import reform
 
-        self._passes = [*self._passes, *reform(model, DEFAULT_FORM, accumulate="float32")]
+        self._passes = [*self._passes, *reform(model, DEFAULT_FORM, accumulate="float32", target=target_of())]
         return model, origin
 
 
@@ -217,10 +218,11 @@ class StepGraph(_Part):
         names = [own.name for own in self._layout.heads]
         outputs = ["logits", *(f"new.{name}" for name in names)]
         subject = self._subject
-        replica = faithful_step_model(subject.model, self._layout, *subject.answers[-1])
+        last = subject.answers[-1]
+        replica = faithful_step_model(subject.model, self._layout, last.script, last.logits)
         model, source = self._export(replica, run_step, outputs, subject.live_weights())
         from tensoracle.convert.onnx import finish_step
 
         cross = [name for name in self._ports if name.startswith("cross.")]
-        self._passes = [*self._passes, *finish_step(model, self._layout.dtype, names, cross)]
+        self._passes = [*self._passes, *finish_step(model, self._layout.dtype, names, cross, target_of())]
         return model, source

@@ -20,7 +20,8 @@ from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_
 from tensoracle.runtime.graphs.torch.replica import start_libraries
 from tensoracle.runtime.graphs.torch.views import View
 from tensoracle.runtime.graphs.torch.watch import ModuleWatch
-from tensoracle.runtime.pytorch.generation.answers import Probe, answer_script, probe
+from tensoracle.runtime.pytorch.generation.answers import Probe, probe
+from tensoracle.runtime.pytorch.generation.conditioning import Reference, steady_reference
 from tensoracle.runtime.pytorch.generation.study import (
     feature_shape,
     layout_of,
@@ -155,16 +156,14 @@ class Subject:
         }
 
     @functools.cached_property
-    def answers(self) -> list[tuple[check.Script, Any]]:
-        """Each script of the check, with the compared part of the model's logits."""
-        scripts = check.scripts_of(self.layout)
+    def answers(self) -> list[Reference]:
+        """One for each script of the check."""
+        scripts = range(check.script_count(self.layout))
         with self._calling():
-            return [
-                (one, check.compared_part(answer_script(self.model, self.layout, one))) for one in scripts
-            ]
+            return [steady_reference(self.model, self.layout, index, self._limit) for index in scripts]
 
-    def encoded_answers(self) -> list[str]:
-        return [check.encode_answer(answer) for _, answer in self.answers]
+    def encoded_answers(self) -> list[check.Answer]:
+        return [(own.draw, check.encode_answer(own.logits)) for own in self.answers]
 
     def loop_notes(self) -> dict[str, Any]:
         return {
