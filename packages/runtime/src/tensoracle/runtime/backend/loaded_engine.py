@@ -5,6 +5,7 @@ import copy
 import ctypes
 import json
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from tensoracle.core import ExecutionError, LoadError, _native, describe_gpu
@@ -80,10 +81,8 @@ def _describe_tensor(trt: Any, engine: Any, name: str) -> dict[str, Any]:
     }
 
 
-def _describe(trt: Any, engine: Any) -> dict[str, Any]:
-    tensors = [
-        _describe_tensor(trt, engine, engine.get_tensor_name(index)) for index in range(engine.num_io_tensors)
-    ]
+def _describe(trt: Any, engine: Any, names: Iterable[str]) -> dict[str, Any]:
+    tensors = [_describe_tensor(trt, engine, name) for name in names]
     ranged = [tensor["name"] for tensor in tensors if tensor["input"] and -1 in tensor["shape"]]
     profiles = [
         {
@@ -158,22 +157,21 @@ class LoadedEngine:
             owned.append(self._config.create_runtime_cache())
             # A proxy can be called, but not passed to TensorRT.
             self._kernels: Any = weakref.ref(owned[-1])
-        description = _describe(backend.module, self._engine)
+        names = list(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
+        if (live := self._live) is not None:
+            self._live_addresses = {
+                name: live.addresses[name] for name in names if name.startswith(LIVE_PREFIX)
+            }
+        shown = (name for name in names if name not in self._live_addresses)
+        description = _describe(backend.module, self._engine, shown)
         if "bare_plan" in identity:
             _add_value_ranges(self._engine, description)
         if self._live is not None:
-            self._hide_live_inputs(description, self._live)
+            description["live_weights_bound"] = True
         self._activation_bytes = description["activation_bytes"]
         for tensor in description["tensors"]:
             (self.inputs if tensor["input"] else self.outputs).append(tensor["name"])
         return json.dumps(description)
-
-    def _hide_live_inputs(self, description: dict[str, Any], live: LiveInputs) -> None:
-        tensors = description["tensors"]
-        names = [tensor["name"] for tensor in tensors if tensor["name"].startswith(LIVE_PREFIX)]
-        self._live_addresses = {name: live.addresses[name] for name in names}
-        description["tensors"] = [tensor for tensor in tensors if tensor["name"] not in self._live_addresses]
-        description["live_weights_bound"] = True
 
     def create_context(self, strategy: str, owned: list[Any]) -> Context:
         trt = self._backend.module
