@@ -7,6 +7,7 @@ prepares each case in a process of its own, and they then take turns to be timed
 import argparse
 import contextlib
 import copy
+import gc
 import json
 import multiprocessing
 import statistics
@@ -84,13 +85,19 @@ def _seconds(call: Generate, *arguments: int, runs: int = 5) -> float:
     return statistics.median(once() for _ in range(runs))
 
 
-def _largest_regret(model: Any, inputs: torch.Tensor, sequences: torch.Tensor) -> float:
+def _largest_regret(model: Any, inputs: torch.Tensor, results: list[torch.Tensor]) -> float:
     """How far a chosen token's logit is below the best, in the model in fp32, as a share of the logits' spread."""
-    exact, given = copy.deepcopy(model).float(), inputs.float() if inputs.is_floating_point() else inputs
+    torch.cuda.empty_cache()
+    exact = copy.deepcopy(model, {id(one): torch.nn.Parameter(one.float()) for one in model.parameters()})
+    given = inputs.float() if inputs.is_floating_point() else inputs
+    return max(_regret(exact, given[: len(sequences)], sequences) for sequences in results)
+
+
+def _regret(model: Any, inputs: torch.Tensor, sequences: torch.Tensor) -> float:
     if model.config.is_encoder_decoder:
-        logits = exact(given, decoder_input_ids=sequences[:, :-1]).logits[:, -TOKENS:]
+        logits = model(inputs, decoder_input_ids=sequences[:, :-1]).logits[:, -TOKENS:]
     else:
-        logits = exact(sequences[:, :-1]).logits[:, -TOKENS:]
+        logits = model(sequences[:, :-1]).logits[:, -TOKENS:]
     config = model.generation_config
     # What min_new_tokens and the config rule out is not among the best.
     spread = logits.std(-1)
@@ -131,7 +138,10 @@ def _figures(case: str, contender: str, folder: str) -> Iterator[dict[str, float
         return
     results = [[generate(batch) for _ in range(3)][-1] for batch in BATCHES]
     figures = {"preparing, s": time.perf_counter() - start}
-    yield figures | {"regret": max(_largest_regret(model, inputs[: len(own)], own) for own in results)}
+    figures["regret"] = _largest_regret(model, inputs, results)
+    gc.collect()
+    torch.cuda.empty_cache()
+    yield figures
     for batch in BATCHES:
         _seconds(generate, batch, runs=2)
         figures[f"batch {batch}, us a token"] = (
@@ -183,14 +193,17 @@ def main(options: argparse.Namespace) -> None:
         folder = options.cache_dir or temporary
         # The second process waits with its model, until the first has been timed.
         contenders = [*options.contenders, *[AGAIN] * (OURS in options.contenders)]
-        preparing: dict[Any, tuple[str, str]] = {
-            start(case, name): (case, name) for case in options.cases for name in contenders
-        }
+        waiting = [(case, name) for name in contenders for case in options.cases]
+        preparing: dict[Any, tuple[str, str]] = {}
         ready: dict[Any, tuple[str, str]] = {}
         deadline = time.monotonic() + options.patience
-        while preparing and (pipes := wait(list(preparing), max(deadline - time.monotonic(), 0))):
-            for pipe, names in [item for item in preparing.items() if item[0] in pipes]:
-                ready |= {pipe: names} if receive(pipe, *preparing.pop(pipe)) else {}
+        while (waiting or preparing) and (left := deadline - time.monotonic()) > 0:
+            while waiting and len(preparing) < options.jobs:
+                preparing[start(*waiting[0])] = waiting[0]
+                del waiting[0]
+            for pipe in wait(list(preparing), left):
+                names = preparing.pop(pipe)
+                ready |= {pipe: names} if receive(pipe, *names) else {}  # type: ignore[arg-type]
         for pipe, (case, name) in sorted(ready.items(), key=lambda item: item[1][1] == AGAIN):
             if name != AGAIN or OURS in results[case]:
                 pipe.send(None)
@@ -214,7 +227,8 @@ if __name__ == "__main__":
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--contenders", nargs="+", choices=(OURS, RIVAL, EAGER), default=[OURS, RIVAL, EAGER])
     parser.add_argument("--cache-dir", help="by default an empty one")
+    parser.add_argument("--jobs", type=int, default=4, help="how many contenders prepare at once")
     parser.add_argument(
-        "--patience", type=float, default=3600, help="the seconds that a contender may prepare for"
+        "--patience", type=float, default=3600, help="the seconds that all of them may take to prepare"
     )
     main(parser.parse_args())
