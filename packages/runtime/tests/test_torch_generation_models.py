@@ -146,10 +146,9 @@ def test_seeded_weights_do_too(kind):
 
 
 @pytest.mark.gpu
-def test_layers_whose_sums_are_split_do_too():
-    model = make(
-        "llama", num_hidden_layers=1, hidden_size=1024, intermediate_size=8192, initializer_range=0.03
-    )
+def test_layers_whose_sums_are_split_and_an_odd_vocabulary_do_too():
+    sizes = {"hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 8201}
+    model = make("llama", num_hidden_layers=1, initializer_range=0.03, **sizes)
     compare_with_transformers(model.cuda(), batch_for(model, 150, 9)).close()
 
 
@@ -197,7 +196,7 @@ def test_transformers_pipeline_works_unchanged(name):
 
 
 def test_the_entry_holds_the_weights_once_and_is_cached_and_shipped_like_any_other(tmp_path, private_cache):
-    model = make("llama", num_hidden_layers=1, vocab_size=4000, intermediate_size=2048)
+    model = make("llama", num_hidden_layers=1, vocab_size=4001, intermediate_size=2048)
     options = {"name": "chat", "dtype": "float16", "dims": {"batch": Buckets(1, 2), "tokens": 64}}
     entry, again = (
         build_generator(model, **options, remote=tmp_path / "remote", push=True) for _ in range(2)

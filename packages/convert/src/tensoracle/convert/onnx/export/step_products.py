@@ -30,6 +30,8 @@ from tensoracle.convert.onnx.graph.matching import (
 from tensoracle.convert.onnx.graph.target import Target
 
 INT64 = ir.DataType.INT64
+# TensorRT pads a copy of a right operand whose outputs are no multiple of this, as GPT-2's 50,257 tokens are.
+_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,34 @@ def _linear_of(node: ir.Node) -> _Linear | None:
 
 
 def _joined(editor: Editor, layers: Sequence[_Linear], dtype: ir.DataType) -> ir.Value:
+    """As [outputs, inputs], and filled up with rows of zeros."""
     tensors = [(ir.convenience.get_const_tensor(own.weight), own.is_transposed) for own in layers]
+    width, depth = sum(own.width for own in layers), size(layers[0].weight, int(layers[0].is_transposed)) or 0
+    padding = np.zeros((-width % _ALIGNMENT, depth))
 
     def join() -> ir.TensorProtocol:
         parts = [
             tensor.numpy() if is_so else tensor.numpy().T for tensor, is_so in tensors if tensor is not None
         ]
-        return ir.tensor(np.ascontiguousarray(np.concatenate([part.astype(dtype.numpy()) for part in parts])))
+        return ir.tensor(
+            np.ascontiguousarray(np.concatenate([part.astype(dtype.numpy()) for part in (*parts, padding)]))
+        )
 
-    shape = ir.Shape([sum(own.width for own in layers), size(layers[0].weight, int(layers[0].is_transposed))])
+    shape = ir.Shape([width + len(padding), depth])
     return editor.constant(ir.LazyTensor(join, dtype, shape), f"{layers[0].weight.name}/joined")
+
+
+def _look_up_in(joined: ir.Value, graph: ir.Graph, width: int) -> None:
+    """A tied embedding reads the first `width` rows of `joined`, which has been filled up. Ids are never negative."""
+    own = joined.const_value
+    assert own is not None
+    for node in graph:
+        if not is_op(node, "Gather") or node.attributes.get_int("axis", 0) != 0:
+            continue
+        table = ir.convenience.get_const_tensor(operands(node)[0])
+        fits = table is not None and (table.dtype, tuple(table.shape)) == (own.dtype, (width, own.shape[1]))
+        if table is not None and fits and np.array_equal(table.numpy(), own.numpy()[:width]):
+            node.replace_input_with(0, joined)
 
 
 def _leading_sizes(value: ir.Value) -> object:
@@ -83,11 +103,14 @@ def _replace(
     dtype, is_own = first.outputs[0].dtype, is_constant(layers[0].weight)
     assert dtype is not None
     weight = _joined(editor, layers, dtype) if is_own else layers[0].weight
+    if is_own and layers[0].width % _ALIGNMENT and first.graph is not None:
+        _look_up_in(weight, first.graph, layers[0].width)
     rows = editor.add(first, "Flatten", [x], dtype, axis=-1)
     is_transposed = is_own or layers[0].is_transposed
     # The builder's time grows faster than the graph, so layers with the same sizes share what follows from them.
-    count, width = _leading_sizes(x), sum(own.width for own in layers)
-    product = splits.multiply(first, rows, weight, count) if splits and is_transposed else None
+    count, width = _leading_sizes(x), size(weight, 0 if is_transposed else 1)
+    is_aligned = (size(weight, 0) or 0) % _ALIGNMENT == 0
+    product = splits.multiply(first, rows, weight, count) if splits and is_transposed and is_aligned else None
     product = product or editor.add(first, "Gemm", [rows, weight], dtype, transB=int(is_transposed))
     if (count, width) not in shapes:
         leading = editor.add(first, "Shape", [x], INT64, end=-1)
@@ -95,7 +118,9 @@ def _replace(
     whole, start = editor.apply(first, "Reshape", product, shapes[count, width]), 0
     for own in layers:
         part = (
-            editor.apply(first, "Slice", whole, [start], [start + own.width], [-1]) if layers[1:] else whole
+            whole
+            if own.width == width
+            else editor.apply(first, "Slice", whole, [start], [start + own.width], [-1])
         )
         editor.replace(own.node.outputs[0], part)
         start += own.width
