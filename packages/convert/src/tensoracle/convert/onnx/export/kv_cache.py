@@ -16,7 +16,7 @@ from onnx_ir.passes import common
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.matching import is_op, size
 
-_VIEWS = ("Transpose", "Reshape", "Unsqueeze", "Expand", "Slice")
+VIEWS = ("Transpose", "Reshape", "Unsqueeze", "Expand", "Slice")
 
 
 def _read_narrow(editor: Editor, wide: ir.Value, narrow: ir.Value) -> None:
@@ -24,7 +24,7 @@ def _read_narrow(editor: Editor, wide: ir.Value, narrow: ir.Value) -> None:
     for node in wide.consumers():
         if is_op(node, "Cast") and node.outputs[0].dtype == narrow.dtype:
             node.outputs[0].replace_all_uses_with(narrow)
-        elif is_op(node, *_VIEWS) and node.inputs[0] is wide:
+        elif is_op(node, *VIEWS) and node.inputs[0] is wide:
             view = editor.repeat(node, node, [narrow, *node.inputs[1:]])
             view.type = narrow.type
             _read_narrow(editor, node.outputs[0], view)
