@@ -110,7 +110,6 @@ def picks_and_shifts(_, x, ids):
     return (
         x[:, :, None].squeeze((2, 3)),
         x.squeeze(-1),
-        x.new_zeros(len(x), 4).scatter(1, ids, torch.ones_like(x[..., 0])),
         ids.argsort(dim=1, stable=True),
         x.take_along_dim(ids[..., None], 2),
         torch.fft.fftshift(x, 1),

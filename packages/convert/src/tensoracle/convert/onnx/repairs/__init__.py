@@ -22,7 +22,6 @@ from tensoracle.convert.onnx.repairs.fourier import write_out_fourier_transforms
 from tensoracle.convert.onnx.repairs.function_bodies import write_out_lacking_operators
 from tensoracle.convert.onnx.repairs.gru import write_out_grus
 from tensoracle.convert.onnx.repairs.indices import guard_indices
-from tensoracle.convert.onnx.repairs.long_scatters import flatten_long_scatters
 from tensoracle.convert.onnx.repairs.long_sorts import count_long_sorts
 from tensoracle.convert.onnx.repairs.norm_statistics import separate_norm_statistics
 from tensoracle.convert.onnx.repairs.onnxruntime import (
@@ -63,7 +62,6 @@ def repair(model: ir.Model, origins: Mapping[str, str], *, may_round_doubles: bo
         # A body may hold a lookup. Rows are easier to follow through an Attention or a GRU that is still one node.
         partial(guard_indices, origins=origins),
         # These come after the guards, which follow their indices through the original nodes.
-        flatten_long_scatters,
         count_long_sorts,
         write_out_small_scatters,
         widen_small_integers,
