@@ -157,6 +157,8 @@ def test_children_share_a_plan_and_another_process_decides_nothing(device, expor
 
 def test_known_engines_answer_the_run_itself_unless_the_module_has_changed(device, exports, monkeypatch):
     model, x = nn.Sequential(Block(), Block()).eval().to(device), rows(2, device)
+    # As a SentenceTransformer's model card does.
+    model.card = types.SimpleNamespace(model=model)
     compile_pipeline(model, lambda model: model(x)).undo()
     engine_runs, answers, run_engine = [], [], ServingEngine.run
     monkeypatch.setattr(ServingEngine, "run", lambda *given: engine_runs.append(1) or run_engine(*given))

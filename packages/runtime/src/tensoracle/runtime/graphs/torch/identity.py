@@ -117,14 +117,14 @@ def identify_module(viewed: Viewed, arguments: Mapping[str, Structure]) -> dict[
     """`arguments` are the example's. Nothing here depends on a folder, a device or the example's values."""
     facts: dict[str, Any] = describe_tensors(viewed.module, viewed.live.values())
     with export_lock():
-        facts |= _describe_code(viewed.module, arguments, _LABELS if viewed.live else None)
+        facts |= _describe_code(viewed.module, arguments, _LABELS if viewed.live else None, viewed.paths)
     return facts | ({"live_weights": True} if viewed.live else {})
 
 
 def describe_classes(module: torch.nn.Module) -> dict[str, object]:
     """Its classes with their code, and its tensors' types and shapes: all but the values of anything."""
     with export_lock():
-        facts = _describe_code(module, {}, _ALL)
+        facts = _describe_code(module, {}, _ALL, {})
     tensors = [
         (name, dtype_of(one), tuple(one.shape))
         for name, one in module.named_parameters()
@@ -134,10 +134,14 @@ def describe_classes(module: torch.nn.Module) -> dict[str, object]:
 
 
 def _describe_code(
-    module: torch.nn.Module, arguments: Mapping[str, Structure], left_out: re.Pattern[str] | None
+    module: torch.nn.Module,
+    arguments: Mapping[str, Structure],
+    left_out: re.Pattern[str] | None,
+    originals: Mapping[int, str],
 ) -> dict[str, dict[str, str]]:
-    """`left_out` matches the names of attributes to pass over. Hold the export lock."""
+    """`left_out` matches the names of attributes to pass over. `originals` are a view's paths. Hold the export lock."""
     paths = {id(child): path or _TOP for path, child in module.named_modules()}
+    paths |= {key: path or _TOP for key, path in originals.items()}
     names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
 
     def special(value: Any) -> str | None:

@@ -1,7 +1,7 @@
 """The part of a module that an engine is built from. This file can be imported without torch."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensoracle.core import ArgumentError, _native
@@ -48,6 +48,8 @@ class Viewed:
     module: Any
     live: Mapping[str, Any]
     """The tensors of `module` that the engine reads on each call, each under its first name."""
+    paths: Mapping[int, str] = field(default_factory=dict)
+    """If `module` is a replica, the paths of the original's submodules by their ids. An attribute may hold one."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,12 @@ class View:
         from tensoracle.runtime.graphs.torch.replica import replicate
 
         replica = replicate(module, shares=True)
+        paths = {id(child): path for path, child in module.named_modules()}
         if self.forward_only:
             replica._forward_hooks.clear()
             replica._forward_pre_hooks.clear()
         if not self.live_weights:
-            return Viewed(replica, {})
+            return Viewed(replica, {}, paths)
         tensors = possible_live_weights(module)
         chosen = {id(tensors[name]) for name in matching(self.live_weights, tensors)}
         chosen.update(map(id, number_adapters(replica, chosen)))
@@ -78,4 +81,4 @@ class View:
             if id(tensor) in chosen:
                 chosen.remove(id(tensor))
                 live[name] = tensor
-        return Viewed(replica, live)
+        return Viewed(replica, live, paths)
