@@ -138,5 +138,8 @@ def evaluate(model, inputs):
     evaluator = ReferenceEvaluator(
         ir.to_proto(model), new_ops=list(map(_implementation, set(launches(model))))
     )
+    inputs = {
+        name: own.astype(np.float32) if own.dtype == np.float16 else own for name, own in inputs.items()
+    }
     with np.errstate(all="ignore"):
         return evaluator.run(None, {value.name: inputs[value.name] for value in model.graph.inputs})[0]

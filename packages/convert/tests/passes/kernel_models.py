@@ -80,6 +80,20 @@ _FLAT = _text(
     lowest=masks.LOWEST,
     bias=weights(8, 15, 15, scale=1),
 )
+# As TorchScript's exporter writes BERT.
+_COMPUTED_SHAPES = _text(
+    "(float16[b,t,32] x, int64[b,t] real) => (float16[b,t,32] y)",
+    f"""both = Shape<end=2>(x)  heads = Concat<axis=0>(both, head)  joined = Concat<axis=0>(both, all)  {_QKV}
+    r0 = Unsqueeze(real, axes)  r1 = Cast<to=10>(r0)  r2 = Sub(one, r1)  mask = Mul(r2, low)
+    {_TURN}  s0 = MatMul(q, t)  s1 = Add(s0, mask)  p = Softmax(s1)  a = MatMul(p, v)  {_MERGE}""",
+    {"x": _X["x"].astype(np.float16) / 2, "real": (np.arange(15) < [[15], [4]]).astype(np.int64)},
+    **{name: own.astype(np.float16) for name, own in _LAYER.items() if name[0] == "w"},
+    head=[4, 8],
+    all=[32],
+    axes=[1, 2],
+    one=np.float16(1),
+    low=np.float16(-10000),
+)
 _ONE_HEAD = _text(
     _VARYING,
     """q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv)  t = Transpose<perm=[0,2,1]>(k)
@@ -289,6 +303,7 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
     "grouped queries": (_GROUPED, ["mask", "x16_mask"]),
     "other keys": (_CROSS, None),
     "three axes": (_FLAT, ["mask", "x16_bias_mask"]),
+    "computed shapes": (_COMPUTED_SHAPES, ["mask", "bias_mask"]),
     "one head": (_ONE_HEAD, ["x32"]),
     "a grid's bias": (_on_grid("q"), ["grid_bias_32", "x16_extra16"]),
     "a grid's bias from the keys": (_on_grid("k"), ["x16_extra16"]),

@@ -32,8 +32,17 @@ from tensoracle.convert.onnx.forms.kernels.rotations import RotationFinder
 from tensoracle.convert.onnx.forms.kernels.sizes import Sizes, smallest_sizes
 from tensoracle.convert.onnx.forms.kernels.writing import Writing
 from tensoracle.convert.onnx.graph.editing import Editor
+from tensoracle.convert.onnx.graph.inferring import computed_values, infer_shapes_anew
 from tensoracle.convert.onnx.graph.inserting import Inserter
-from tensoracle.convert.onnx.graph.matching import constant, made_by, operands, permutation, rank, size
+from tensoracle.convert.onnx.graph.matching import (
+    all_nodes_of,
+    constant,
+    made_by,
+    operands,
+    permutation,
+    rank,
+    size,
+)
 from tensoracle.convert.onnx.graph.target import Target
 from tensoracle.convert.onnx.programs.nodes import call_own_operator
 
@@ -188,7 +197,7 @@ class _Call:
         place_result(add, choice.site.result, joined, q, self._writing.sizes)
 
 
-def use_attention_kernels(model: ir.Model, target: Target) -> bool:
+def _route(model: ir.Model, target: Target) -> bool:
     sizes, editor = Sizes(model, target), Editor(model)
     finder, writing = RotationFinder(model, sizes), Writing(model, sizes)
     choices = [choice for site in find_sites(model, sizes) if (choice := _choose(site, sizes, finder))]
@@ -204,3 +213,17 @@ def use_attention_kernels(model: ir.Model, target: Target) -> bool:
     for call in [_Call(choice, editor, writing) for choice in choices]:
         call.write(finder, places)
     return bool(choices)
+
+
+def use_attention_kernels(model: ir.Model, target: Target) -> bool:
+    scoring = [operands(node)[0] for node in all_nodes_of(model, "Softmax", "Attention")]
+    if not any(rank(own) == 4 and size(own, 1) is None for own in scoring):
+        return bool(scoring) and _route(model, target)
+    # TorchScript's exporter builds shapes from Shape and Concat, and only a closer inference finds the heads in them.
+    declared = {value: value.shape for value in computed_values(model)}
+    infer_shapes_anew(model)
+    if _route(model, target):
+        return True
+    for value, shape in declared.items():
+        value.shape = shape
+    return False
