@@ -315,7 +315,10 @@ TAKEN = {name: (make, None) for name, make in _MASKS.items()} | {
     "rotary before the transpose": (_before_transposes(), ["heads_8", "x16"]),
     "rotary, a norm and grouped queries": (_NORMALISED_GROUPS, ["norm", "x16"]),
     "rotary tables that vary": (_rotated("halves", given=True), ["heads_8", "x16"]),
-    "a group norm": (_beside_group_norm("n = GroupNormalization<num_groups=32>(x, gain, gain)"), ["x64"]),
+    "a group norm": (
+        _beside_group_norm("g = GroupNormalization<num_groups=32>(x, gain, gain)  n = Reshape(g, images)"),
+        ["x64"],
+    ),
     "one by instances": (
         _beside_group_norm(
             "g = Reshape(x, groups)  i = InstanceNormalization(g, ones, ones)  n = Reshape(i, images)"
