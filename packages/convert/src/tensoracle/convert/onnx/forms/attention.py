@@ -5,7 +5,8 @@
 
 TensorRT makes one fused kernel of either. But only from the second can that kernel read and write the layout of the
 projections around it, which projections.py then arranges. With grouped-query attention, k and v are repeated for each
-query head. The layers that share a mask share its additive version too.
+query head. The layers that share a mask share its additive version too. A large causal attention with no mask stays as
+it is.
 """
 
 import numpy as np

@@ -19,7 +19,8 @@ Before a max pooling with a stride of 2, as in ResNet, it computes two neighbour
     after:   pairs = Relu(Conv(blocks of 2 x 4 [N, 32, 112, 56], W [128, 32, 4, 3]))      [N, 128, 112, 56]
              Max(nine Slices of pairs)                                                    [N, 64, 56, 56]
 
-Putting the pairs back in order would take a copy. The pooling avoids that, since it reads them where they are.
+Putting the pairs back in order would take a copy. The pooling avoids that, since it reads them where they are. A
+video's stem has the pairs with no pooling too, since it gains more than that copy takes.
 """
 
 import dataclasses
@@ -123,10 +124,6 @@ def _in_pairs(stem: Convolution) -> Convolution:
     )
 
 
-def _pairs_pay(stem: Convolution) -> bool:
-    return len(stem.strides) > 2
-
-
 def _with_pairs_parted(editor: Editor, stem: Convolution) -> bool:
     """The third case with no pooling. Returns False, with nothing changed, if the sizes do not allow it."""
     sides, relu = _sides(stem.result, stem), only_reader(stem.result, "Relu")
@@ -182,7 +179,7 @@ def _with_pooling(editor: Editor, stem: Convolution) -> bool:
 
 
 def _halve(editor: Editor, stem: Convolution) -> None:
-    if _with_pooling(editor, stem) or (_pairs_pay(stem) and _with_pairs_parted(editor, stem)):
+    if _with_pooling(editor, stem) or (len(stem.strides) > 2 and _with_pairs_parted(editor, stem)):
         return
     if wide := _on_blocks(editor, stem):
         editor.replace(stem.result, wide)

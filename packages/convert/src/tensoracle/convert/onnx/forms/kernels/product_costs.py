@@ -1,4 +1,4 @@
-"""Whether our kernel for a linear layer or a convolution pays, and with which tiles."""
+"""Whether our kernel for linear layers and convolutions pays, and with which tiles."""
 
 import itertools
 import math
