@@ -171,7 +171,7 @@ def _add_to_operator(site: Site, term: ir.Value, sizes: Sizes) -> None:
 
 def _of_operator(node: ir.Node, opset: int, sizes: Sizes, levels: LevelFinder) -> Site | None:
     q, k, v = operands(node)[:3]
-    if not is_plain(node, opset) or not (width := size(q, 3)):
+    if not sizes.declared(q) or not is_plain(node, opset) or not (width := size(q, 3)):
         return None
     site = Site(node, q, k, v, node.outputs[0], levels, node.attributes.get_float("scale", width**-0.5))
     site.is_causal = bool(node.attributes.get_int("is_causal", 0))
