@@ -11,6 +11,7 @@ import test_stable_functions as functions
 import test_token_forms as tokens
 from exported_files import FILES
 from formed_models import HEADER
+from kernel_models import TAKEN
 from onnx_models import weights, written
 from repaired_models import BAD_INDICES, DOUBLES, GRUS, OPERATORS
 
@@ -106,8 +107,11 @@ def _for_forms(folder):
     yield "masked block", blocks.block(folder, attention=attention)
     causal = "a = Attention<scale=0.25, is_causal=1>(q, k, v)"
     yield "causal block", blocks.block(folder, projections=blocks.PACKED, attention=causal)
+    biased = "turned = Transpose<perm=[0,1,3,2]>(k)  bias = MatMul(q, turned)  a = Attention<scale=0.25>(q, k, v, bias)"
+    yield "biased block", blocks.block(folder, attention=biased)
     yield "long sums", blocks.long_layer(folder, "2,5", 3072)
     yield "rotary", tokens.rotary(folder, biased="qv", computed=(1, "x"))[0]
+    yield "rotary in pairs", TAKEN["rotary: pairs"][0](folder)[0]
     yield "classifier", tokens.classifier(folder)[0]
     yield "padding mask", tokens.masked(folder, counted=tokens.IN_ORDER, columns=8)[0]
     yield "pooled stem", images.pooled(folder)[0]

@@ -5,7 +5,7 @@ import pytest
 from onnx_models import written
 from sample_networks import digest, samples
 
-from tensoracle.convert.onnx import load_model, reform, rewrite
+from tensoracle.convert.onnx import Target, load_model, reform, rewrite
 from tensoracle.convert.onnx.graph.passes import FunctionPass, run_passes
 from tensoracle.core import BuildError
 
@@ -15,6 +15,15 @@ def model(tmp_path):
     return load_model(
         written(tmp_path / "m.onnx", "g (float[2] x) => (float[2] y) { a = Neg(x)  y = Abs(a) }")
     )
+
+
+def measured_target(model, varying_size):
+    shapes = {value.name: value.shape or () for value in model.graph.inputs}
+    usual = {
+        name: [size if isinstance(size, int) else varying_size for size in own]
+        for name, own in shapes.items()
+    }
+    return Target(capability=90, usual=usual)
 
 
 def test_each_pass_says_whether_it_changed_the_model_and_changes_some_sample(tmp_path, monkeypatch):
@@ -27,11 +36,14 @@ def test_each_pass_says_whether_it_changed_the_model_and_changes_some_sample(tmp
         return result
 
     monkeypatch.setattr(FunctionPass, "call", watched)
-    for source in samples(tmp_path).values():
+    for name, source in samples(tmp_path).items():
         for dtype in (None, "float16"):
             model = source.clone()
             rewrite(model, dtype=dtype)
-            reform(model, "default")
+            # Its pass pays only for large batches, and the others' for small ones.
+            reform(
+                model, "default", target=measured_target(source, 1000 if name == "squeeze and excite" else 2)
+            )
             reform(model, "as_written", accumulate="float32")
     assert outcomes == {name: {(True, True), (False, False)} for name in outcomes}
     assert {"guard_indices", "change_precision", "fuse_qkv_projections"} < outcomes.keys()

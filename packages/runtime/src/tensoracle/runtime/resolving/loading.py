@@ -5,7 +5,7 @@ import dataclasses
 import json
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from tensoracle.core import (
     NoGpuError,
@@ -31,6 +31,9 @@ from tensoracle.runtime.resolving.entries import resolve
 from tensoracle.runtime.resolving.live_checks import check_example, lend_source
 from tensoracle.runtime.running.engine import Engine
 from tensoracle.runtime.running.entry import describe_entry
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _started_devices: set[int] = set()
 
@@ -60,6 +63,9 @@ class EarlyLoad:
 
 def load_early(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph) -> EarlyLoad:
     """For the time that `graph` takes to compare itself with the entry, in which TensorRT can load its kernels."""
+    # A hit of another kind of graph does not need it.
+    from concurrent.futures import ThreadPoolExecutor
+
     live, example = graph.live_inputs(device), graph.example()
 
     def work() -> Engine:
