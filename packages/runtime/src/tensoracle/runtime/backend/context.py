@@ -1,12 +1,25 @@
 """One of TensorRT's execution contexts. The core calls it in turn, with its device current."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensoracle.core import ArgumentError, ExecutionError
 from tensoracle.runtime.backend.layer_timer import hide_layer_details, timing
 from tensoracle.runtime.backend.log import ERRORS, Errors
+
+_LONG_SCATTER = re.compile(r"shape inference of\s.* = scatter_elements\(.*name=(\S+)")
+
+
+def _explain_run(errors: Errors) -> str:
+    if scatter := _LONG_SCATTER.search("\n".join(errors.messages)):
+        return (
+            f"TensorRT-RTX cannot run the scatter {scatter[1]!r} at these shapes. It takes no more indices along "
+            "the scatter's axis than the tensor has elements. Use a scatter that combines its updates, such as "
+            "scatter_add or scatter_reduce, which has no such limit."
+        )
+    return errors.explain("TensorRT could not run the engine")
 
 
 class Context:
@@ -68,5 +81,5 @@ class Context:
                 return False
             enqueued = self._try_enqueue(addresses, stream)
         if not enqueued and not capturing:
-            raise ExecutionError(errors.explain("TensorRT could not run the engine"), kind=errors.kind())
+            raise ExecutionError(_explain_run(errors), kind=errors.kind())
         return enqueued
