@@ -14,7 +14,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "docs", "sanitize", "threads", "tests", "dist"]
+nox.options.sessions = ["lint", "types", "docs", "sanitize", "threads", "dist", "tests"]
 
 ROOT = Path(__file__).parent
 STUB = ROOT / "packages/core/src/tensoracle/core/_native.pyi"
