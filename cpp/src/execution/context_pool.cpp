@@ -124,13 +124,22 @@ void ContextPool::make_first() {
   }
 }
 
+void ContextPool::attach(Context& context, int profile) {
+  context.attach(profile, activations.memory->data(), order().own());
+  TENSORACLE_CUDA(cuStreamSynchronize, order().own());
+}
+
+void ContextPool::attach_first() {
+  if (!spare_ || signature->profiles.size() != 1) return;
+  if (policy.general == policy.recurring || !is_bucket(signature->profiles, 0)) attach(*spare_, 0);
+}
+
 std::unique_ptr<Context> ContextPool::take(tensoracle_strategy strategy, int profile) {
   // A new context may prepare the activation memory, which earlier calls may still be using.
   order().wait_on_host();
   std::unique_ptr<Context> context =
       spare_ && spare_->strategy == strategy ? std::move(spare_) : make(strategy);
-  context->attach(profile, activations.memory->data(), order().own());
-  TENSORACLE_CUDA(cuStreamSynchronize, order().own());
+  if (!context->is_attached()) attach(*context, profile);
   return context;
 }
 

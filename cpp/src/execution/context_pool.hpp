@@ -16,6 +16,7 @@ class Context {
   Context& operator=(const Context&) = delete;
 
   void attach(int profile, void* activations, CUstream stream);
+  bool is_attached() const { return attached_; }
 
   // Takes the extent of each input. Gives every tensor's shape, with -1 for a size that depends on the data.
   std::vector<tensoracle_binding> set_shapes(const std::vector<Shape>& extents);
@@ -62,6 +63,10 @@ class ContextPool {
   // Throws for an output whose shape depends on the data.
   void make_first();
 
+  // Readies that context for its first call too, if only one profile can ask for it. TensorRT-RTX loads its
+  // kernels then. Call it before the activation memory is in use.
+  void attach_first();
+
   std::unique_ptr<Context> take(tensoracle_strategy strategy, int profile);
 
   StreamOrder& order() const { return activations.queue->order; }
@@ -75,6 +80,7 @@ class ContextPool {
   // Whether it would compile nothing, while a call in a bucket would need another context.
   bool first_may_go_unused() const;
   std::unique_ptr<Context> make(tensoracle_strategy strategy);
+  void attach(Context& context, int profile);
 
   std::unique_ptr<Context> spare_;
 };

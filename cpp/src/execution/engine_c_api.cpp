@@ -80,6 +80,7 @@ std::unique_ptr<tensoracle_execution> make_execution(const std::shared_ptr<Loade
   ContextPool contexts(engine, signature, activations_for(*engine, options.activations), policy);
   const auto joining = engine->callers.join(contexts.activations.queue);
   contexts.make_first();
+  if (!options.activations) contexts.attach_first();
   auto handle = std::make_unique<tensoracle_execution>();
   handle->execution = std::make_shared<Execution>(std::move(contexts), !options.no_cuda_graphs, move_graphs);
   with_option(options.pad, "pad",

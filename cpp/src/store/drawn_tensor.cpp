@@ -1,12 +1,16 @@
 #include "store/drawn_tensor.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "abi/error.hpp"
+#include "platform/threads.hpp"
 #include "tensoracle/c/reference.h"
 
 namespace tensoracle::core {
 namespace {
+
+constexpr size_t kElementsOfATask = size_t{1} << 20;
 
 uint64_t split_mix(uint64_t seed, uint64_t index) {
   uint64_t bits = seed + (index + 1) * 0x9e3779b97f4a7c15;
@@ -17,9 +21,9 @@ uint64_t split_mix(uint64_t seed, uint64_t index) {
 
 // With the element's size known, each copy is one instruction.
 template <size_t Size>
-void draw_elements(std::string_view pool, uint64_t seed, char* tensor, size_t count) {
+void draw_elements(std::string_view pool, uint64_t seed, char* tensor, size_t first, size_t end) {
   const uint64_t choices = pool.size() / Size;
-  for (size_t index = 0; index < count; ++index) {
+  for (size_t index = first; index < end; ++index) {
     const uint64_t choice = (split_mix(seed, index) >> 32) * choices >> 32;
     std::memcpy(tensor + index * Size, pool.data() + choice * Size, Size);
   }
@@ -35,7 +39,11 @@ void draw_into(std::string_view pool, tensoracle_dtype dtype, uint64_t seed, cha
   if (!draw || pool.empty() || pool.size() % size || pool.size() >> 32 || bytes % size)
     fail(TENSORACLE_INVALID_ARGUMENT,
          "a pool must hold whole elements of 1, 2, 4 or 8 bytes, and at least one");
-  draw(pool, seed, tensor, bytes / size);
+  const size_t count = bytes / size;
+  parallel_for((count + kElementsOfATask - 1) / kElementsOfATask, 0, [&](size_t task) {
+    const size_t first = task * kElementsOfATask;
+    draw(pool, seed, tensor, first, std::min(first + kElementsOfATask, count));
+  });
 }
 
 }  // namespace

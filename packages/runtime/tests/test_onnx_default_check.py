@@ -11,6 +11,7 @@ from planted_models import NumpyEngine
 from tensoracle.convert.onnx import save_model
 from tensoracle.core import BuildError, SampleCheckError
 from tensoracle.runtime import Range, Sample, build_engine, from_onnx, open_engine
+from tensoracle.runtime.graphs.made_up import Draw
 from tensoracle.runtime.graphs.onnx.model import OpenedOnnx
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
@@ -138,6 +139,14 @@ def test_made_up_values_are_such_as_the_model_takes(tmp_path, caplog, text, opti
     path = written(tmp_path / "m.onnx", f"g {text}", w=W, one=1, last=16)
     assert all(np.isfinite(sample.outputs["y"]).all() for sample in references(path, **options).samples)
     assert "the model itself fails" not in caplog.text
+
+
+def test_a_drawn_tensor_follows_splitmix64_however_many_threads_fill_it():
+    pool, seed, count = np.arange(1000, dtype=np.int16), 7, (2 << 20) + 3
+    bits = seed + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    np.testing.assert_array_equal(Draw(pool, seed).tensor((count,)), pool[(bits >> 32) * len(pool) >> 32])
 
 
 def test_made_up_ids_cover_the_table_and_a_scatters_do_not_collide(tmp_path):
