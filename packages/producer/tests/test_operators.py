@@ -158,7 +158,7 @@ def test_a_change_to_our_fused_kernels_is_noticed():
     for spec in listed:
         spec.check_against(operators.own_kernel(spec.kernel)[0].declaration()["signature"])
     every = [(spec.to_manifest(), operators.source_digest(spec.kernel)) for spec in listed]
-    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "aeb6b5e8ca915cbf"
+    assert hashlib.sha256(repr(every).encode()).hexdigest()[:16] == "0382c80144c83f1f"
 
 
 def test_the_attention_has_code_for_every_gpu_from_ampere_on(tmp_path):

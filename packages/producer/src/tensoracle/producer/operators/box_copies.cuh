@@ -25,29 +25,10 @@ __device__ inline void describe_axes(unsigned map, const Boxes<kRank>& boxes, lo
   }
 }
 
-// One warp writes `map`, in global memory. `draft` is in shared memory.
 template <int kRank>
 __device__ inline void make_map(TensorMap* map, TensorMap* draft, const Boxes<kRank>& boxes) {
-  const unsigned lane = threadIdx.x % 32, address = shared_address(draft);
-  draft->words[lane] = 0;
-  __syncwarp();
-  if (lane == 0) {
-    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "%2") SET_IN_MAP(
-                     "elemtype", "b32", "1") SET_IN_MAP("interleave_layout", "b32", "0")
-                     SET_IN_MAP("swizzle_mode", "b32", "3") SET_IN_MAP("fill_mode", "b32", "0")::"r"(address),
-                 "l"(boxes.data), "r"(kRank - 1)
-                 : "memory");
-    describe_axes<0>(address, boxes, sizeof(Half));
-  }
-  __syncwarp();
-  asm volatile(
-      "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], "
-      "128;\n"
-      "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;\n"
-      "cp.async.bulk.commit_group;\n"
-      "cp.async.bulk.wait_group.read 0;" ::"l"(map),
-      "r"(address)
-      : "memory");
+  write_map<kRank>(map, draft, boxes.data,
+                   [&](unsigned address) { describe_axes<0>(address, boxes, sizeof(Half)); });
 }
 
 #define LOAD_BOX(axes) \

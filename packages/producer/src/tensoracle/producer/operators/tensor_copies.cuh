@@ -80,23 +80,21 @@ __device__ inline void describe_axis(unsigned map, const Strided& tensor, int bo
   }
 }
 
-// One warp writes `map`, in global memory, for copies of panels of `rows` rows. `draft` is in shared memory.
-// A launch takes only numbers and addresses, so no map can come from the host.
-__device__ inline void make_map(TensorMap* map, TensorMap* draft, const Strided& tensor, int rows) {
+// One warp writes `map`, in global memory. `draft` is in shared memory, and one thread calls `describe` with
+// its address. A launch takes only numbers and addresses, so no map can come from the host.
+template <int kRank, class Describe>
+__device__ inline void write_map(TensorMap* map, TensorMap* draft, const Half* data, Describe describe) {
   const unsigned lane = threadIdx.x % 32, address = shared_address(draft);
   draft->words[lane] = 0;
   __syncwarp();
   if (lane == 0) {
-    // Four axes; 16-bit elements; the 128-byte swizzle; zeros beyond the edges.
-    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "3") SET_IN_MAP(
+    // 16-bit elements; the 128-byte swizzle; zeros beyond the edges.
+    asm volatile(SET_IN_MAP("global_address", "b64", "%1") SET_IN_MAP("rank", "b32", "%2") SET_IN_MAP(
                      "elemtype", "b32", "1") SET_IN_MAP("interleave_layout", "b32", "0")
                      SET_IN_MAP("swizzle_mode", "b32", "3") SET_IN_MAP("fill_mode", "b32", "0")::"r"(address),
-                 "l"(tensor.data)
+                 "l"(data), "n"(kRank - 1)
                  : "memory");
-    describe_axis<0>(address, tensor, kPanelColumns);
-    describe_axis<1>(address, tensor, rows);
-    describe_axis<2>(address, tensor, 1);
-    describe_axis<3>(address, tensor, 1);
+    describe(address);
   }
   __syncwarp();
   asm volatile(
@@ -107,6 +105,16 @@ __device__ inline void make_map(TensorMap* map, TensorMap* draft, const Strided&
       "cp.async.bulk.wait_group.read 0;" ::"l"(map),
       "r"(address)
       : "memory");
+}
+
+// For copies of panels of `rows` rows.
+__device__ inline void make_map(TensorMap* map, TensorMap* draft, const Strided& tensor, int rows) {
+  write_map<4>(map, draft, tensor.data, [&](unsigned address) {
+    describe_axis<0>(address, tensor, kPanelColumns);
+    describe_axis<1>(address, tensor, rows);
+    describe_axis<2>(address, tensor, 1);
+    describe_axis<3>(address, tensor, 1);
+  });
 }
 
 // `at` is the first element's place on each axis.
