@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tensoracle.runtime import Range, build_engine, open_engine, trt
+from tensoracle.runtime.backend import builder, output_views
 from tensoracle.runtime.backend.output_views import with_viewed_outputs_copied
 
 OPTIONS = {"name": "views", "inputs": {"x": Range((2, 4), (12, 4), (40, 4))}}
@@ -42,6 +43,22 @@ def test_the_builder_is_given_copies_under_the_same_names(kinds, copied):
         assert outputs_of(network) == before
 
     assert build_engine(graph, **OPTIONS).built
+
+
+@pytest.mark.parametrize(
+    ("kinds", "version", "is_hit"),
+    [("itself same", None, False), ("itself same", "1", True), ("same", None, True)],
+)
+def test_an_entry_that_was_built_without_the_copies_is_a_hit_only_by_its_version(
+    monkeypatch, kinds, version, is_hit
+):
+    graph, options = views_of_a_negation(kinds.split()), OPTIONS | {"graph_version": version}
+    with monkeypatch.context() as without_copies:
+        for user in (builder, output_views):
+            without_copies.setattr(user, "viewed_outputs", lambda network: set())
+        build_engine(graph, **options)
+    assert build_engine(graph, **options, check_graph=True).built != is_hit
+    assert not build_engine(graph, **options).built
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from tensoracle.runtime.backend.library import Backend
 from tensoracle.runtime.backend.log import Errors
 from tensoracle.runtime.backend.network_record import record_network
 from tensoracle.runtime.backend.onnx_parser import libraries_of_parsed_plugins
-from tensoracle.runtime.backend.output_views import with_viewed_outputs_copied
+from tensoracle.runtime.backend.output_views import viewed_outputs, with_viewed_outputs_copied
 from tensoracle.runtime.backend.programs.calls import allow_operators, required_calls
 from tensoracle.runtime.backend.progress import BuildProgress
 from tensoracle.runtime.backend.refit import refit_from_donor
@@ -133,10 +133,11 @@ class Build:
         request: _native.Request,
         kernels: Kernels,
         *,
+        is_versioned: bool,
         keeps: bool = False,
     ) -> None:
         self._backend, self._graph, self._request, self._keeps = backend, graph, request, keeps
-        self._kernels = kernels
+        self._kernels, self._is_versioned = kernels, is_versioned
         self._builder: Any = None
         self._network: RetainingNetwork | None = None
         self._record: dict[str, Any] = {}
@@ -187,8 +188,18 @@ class Build:
         if (calls := required_calls(self._network)).made:
             self._record["network"]["operators"] = calls.describe()
             self._record["tensors"] = calls.as_given(self._record["tensors"])
+        self._note_copied_outputs(self._network)
         self._request.set_network(json.dumps(self._record, check_circular=False))
         return self._network
+
+    def _note_copied_outputs(self, network: RetainingNetwork) -> None:
+        """An entry of the same layers that was built without those copies may be wrong, so it must be no hit.
+
+        With a `graph_version` the network is not in the key, and `check_graph` compares the caller's layers alone.
+        """
+        if self._backend.is_rtx and not self._is_versioned and (viewed := viewed_outputs(network._network)):
+            whole, copies = self._record["network"], [f"add_identity({name!r})" for name in sorted(viewed)]
+            whole["calls"] = "; ".join([*filter(None, [whole.get("calls")]), *copies])
 
     def _refuse_refittable_program(self, network: RetainingNetwork) -> None:
         calls = required_calls(network).made

@@ -96,7 +96,8 @@ def _resolve_key(
     request = make_request(
         graph, options, backend.describe(), will_load=will_load, model=model, miss_reason=miss_reason
     )
-    build = Build(backend, graph, request, kernels, keeps=kept is not None)
+    is_versioned = graph.graph_version is not None or options.get("graph_version") is not None
+    build = Build(backend, graph, request, kernels, is_versioned=is_versioned, keeps=kept is not None)
 
     def run_builder(weights: _native.Weights, define_only: bool) -> None:
         register_plugins(options.get("plugins") or ())
