@@ -9,14 +9,13 @@ import argparse
 import contextlib
 import json
 import sys
-import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
-from contests import Start, add_arguments, hold_contest, speed_ups, table, take_turns, wait_for_turn
+from contests import Start, add_arguments, clock, hold_contest, speed_ups, table, take_turns, wait_for_turn
 from pipeline_cases import CASES, Case, import_libraries
 from rival_contenders import EAGER, keep_inductor_in
 from torch.utils._pytree import tree_map_only
@@ -55,7 +54,7 @@ def _make(name: str) -> Case:
 def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connection) -> None:
     case, compiled = _make(start.case), None
     wait_for_turn(start, pipe)
-    began = time.perf_counter()
+    began = clock()
     if start.contender == _OURS:
         from tensoracle import compile_pipeline
 
@@ -68,7 +67,7 @@ def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connecti
         calls = {_RIVAL: _job(case, case.rival_context)}
     calls[start.contender]()
     torch.cuda.synchronize()
-    figures = {start.contender: {f"{start.kind}_seconds": time.perf_counter() - began}}
+    figures = {start.contender: {f"{start.kind}_seconds": clock() - began}}
     if start.kind == "warm":
         pipe.send(figures)
         return

@@ -12,13 +12,22 @@ import argparse
 import importlib
 import json
 import statistics
-import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from contests import Figures, Start, add_arguments, hold_contest, speed_ups, table, take_turns, wait_for_turn
+from contests import (
+    Figures,
+    Start,
+    add_arguments,
+    clock,
+    hold_contest,
+    speed_ups,
+    table,
+    take_turns,
+    wait_for_turn,
+)
 from rival_cases import CASES, HEAVY, LIGHT, converted, import_libraries, make_case
 from rival_contenders import CONTENDERS, EAGER, FLOOR, OURS, Call, Setting, first_output
 
@@ -39,15 +48,15 @@ def _work(start: Start, cache: Path, options: argparse.Namespace, pipe: Connecti
         source = make_case(start.case)
     halves = converted(source, torch.float16)
     source = source if start.case in HEAVY else halves
-    setting = Setting(*halves, source, cache, options.torch_tensorrt)
+    setting = Setting(*halves, source, cache, options.torch_tensorrt, options.other_release)
     torch.cuda.synchronize()
 
     wait_for_turn(start, pipe)
-    began = time.perf_counter()
+    began = clock()
     started = CONTENDERS[start.contender](setting)
     started.call()
     torch.cuda.synchronize()
-    figures = {start.contender: {f"{start.kind}_seconds": time.perf_counter() - began}}
+    figures = {start.contender: {f"{start.kind}_seconds": clock() - began}}
     if start.kind == "warm":
         pipe.send(figures)
         return
@@ -75,6 +84,9 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--torch-tensorrt", type=Path, help="a folder with Torch-TensorRT and its own TensorRT"
+    )
+    parser.add_argument(
+        "--other-release", type=Path, help="a folder with another tensoracle, for the contender of that name"
     )
     add_arguments(parser)
     return parser.parse_args()

@@ -1,4 +1,8 @@
-"""Starts each contender of each case in a process of its own, cold and then warm, and times the cold ones in turns."""
+"""Starts each contender of each case in a process of its own, cold and then warm, and times the cold ones in turns.
+
+A case is timed once all its contenders have started, while the other processes are paused. Its processes then end, so
+that the GPU holds only a few cases at a time.
+"""
 
 import argparse
 import contextlib
@@ -13,7 +17,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -22,6 +26,8 @@ from typing import Any
 import torch
 
 _TURNS = 5
+# The seconds for which the processes have been paused. They share it.
+_paused = multiprocessing.RawValue(ctypes.c_double)
 Figures = dict[str, dict[str, dict[str, Any]]]
 
 
@@ -36,6 +42,11 @@ Work = Callable[[Start, Path, argparse.Namespace, Connection], None]
 """With the contender's cache folder. It calls `wait_for_turn`, sends its figures by contender, and after a cold start
 calls `take_turns`.
 """
+
+
+def clock() -> float:
+    """In seconds. It stands still while this process is paused."""
+    return time.perf_counter() - float(_paused.value)
 
 
 def _microseconds(call: Callable[[], object], count: int, warm_up: int) -> Iterator[float]:
@@ -58,7 +69,7 @@ def take_turns(
     pipe: Connection, figures: object, calls: Mapping[str, Callable[[], object]], count: int, warm_up: int
 ) -> None:
     """Sends `figures`, and then times one of `calls` each time that it is told to."""
-    # Thirty of these processes wait together.
+    # Many of these processes wait together.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     torch.cuda.empty_cache()
@@ -117,25 +128,51 @@ class Workers:
         finished = not figures[start.contender].pop("unfinished", False)
         for name, own in figures.items():
             self.figures[start.case].setdefault(name, {}).update(own)
-            self._timed[start.case].setdefault(name, pipe)
+            if start.kind == "cold":
+                self._timed[start.case].setdefault(name, pipe)
         return finished
 
+    @contextlib.contextmanager
+    def _alone(self, pipes: Collection[Connection]) -> Iterator[None]:
+        """Pauses every other process, with its compilers."""
+
+        def send(number: int) -> None:
+            for pipe in self._processes.keys() - pipes:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._processes[pipe].pid, number)
+
+        began = time.perf_counter()
+        send(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            _paused.value += time.perf_counter() - began
+            send(signal.SIGCONT)
+
+    def _has_room(self, running: int) -> bool:
+        return bool(running < self._options.jobs)
+
     def start_cold(self) -> None:
+        """Times each case's calls too."""
         options, deadline = self._options, time.monotonic() + self._options.limit
         waiting = [Start(case, name, "cold") for case in options.cases for name in options.contenders]
         running: dict[Any, Start] = {}
         while (waiting or running) and time.monotonic() < deadline:
-            while waiting and len(running) < options.jobs:
+            while waiting and self._has_room(len(running)):
                 start = waiting.pop(0)
                 running[self._launch(start)] = start
             for pipe in wait(list(running), timeout=1):
                 start = running.pop(pipe)
                 if self._collect(start, pipe):  # type: ignore[arg-type]
                     self._cached.append(start)
+            for case in self._timed.keys() - {start.case for start in (*waiting, *running.values())}:
+                self._time_calls(case)
         for start in [*running.values(), *waiting]:
             print(f"{start} was not ready in time", file=sys.stderr, flush=True)
         for pipe in running:
             self._stop(pipe)
+        for case in list(self._timed):
+            self._time_calls(case)
 
     def start_warm(self) -> None:
         """After every cold start. They set up side by side, and then run their clocks one at a time."""
@@ -145,24 +182,30 @@ class Workers:
             for pipe in pipes:
                 wait([pipe])
             for pipe, start in pipes.items():
-                with contextlib.suppress(EOFError, OSError):
-                    pipe.send(pipe.recv())
-                self._collect(start, pipe)
+                with self._alone([pipe]):
+                    with contextlib.suppress(EOFError, OSError):
+                        pipe.send(pipe.recv())
+                    self._collect(start, pipe)
+                    if pipe in self._processes:
+                        self._stop(pipe)
 
-    def time_calls(self) -> None:
-        for case, pipes in self._timed.items():
-            samples: dict[str, list[list[float]]] = {name: [] for name in pipes}
+    def _time_calls(self, case: str) -> None:
+        pipes = self._timed.pop(case)
+        samples: dict[str, list[list[float]]] = {name: [] for name in pipes}
+        with self._alone(pipes.values()):
             for name in list(pipes) * _TURNS:
                 with contextlib.suppress(EOFError, OSError):
                     pipes[name].send(name)
                     samples[name].append(pipes[name].recv())
-            for name, own in samples.items():
-                if len(own) == _TURNS:
-                    self.figures[case][name]["microseconds"] = statistics.median(itertools.chain(*own))
-                else:
-                    print(f"{name} failed while {case} was timed", file=sys.stderr)
-                    del self.figures[case][name]
-            print(case, self.figures[case], file=sys.stderr, flush=True)
+        for name, own in samples.items():
+            if len(own) == _TURNS:
+                self.figures[case][name]["microseconds"] = statistics.median(itertools.chain(*own))
+            else:
+                print(f"{name} failed while {case} was timed", file=sys.stderr)
+                del self.figures[case][name]
+        print(case, self.figures[case], file=sys.stderr, flush=True)
+        for pipe in set(pipes.values()):
+            self._stop(pipe)
 
     def close(self) -> None:
         for pipe in list(self._processes):
@@ -204,7 +247,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=float("inf"),
         help="seconds for the cold starts",
     )
-    parser.add_argument("--wait-for", type=Path, help="time the calls only once this file exists")
     parser.add_argument("--json", type=Path, help="write the figures here")
 
 
@@ -216,10 +258,6 @@ def hold_contest(options: argparse.Namespace, work: Work, import_libraries: Call
         workers = Workers(Path(folder), options, work)
         try:
             workers.start_cold()
-            print("prepared", file=sys.stderr, flush=True)
-            while options.wait_for and not options.wait_for.exists():
-                time.sleep(0.1)
-            workers.time_calls()
             workers.start_warm()
             return workers.figures
         finally:

@@ -25,6 +25,7 @@ class Setting:
     cache: Path
     """It is empty at a cold start. A warm start finds what the cold one left."""
     torch_tensorrt: Path | None
+    other_release: Path | None
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,13 @@ def _compile_module(setting: Setting, **options: Any) -> Started:
         }
 
     return Started(lambda: first_output(fast(**inputs)), dict if options else others)
+
+
+def _other_release(setting: Setting) -> Started:
+    if setting.other_release is None:
+        raise SystemExit("the contender other-release needs --other-release")
+    sys.path.insert(0, str(setting.other_release))
+    return Started(_compile_module(setting).call)
 
 
 def _bucketed(setting: Setting) -> Started:
@@ -142,6 +150,7 @@ CONTENDERS: dict[str, Callable[[Setting], Started]] = {
     OURS: _compile_module,
     "tuned": lambda setting: _compile_module(setting, tune=True),
     "one-plan": lambda setting: _compile_module(setting, tune="one_plan"),
+    "other-release": _other_release,
     "bucketed": _bucketed,
     "backend-frozen": lambda setting: _backend(setting, frozen=True),
     "backend-live": _backend,
