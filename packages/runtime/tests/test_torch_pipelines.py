@@ -13,7 +13,7 @@ from torch_models import library, torch
 from tensoracle import compile_pipeline
 from tensoracle.cache import Cache
 from tensoracle.core import ArgumentError, BuildError, LoadError, NoGpuError, StateError
-from tensoracle.runtime.pytorch.pipeline import compiled_pipeline
+from tensoracle.runtime.pytorch.pipeline import compiled_pipeline, known_engines
 from tensoracle.runtime.pytorch.serving import ServingEngine
 from tensoracle.runtime.resolving import loading
 
@@ -153,6 +153,29 @@ def test_children_share_a_plan_and_another_process_decides_nothing(device, expor
             assert close(other(x), expected)
             assert str(again).splitlines() == table
     assert (exports, timings.count) == ([], 0)
+
+
+def test_a_later_process_loads_ahead_the_entries_that_it_needed(device, monkeypatch):
+    model, x = Block().eval().to(device), rows(2, device)
+    guesses, expect = [], known_engines.ExpectedEngines
+    monkeypatch.setattr(
+        known_engines,
+        "ExpectedEngines",
+        lambda keys, *others: guesses.append(list(keys)) or expect(keys, *others),
+    )
+
+    def key_after_compiling():
+        answers = []
+        with compile_pipeline(model, lambda model: answers.append(model(x))) as compiled:
+            assert all(close(answer, Block.forward(model, x)) for answer in (*answers, model(x)))
+            return compiled.modules[0].engines[0].entry.key
+
+    first, again = key_after_compiling(), key_after_compiling()
+    model.linear.weight.neg_()
+    second = key_after_compiling()
+    model.linear.weight.neg_()
+    assert first == again == key_after_compiling() == key_after_compiling() != second
+    assert guesses == [[], [first], [first], [second], []]
 
 
 def test_known_engines_answer_the_run_itself_unless_the_module_has_changed(device, exports, monkeypatch):

@@ -92,14 +92,16 @@ def _resolve_and_use(
     return use_or_fall_back(resolve_or_fall_back(options))
 
 
-def open_graph(graph: Graph, options: EngineOptions) -> tuple[Engine, _native.Entry]:
+def open_graph(
+    graph: Graph, options: EngineOptions, take: loading.TakeEngine | None = None
+) -> tuple[Engine, _native.Entry]:
     device, remote = loading.start_cuda(options.get("device")), remote_tier(options)
 
     io = options.get("io")
     early: list[loading.EarlyLoad] = []
 
     def load_early(native: _native.Entry) -> None:
-        early[:] = [loading.load_early(native, device, io, graph)]
+        early[:] = [loading.load_early(native, device, io, graph, take)]
 
     def load(native: _native.Entry) -> tuple[Engine, _native.Entry]:
         started = early.pop() if early else None

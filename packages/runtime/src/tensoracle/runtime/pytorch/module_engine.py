@@ -18,6 +18,7 @@ from tensoracle.runtime.pytorch.arguments import refuse_shared_memory, update_ar
 from tensoracle.runtime.pytorch.gradients import forbid_backward
 from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
 from tensoracle.runtime.resolving import loading
+from tensoracle.runtime.resolving.expected import ExpectedEngines
 from tensoracle.runtime.running.engine import ActivationMemory, Engine
 from tensoracle.runtime.running.execution import Pad
 
@@ -41,10 +42,12 @@ class Running:
 class ModuleEngine:
     """Threads may share it. It keeps the module alive only if it has live weights."""
 
-    def __init__(self, graph: TorchGraph, options: Any, running: Running) -> None:
+    def __init__(
+        self, graph: TorchGraph, options: Any, running: Running, expected: ExpectedEngines | None = None
+    ) -> None:
         self._options, self._running = options, running
         opened = self._open(graph)
-        engine, self._entry = open_graph(opened, options)
+        engine, self._entry = open_graph(opened, options, None if expected is None else expected.take)
         self._take(opened, engine)
         self._graph = graph if self._bound else None
         self._following = threading.Lock()

@@ -22,6 +22,7 @@ from tensoracle.runtime.pytorch.call_forms import Calls, autocast_type, call_sha
 from tensoracle.runtime.pytorch.compiling import gpu_of
 from tensoracle.runtime.pytorch.declarations import CallShapes, Declaration
 from tensoracle.runtime.pytorch.module_engine import ModuleEngine, Running
+from tensoracle.runtime.resolving.expected import ExpectedEngines
 from tensoracle.runtime.running.engine import ActivationMemory
 
 _log = logging.getLogger("tensoracle")
@@ -132,6 +133,7 @@ class ServingEngine:
         settings: Settings,
         *,
         shares_memory: bool = False,
+        expected: ExpectedEngines | None = None,
     ) -> None:
         """`results` are as PyTorch gives them. Raises what `compile_module` raises."""
         self.declaration, self.view, self._form = declaration, view, calls.form
@@ -158,7 +160,9 @@ class ServingEngine:
         running = Running(
             declaration.pad, True, settings.frozen, settings.activations if shares_memory else None
         )
-        self.engine = ModuleEngine(graph, options | ({} if gpu is None else {"device": gpu}), running)
+        self.engine = ModuleEngine(
+            graph, options | ({} if gpu is None else {"device": gpu}), running, expected
+        )
         if self._widens and self.engine.layout.written:
             self.engine.close()
             raise BuildError(f"{self.engine.label} writes to an argument under autocast", kind="writes")

@@ -60,7 +60,7 @@ def _run_example(engine: Engine, example: Example) -> Arrays:
     }
     if example.runs_as_first_call:
         return {name: to_host(output) for name, output in engine(inputs).items()}
-    with engine.create_execution() as execution:
+    with engine._take_execution() as execution:
         return {name: to_host(output) for name, output in execution.run(inputs).items()}
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tensoracle.core import (
@@ -30,10 +31,13 @@ from tensoracle.runtime.graphs.protocol import Graph
 from tensoracle.runtime.resolving.entries import resolve
 from tensoracle.runtime.resolving.live_checks import check_example, lend_source
 from tensoracle.runtime.running.engine import Engine
-from tensoracle.runtime.running.entry import describe_entry
+from tensoracle.runtime.running.entry import Entry, describe_entry
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+TakeEngine = Callable[[_native.Entry, int], Engine | None]
+"""Gives the unchecked engine of an entry on a GPU, if it is loaded already."""
 
 _started_devices: set[int] = set()
 
@@ -61,17 +65,24 @@ class EarlyLoad:
     engine: "Future[Engine]"
 
 
-def load_early(native: _native.Entry, device: int, io: DeclaredIo | None, graph: Graph) -> EarlyLoad:
+def load_early(
+    native: _native.Entry,
+    device: int,
+    io: DeclaredIo | None,
+    graph: Graph,
+    take: TakeEngine | None,
+) -> EarlyLoad:
     """For the time that `graph` takes to compare itself with the entry, in which TensorRT can load its kernels."""
     # A hit of another kind of graph does not need it.
     from concurrent.futures import ThreadPoolExecutor
 
-    live, example = graph.live_inputs(device), graph.example()
+    live, has_example = graph.live_inputs(device), graph.example() is not None
 
     def work() -> Engine:
-        engine = _unchecked(native, device, io, live)
-        if example is not None and example.runs_as_first_call:
-            engine._make_spare_execution()
+        engine = take(native, device) if take and live is None and io is None else None
+        if engine is None:
+            return load_unchecked(native, device, io, live, with_execution=has_example)
+        engine.entry = _with_loading(describe_entry(native), engine.entry.timings.loading)
         return engine
 
     pool = ThreadPoolExecutor(1, "tensoracle-load")
@@ -92,7 +103,7 @@ def load(
         if early is not None and early.native is native:
             engine = early.engine.result()
         else:
-            engine = _unchecked(native, device, io, None if graph is None else graph.live_inputs(device))
+            engine = load_unchecked(native, device, io, None if graph is None else graph.live_inputs(device))
         try:
             _check(engine, native, graph)
         except BaseException:
@@ -104,7 +115,20 @@ def load(
     return engine
 
 
-def _unchecked(native: _native.Entry, device: int, io: DeclaredIo | None, live: LiveInputs | None) -> Engine:
+def _with_loading(entry: Entry, seconds: float) -> Entry:
+    timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + seconds)
+    return dataclasses.replace(entry, timings=timings)
+
+
+def load_unchecked(
+    native: _native.Entry,
+    device: int,
+    io: DeclaredIo | None,
+    live: LiveInputs | None,
+    *,
+    with_execution: bool = False,
+) -> Engine:
+    """`with_execution` also makes the execution on which `load` will check the graph's example."""
     start = time.perf_counter()
     backend, entry = active_backend(), describe_entry(native)
     try:
@@ -115,10 +139,11 @@ def _unchecked(native: _native.Entry, device: int, io: DeclaredIo | None, live: 
     register_plugins(entry.plugins)
     plan = LoadedEngine(backend, native, live)
     loaded = _native.load_engine(native, device, json.dumps(encode_io(io)), plan, backend.is_rtx)
-    timings = dataclasses.replace(entry.timings, loading=entry.timings.loading + time.perf_counter() - start)
-    engine = Engine(loaded, dataclasses.replace(entry, timings=timings), device)
+    engine = Engine(loaded, _with_loading(entry, time.perf_counter() - start), device)
     if entry.identity["settings"].get("refittable"):
         engine._plan = plan
+    if with_execution:
+        engine._make_spare_execution()
     return engine
 
 

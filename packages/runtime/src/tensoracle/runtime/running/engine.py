@@ -200,18 +200,21 @@ class Engine:
             raise
 
     def _make_spare_execution(self) -> None:
-        """For the first thread that calls the engine, which must have no `_pad` and no `_activations`."""
+        """For `_take_execution`, which must be called before the engine is given `_pad` or `_activations`."""
         self._spare.append(self.create_execution())
         self._kept.add(self._spare[-1])
+
+    def _take_execution(self) -> Execution:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return self.create_execution(pad=self._pad, activations=self._activations)
 
     def _execution_for_thread(self) -> Execution:
         execution: Execution | None = getattr(self._threads, "execution", None)
         if execution is not None:
             return execution
-        try:
-            execution = self._spare.pop()
-        except IndexError:
-            execution = self.create_execution(pad=self._pad, activations=self._activations)
+        execution = self._take_execution()
         self._kept.add(execution)
         # Another thread may have closed the engine meanwhile, and missed this one.
         if self._loaded is None:

@@ -126,8 +126,10 @@ class Answerer:
         with plain_inference():
             return replicate(module, for_answers=True)
 
-    def answer(self, replica: torch.nn.Module, inputs: Arrays, observers: Sequence[Observer] = ()) -> Answer:
-        """In fp32. Raises what the module raises."""
+    def run(
+        self, replica: torch.nn.Module, inputs: Arrays, observers: Sequence[Observer] = ()
+    ) -> tuple[CallLayout, Named]:
+        """In fp32, with the outputs where the module left them. Raises what the module raises."""
         tensors = self.tensors_in_fp32(replica, inputs)
         with export_lock(), in_fp32(), contextlib.ExitStack() as stack:
             for observer in observers:
@@ -135,7 +137,11 @@ class Answerer:
             layout, outputs = call_for_outputs(self.call, replica, tensors, self.written)
         for observer in observers:
             observer.conclude(outputs)
-        layout = replace(layout, result=with_formulas(layout.result, self.counters, inputs))
+        return replace(layout, result=with_formulas(layout.result, self.counters, inputs)), outputs
+
+    def answer(self, replica: torch.nn.Module, inputs: Arrays, observers: Sequence[Observer] = ()) -> Answer:
+        """As `run`, with the outputs on the host."""
+        layout, outputs = self.run(replica, inputs, observers)
         return Answer(layout, output_arrays(outputs))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from tensoracle.core import _native
 from tensoracle.runtime.graphs.references import SAME_ANSWER, distance, stored_references
-from tensoracle.runtime.graphs.torch.answering import Answer, Answerer
+from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, output_arrays
 from tensoracle.runtime.graphs.torch.trace import Trace
 
 
@@ -25,7 +25,7 @@ def module_notes(entry: _native.Entry) -> dict[str, Any]:
 def repeat_stored_call(
     entry: _native.Entry, answerer: Answerer, module: torch.nn.Module, *, may_have_cached: bool = False
 ) -> Answer | str:
-    """The module's answer if it does what it did for the entry, and otherwise how it differs.
+    """How the module differs from what it did for the entry; or its answer, with the elements that the entry keeps.
 
     With `may_have_cached`, it need not compute again the tables that do not depend on its inputs.
     """
@@ -37,7 +37,7 @@ def repeat_stored_call(
     for with_places in (False, True):
         trace = Trace(with_places=with_places)
         try:
-            answer = answerer.answer(answerer.replica(module), expected.inputs, [trace])
+            layout, named = answerer.run(answerer.replica(module), expected.inputs, [trace])
         # The module is the caller's code.
         except Exception as error:
             return f"it now fails on the stored inputs, with {type(error).__name__}"
@@ -46,14 +46,14 @@ def repeat_stored_call(
             break
     else:
         return str(difference)
-    if answer.outputs.keys() != layouts.keys():
-        return f"its outputs are now {list(answer.outputs)}"
-    for name, (shape, step) in layouts.items():
-        found = answer.outputs[name]
+    outputs = dict(named)
+    if outputs.keys() != layouts.keys():
+        return f"its outputs are now {list(outputs)}"
+    kept = output_arrays((name, one.detach().reshape(-1)[:: layouts[name][1]]) for name, one in named)
+    for name, (shape, _) in layouts.items():
         # The stored values are those of whatever live weights the module had then.
-        if found.shape != shape or (
-            not notes.get("live")
-            and distance(found.reshape(-1)[::step], expected.outputs[name]) > SAME_ANSWER
+        if outputs[name].shape != shape or (
+            not notes.get("live") and distance(kept[name], expected.outputs[name]) > SAME_ANSWER
         ):
             return f"its answer to the stored inputs has changed in {name!r}"
-    return answer
+    return Answer(layout, kept)

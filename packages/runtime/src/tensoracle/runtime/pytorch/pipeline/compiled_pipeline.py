@@ -66,11 +66,11 @@ class CompiledPipeline:
         }
         return Decisions(facts, self._options.settings.options)
 
-    def _record(self, run: Callable[[Any], object], decisions: Decisions | None) -> None:
+    def _record(self, run: Callable[[Any], object], decisions: Decisions | None) -> KnownEngines:
         recording, options = self._recording, self._options
         known = KnownEngines(decisions.known if decisions else {}, options)
         recording.answer = known.answer
-        with recording.watching() as recorders:
+        with contextlib.closing(known.expected), recording.watching() as recorders:
             run(self._target)
             with known.swapping_stand_ins(self._site_of):
                 recorders.close()
@@ -80,8 +80,9 @@ class CompiledPipeline:
             GeneratingModule(module, recording.path_of(module), calls, options)
             for module, calls in recording.generations.items()
         ]
+        return known
 
-    def _choose(self, decisions: Decisions | None) -> dict[Calls, Outcome]:
+    def _choose(self, decisions: Decisions | None, known: KnownEngines | None) -> dict[Calls, Outcome]:
         options = self._options
         if decisions is None:
             for generating in self._generating:
@@ -93,6 +94,10 @@ class CompiledPipeline:
                 for generating in self._generating:
                     generating.decide(decisions)
                 chooser.choose()
+                if known is not None:
+                    known.expect_next_time(
+                        one for outcome in chooser.outcomes.values() for one in outcome.engines
+                    )
             finally:
                 decisions.save()
         return chooser.outcomes
@@ -104,11 +109,11 @@ class CompiledPipeline:
             self._sites[module] = Site(module, label, self._recording.note_missed)
         return self._sites[module]
 
-    def _take_up(self, decisions: Decisions | None) -> None:
+    def _take_up(self, decisions: Decisions | None, known: KnownEngines | None = None) -> None:
         recording = self._recording
         for module in recording.unrecorded:
             self._site_of(module)
-        outcomes = self._choose(decisions)
+        outcomes = self._choose(decisions, known)
         by_module: dict[torch.nn.Module, list[Outcome]] = {module: [] for module in self._sites}
         for calls, outcome in outcomes.items():
             if not outcome.is_too_small or calls in recording.outermost:
@@ -243,9 +248,9 @@ def record_and_compile(
     compiled = CompiledPipeline(target, recording, parsed)
     try:
         decisions = compiled._decisions()
-        compiled._record(run, decisions)
+        known = compiled._record(run, decisions)
         _refuse_unrecorded(target, recording, parsed)
-        compiled._take_up(decisions)
+        compiled._take_up(decisions, known)
     except BaseException:
         compiled.undo()
         raise

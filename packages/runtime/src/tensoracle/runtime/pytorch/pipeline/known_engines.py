@@ -1,6 +1,7 @@
 """The engines that an earlier process chose, opened while `run` works so that they answer it.
 
 PyTorch's first call of a module loads its kernels, which takes about as long as opening an engine. This spares it.
+The entries that the earlier process used start loading at once, side by side.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import dataclasses
 import gc
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,8 +22,11 @@ from tensoracle.runtime.pytorch.obstacles import CallGuard
 from tensoracle.runtime.pytorch.pipeline.options import PipelineOptions
 from tensoracle.runtime.pytorch.serving import Declined, ServingEngine, first_that_takes
 from tensoracle.runtime.pytorch.trials import same_random_numbers
+from tensoracle.runtime.resolving.expected import ExpectedEngines
 
 _log = logging.getLogger("tensoracle")
+# Among the decisions, whose other names end in a digest.
+_EXPECTED = "expected entries"
 
 
 @contextlib.contextmanager
@@ -38,11 +42,15 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 class KnownEngines:
-    def __init__(self, decisions: Mapping[str, Any], options: PipelineOptions) -> None:
+    def __init__(self, decisions: dict[str, Any], options: PipelineOptions) -> None:
         self._decisions, self._options = decisions, options
         self.opened: dict[Calls, list[ServingEngine]] = {}
         """Empty for calls whose engines did not open. Those are tried again afterwards, and built or explained."""
         self._lock = threading.Lock()
+        self._saw_capture = False
+        self.expected = ExpectedEngines(
+            decisions.get(_EXPECTED, ()), options.settings.options, options.device
+        )
 
     def _open(self, calls: Calls, decision: dict[str, Any]) -> list[ServingEngine]:
         settings, alike = self._options.settings, decision["shares_plan"]
@@ -52,7 +60,13 @@ class KnownEngines:
                 view = self._options.view_of(calls, alike)
                 return [
                     ServingEngine(
-                        calls, Declaration(**own), view, decision["results"], hits_only, shares_memory=alike
+                        calls,
+                        Declaration(**own),
+                        view,
+                        decision["results"],
+                        hits_only,
+                        shares_memory=alike,
+                        expected=self.expected,
                     )
                     for own in decision["engines"]
                 ]
@@ -64,7 +78,9 @@ class KnownEngines:
     def answer(self, calls: Calls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Raises Declined, and leaves the arguments unchanged then."""
         decision = self._decisions.get(calls.name(), {})
-        if "engines" not in decision or self.opened.get(calls) == [] or is_capturing():
+        capturing = is_capturing()
+        self._saw_capture |= capturing
+        if "engines" not in decision or self.opened.get(calls) == [] or capturing:
             raise Declined("none", "it has no engine")
         guard = CallGuard(calls.module)
         if obstacle := guard.obstacle(()):
@@ -76,6 +92,19 @@ class KnownEngines:
         if obstacle := guard.obstacle(inputs.values()):
             raise Declined(obstacle, obstacle)
         return engine.run(inputs, args, kwargs)
+
+    def expect_next_time(self, engines: Iterable[ServingEngine]) -> None:
+        """Notes their keys among the decisions.
+
+        Unless one was just built, keys are only dropped, so that two programs which share the decisions do not keep
+        rewriting them. A load on another thread could break the capture of a CUDA graph.
+        """
+        entries = [one.engine.engine.entry for one in engines if not one.view.live_weights]
+        keys = [] if self._saw_capture else list(dict.fromkeys(entry.key for entry in entries))
+        if _EXPECTED in self._decisions and not any(entry.built for entry in entries):
+            keys = [key for key in self._decisions[_EXPECTED] if key in keys]
+        if keys or _EXPECTED in self._decisions:
+            self._decisions[_EXPECTED] = keys
 
     @contextlib.contextmanager
     def swapping_stand_ins(self, prepare: Callable[[torch.nn.Module], object]) -> Iterator[None]:
