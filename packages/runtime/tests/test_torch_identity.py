@@ -234,6 +234,54 @@ def test_the_stored_call_shows_what_the_key_cannot_and_both_entries_stay(tmp_pat
     assert look_up(module).key == first.key
 
 
+NATIVE = """
+import os, sys, numpy, torch
+
+@torch.jit.script
+def project(x, weight):
+    return (x @ weight).clamp(max=50.0) * 2 + 1
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.eye(8, dtype=torch.float16))
+
+    def forward(self, x):
+        x = x.clamp(min=torch.from_numpy(numpy.float32([os.environ["NET_LEAST"]])).to(x))
+        x = x.clamp(max=sys.modules["os"].net_most.to(x))
+        return ENDING
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "x + torch.Tensor([1.0]).to(x)",
+        "project(torch.autograd.Variable(x), self.weight) + torch.HalfTensor(8).zero_()",
+    ],
+    ids=["constants", "TorchScript"],
+)
+def test_operators_that_no_torch_function_calls_leave_a_hit_a_hit(tmp_path, look_up, monkeypatch, ending):
+    source, x = NATIVE.replace("ENDING", ending), torch.randn(2, 8).half()
+    monkeypatch.setenv("NET_LEAST", "-50")
+    monkeypatch.setattr(os, "net_most", torch.tensor([40.0]), raising=False)
+    built = look_up(load(tmp_path, source), x, no_build=False)
+    # TorchScript rewrites a function after its first runs.
+    module = load(tmp_path / "again", source)
+    assert {look_up(module, x).key for _ in range(3)} == {built.key}
+    with monkeypatch.context() as changed:
+        changed.setenv("NET_LEAST", "-60")
+        with pytest.raises(CacheMissError, match="clamp"):
+            look_up(module, x)
+    if "project" in ending:
+        with pytest.raises(CacheMissError, match="project"):
+            look_up(load(tmp_path / "edited", source.replace("50.0", "60.0")), x)
+    os.net_most += 1
+    with pytest.raises(CacheMissError, match="other arguments"):
+        look_up(module, x)
+
+
 def test_a_module_in_training_mode_gets_a_message_and_the_engine_of_its_evaluation(tmp_path, look_up, caplog):
     module = load(tmp_path)
     module.body.train()

@@ -101,6 +101,8 @@ class Answerer:
         """The inputs that the module is known to write to."""
         self.counters: dict[str, Counter] = {}
         """The integers in its result that are known to follow from sizes."""
+        self.has_native_calls = False
+        """Whether it is known to run operators with no torch function in Python, as a TorchScript function does."""
 
     def tensors(self, module: torch.nn.Module, inputs: Arrays) -> dict[str, torch.Tensor]:
         """Copies in the example's types, where the module's weights are now."""

@@ -153,6 +153,8 @@ def _describe_code(
             return digest_text(repr(value))
         if isinstance(value, GeneratedCode):
             return digest_text(value.text)
+        if isinstance(value, torch.jit.ScriptFunction):
+            return digest_text(value.inlined_graph.str(False))
         if isinstance(value, StandIn):
             return "a method"
         if isinstance(value, torch.device):

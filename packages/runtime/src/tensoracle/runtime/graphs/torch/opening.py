@@ -31,6 +31,7 @@ from tensoracle.runtime.graphs.torch.bound_weights import BoundWeights
 from tensoracle.runtime.graphs.torch.counters import Counter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_module
+from tensoracle.runtime.graphs.torch.operators import for_native_calls
 from tensoracle.runtime.graphs.torch.own_rounding import explain_own_rounding
 from tensoracle.runtime.graphs.torch.replica import start_libraries
 from tensoracle.runtime.graphs.torch.source import ModuleSource
@@ -153,6 +154,7 @@ class OpenedModule(ModelGraph):
 
             module = self._module
             self._answerer.written, self._answerer.counters = set(), {}
+            self._answerer.has_native_calls = False
             sampler = ModuleSampler(module, self._answerer, self._sizes, self._example, self._verify)
             self._take_layout(sampler.example_answer, sampler.effects.write_places)
             self._exporter = ModuleExporter(
@@ -191,12 +193,14 @@ class OpenedModule(ModelGraph):
         trace = self.exporter().sampler.trace
         own: dict[str, object] = {"trace": trace.stored(), "without_tables": trace.digest_without_tables()}
         own |= {"written": sorted(self._answerer.written)} | ({"live": True} if self._viewed.live else {})
+        own |= {"native_calls": True} if self._answerer.has_native_calls else {}
         if counters := self._answerer.counters:
             own["counters"] = {path: vars(counter) for path, counter in counters.items()}
         return {**super().notes(), "module": own}
 
     def _take_notes(self, entry: _native.Entry) -> None:
         notes = module_notes(entry)
+        self._answerer.has_native_calls = notes.get("native_calls", False)
         self._answerer.written = set(notes.get("written", ()))
         self._answerer.counters = {path: Counter(**own) for path, own in notes.get("counters", {}).items()}
 
@@ -251,7 +255,8 @@ class OpenedModule(ModelGraph):
             if self._exporter is not None and not self._viewed.live:
                 return self._exporter.sampler.example_answer.outputs
             # Not the view, so that this also checks what it has made of the adapters.
-            return self._answerer.answer(self._answerer.replica(self._graph.module), self._example).outputs
+            replica = self._answerer.replica(self._graph.module)
+            return self._answerer.answer(replica, self._example, for_native_calls(self._answerer)).outputs
 
         def place(array: Any, device: int) -> Any:
             # Host arrays would leave the execution with buffers that a caller on the GPU never needs.

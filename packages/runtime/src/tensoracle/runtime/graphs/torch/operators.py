@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tensoracle.runtime.graphs.torch.answering import tensors_in
+from tensoracle.runtime.graphs.torch.answering import Answerer, tensors_in
 from tensoracle.runtime.graphs.torch.structure import Named
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "target", "repeats")
@@ -51,6 +51,8 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
     """An observer that makes it safe to run a module on made-up inputs. A subclass overrides `run`."""
 
     supports_higher_order_operators = True
+    saw_native_call = False
+    """Whether an operator came from code that calls no torch function in Python, such as a TorchScript function."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -78,5 +80,13 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
         # torch.cond and its like have no schema, and run their branches outside the mode.
         if not isinstance(operator, torch._ops.OpOverload):
             return operator(*args, **(kwargs or {}))
+        # A function mode is off while its own call runs. lift_fresh only hands over a constant, as of from_numpy.
+        if torch._C._is_torch_function_mode_enabled() and operator is not torch.ops.aten.lift_fresh.default:
+            self.saw_native_call = True
         _rehearse(operator, args, kwargs or {})
         return self.run(operator, args, kwargs or {})
+
+
+def for_native_calls(answerer: Answerer) -> list[OperatorMode]:
+    """The observers without which the module's native calls would not run in fp32."""
+    return [OperatorMode()] if answerer.has_native_calls else []

@@ -87,6 +87,7 @@ class ModuleSampler:
     def _run(self, inputs: Arrays, jitter: float = 0) -> Answer:
         effects = Effects(self._answerer.written, jitter=jitter)
         answer = self._answerer.answer(self._answerer.replica(self._module), inputs, [effects])
+        self._answerer.has_native_calls |= effects.saw_native_call
         self.makes_choices |= effects.makes_choices
         self._write_indices |= effects.write_indices
         return answer
@@ -116,7 +117,10 @@ class ModuleSampler:
         return answer.outputs
 
     def trace_at(self, shapes: Shapes) -> Trace:
-        trace, inputs = Trace(with_places=True), self.made_up(shapes).inputs
+        trace, inputs = (
+            Trace(with_places=True, has_native_calls=self._answerer.has_native_calls),
+            self.made_up(shapes).inputs,
+        )
         self._answerer.answer(self._answerer.replica(self._module), inputs, [Effects(set()), trace])
         return trace
 

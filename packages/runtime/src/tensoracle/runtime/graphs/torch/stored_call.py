@@ -11,12 +11,13 @@ import torch
 from tensoracle.core import _native
 from tensoracle.runtime.graphs.references import SAME_ANSWER, distance, stored_references
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, output_arrays
+from tensoracle.runtime.graphs.torch.operators import for_native_calls
 from tensoracle.runtime.graphs.torch.trace import Trace
 
 
 def module_notes(entry: _native.Entry) -> dict[str, Any]:
-    """The "trace" of the stored call, its digest "without_tables", the inputs that are "written" to, and whether
-    any weight is "live".
+    """The "trace" of the stored call, its digest "without_tables", the inputs that are "written" to, whether
+    any weight is "live", and whether the module makes "native_calls".
     """
     notes: dict[str, dict[str, Any]] = json.loads(entry.describe())["build"].get("notes", {})
     return notes.get("module", {})
@@ -35,9 +36,11 @@ def repeat_stored_call(
     expected, layouts = stored
     # A process's first call may fill a cache outside the module, which the stored trace found full.
     for with_places in (False, True):
-        trace = Trace(with_places=with_places)
+        trace = Trace(with_places=with_places, has_native_calls=answerer.has_native_calls)
         try:
-            layout, named = answerer.run(answerer.replica(module), expected.inputs, [trace])
+            layout, named = answerer.run(
+                answerer.replica(module), expected.inputs, [*for_native_calls(answerer), trace]
+            )
         # The module is the caller's code.
         except Exception as error:
             return f"it now fails on the stored inputs, with {type(error).__name__}"

@@ -3,6 +3,9 @@
 No digest of code can see all that a module reads, and one answer shows little: a limit that moves from 10 to 50
 changes no answer below 10. It does change a call. So an entry keeps a digest of each call beside its stored answer.
 The trace is the same on every device.
+
+A *native call*, such as that of a TorchScript function, runs operators that no torch function in Python has called.
+They are left out, since TorchScript rewrites and fuses them once a function has run a few times.
 """
 
 import contextlib
@@ -66,10 +69,13 @@ def _describe_constant(tensor: torch.Tensor) -> str:
 class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """An observer of one run. Finding each call's line, `with_places`, takes longer."""
 
-    def __init__(self, *, with_places: bool = False) -> None:
+    def __init__(self, *, with_places: bool = False, has_native_calls: bool = False) -> None:
         super().__init__()
         self.calls: list[TracedCall] = []
-        self._with_places = with_places
+        self._with_places, self._has_native_calls = with_places, has_native_calls
+        self._operator_modes = 0
+        # Each is the result of a native call, or else a constant from outside the module. Only that outlives the run.
+        self._unexplained: list[weakref.ref[torch.Tensor]] = []
         self._weights: dict[int, str] = {}
         self._from_inputs: set[str] = set()
         # An id may come again once its tensor is gone, and to hold every activation would take too much memory.
@@ -81,18 +87,31 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         named = [*module.named_parameters(), *module.named_buffers(), *inputs.items()]
         self._weights = {id(tensor): name for name, tensor in named}
         self._from_inputs = set(inputs)
+        self._operator_modes = torch._C._len_torch_dispatch_stack()
         with self:
             yield
 
     def conclude(self, outputs: Named) -> None:
-        self.calls.append(
-            TracedCall("return", self._describe([tensor for _, tensor in outputs]), "", "", True)
+        returned = [tensor for _, tensor in outputs]
+        arguments = self._describe(returned)
+        held = {id(one) for tensor in returned for one in (tensor, tensor._base)}
+        alive = (reference() for reference in self._unexplained)
+        arguments += "".join(
+            _describe_constant(one) for one in alive if one is not None and id(one) not in held
         )
+        self.calls.append(TracedCall("return", arguments, "", "", True))
         self._labels.clear()
 
     def _label(self, tensor: torch.Tensor, label: str) -> None:
         if id(tensor) not in self._weights:
             self._labels[id(tensor)] = weakref.ref(tensor), label
+
+    def _describe_unexplained(self, tensor: torch.Tensor) -> str:
+        if not self._has_native_calls:
+            return _describe_constant(tensor)
+        self._unexplained.append(weakref.ref(tensor))
+        self._from_inputs.add(label := f"<unexplained {len(self._unexplained)} {list(tensor.shape)}>")
+        return label
 
     def _describe(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
@@ -102,7 +121,7 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if id(value) in self._weights:
                 return self._weights[id(value)]
             if id(value) not in self._labels or self._labels[id(value)][0]() is not value:
-                self._label(value, _describe_constant(value))
+                self._label(value, self._describe_unexplained(value))
             return self._labels[id(value)][1]
         if isinstance(value, _PLAIN):
             return repr(value)
@@ -122,6 +141,11 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = function(*args, **(kwargs or {}))
+        # An operator mode hands a native call's operators on, and is off meanwhile.
+        if torch._C._len_torch_dispatch_stack() < self._operator_modes:
+            if function is torch.ops.aten.lift_fresh.default and self._has_native_calls:
+                self._label(result, _describe_constant(result))
+            return result
         name, made = name_of(function), tensors_in(result)
         # Questions, as of a size or a device, count through the calls that their answers lead to.
         if not made and name != "__setitem__":
