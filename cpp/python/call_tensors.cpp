@@ -164,6 +164,18 @@ std::vector<tensoracle_binding> call_tensors::bind_inputs(call_arrays& call, std
   return bindings;
 }
 
+std::vector<tensoracle_binding> call_tensors::bind_shapes(
+    const std::map<std::string, std::vector<int64_t>>& shapes) const {
+  std::vector<tensoracle_binding> bindings = declared_;
+  for (const auto& [name, shape] : shapes) {
+    tensoracle_binding& binding = bindings[index_of(nb::str(name.c_str()), true)];
+    if (shape.size() != static_cast<size_t>(binding.rank))
+      throw error(TENSORACLE_INVALID_ARGUMENT, "the shape of '" + name + "' has another rank than the input");
+    std::copy(shape.begin(), shape.end(), binding.shape);
+  }
+  return bindings;
+}
+
 bool call_tensors::must_allocate(const std::vector<nb::object>& arrays) const {
   for (size_t index = input_count_; index < slots_.size(); ++index) {
     if (!arrays[index].is_valid() && !slots_[index].state && !is_length(index)) return true;

@@ -1,6 +1,8 @@
 // An execution's inputs and outputs: from a call's Python objects to the core's bindings, and back.
 #pragma once
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "call_arrays.hpp"
@@ -29,6 +31,10 @@ class call_tensors {
   example survey(call_arrays& call, std::vector<nb::object>& arrays) const;
   std::vector<tensoracle_binding> bind_inputs(call_arrays& call, std::vector<nb::object>& arrays,
                                               conversion convert) const;
+
+  // With no memory. An input that `shapes` leaves out keeps its declared shape.
+  std::vector<tensoracle_binding> bind_shapes(
+      const std::map<std::string, std::vector<int64_t>>& shapes) const;
 
   bool must_allocate(const std::vector<nb::object>& arrays) const;
   // Makes those that were not given, in the shapes that `bindings` has. `with_lengths` makes the lengths too.

@@ -116,6 +116,16 @@ class held_execution {
     return tensors_->trimmed(started.results, started.bindings);
   }
 
+  // Makes the context that a call of these shapes will need. It runs nothing.
+  void prepare(const std::map<std::string, std::vector<int64_t>>& shapes) {
+    check_open();
+    std::vector<tensoracle_binding> bindings = tensors_->bind_shapes(shapes);
+    with_backend([&] {
+      detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(),
+                   tensoracle_execution_stream(handle()));
+    });
+  }
+
   size_t warm_up() {
     size_t left = 0;
     with_backend([&] { detail::call(tensoracle_execution_warm_up, handle(), &left); });
@@ -270,6 +280,7 @@ const part executions([](nb::module_& m) {
            nb::sig("def start(self, inputs: object) -> StartedCall | None"))
       .def("wait", &held_execution::wait, "seconds"_a)
       .def("collect", &held_execution::collect, "started"_a)
+      .def("prepare", &held_execution::prepare, "shapes"_a)
       .def("warm_up", &held_execution::warm_up)
       .def("reset", &held_execution::reset)
       .def("clear_shapes", &held_execution::clear_shapes)

@@ -1,9 +1,9 @@
 """Takes a tiny model of every type that transformers and timm list through `from_torch`, and lists those that fail.
 
 The batch varies, and so does the length of a text. Each engine is compared with its module at two sizes other than the
-example's. A type is right, refused (by the build or the check), wrong, failed (a raw exception, a dead process), or not
-made, if no tiny model of it runs in PyTorch. One with near ties differs only where a top-k or its like decides.
-With no GPU, onnxruntime runs the graph that TensorRT was given.
+example's. A type is right, refused (by the build or the check), wrong, failed (a raw exception, a dead process, or no
+hit afterwards), or not made, if no tiny model of it runs in PyTorch. One with near ties differs only where a top-k or
+its like decides. With no GPU, onnxruntime runs the graph that TensorRT was given.
 """
 
 import argparse
@@ -87,7 +87,11 @@ def build(model, axes, example):
 
     dims = {name: DIMS[name] for own in axes.values() for name in own}
     with mock.patch.object(convert, "save_model", keep):
-        return build_engine(from_torch(model, example, axes=axes), name="m", dims=dims), graphs[-1]
+        entry, again = (
+            build_engine(from_torch(model, example, axes=axes), name="m", dims=dims) for _ in range(2)
+        )
+    assert not again.built, f"it is built twice: {again.reason}"
+    return entry, graphs[-1]
 
 
 def outputs_with_near_ties(entry):

@@ -13,11 +13,21 @@ def dtype_of(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def to_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    """Its elements in order, on the host. They may be the tensor's own memory."""
+    dense = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
+    raw = dense.as_strided(dense.shape, (1,)).view(torch.uint8)
+    if raw.is_cpu:
+        return np.asarray(raw.numpy())
+    # NumPy asks for huge pages, and page faults are most of a large copy's time.
+    host = np.empty(len(raw), np.uint8)
+    torch.from_numpy(host).copy_(raw)
+    return host
+
+
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
     """On the host, and of the same type even if NumPy lacks it. It may share the tensor's memory."""
-    dense = tensor.detach().resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
-    raw: NDArray[Any] = dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
-    return raw.view(numpy_dtype(dtype_of(tensor))).reshape(tensor.shape)
+    return to_bytes(tensor).view(numpy_dtype(dtype_of(tensor))).reshape(tensor.shape)
 
 
 def as_tensor(array: NDArray[Any]) -> torch.Tensor:

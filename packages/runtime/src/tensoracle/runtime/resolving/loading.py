@@ -28,6 +28,7 @@ from tensoracle.runtime.declaring.request import (
     encode_io,
 )
 from tensoracle.runtime.graphs.protocol import Graph
+from tensoracle.runtime.graphs.references import shapes_of
 from tensoracle.runtime.resolving.entries import resolve
 from tensoracle.runtime.resolving.live_checks import check_example, lend_source
 from tensoracle.runtime.running.engine import Engine
@@ -76,13 +77,16 @@ def load_early(
     # A hit of another kind of graph does not need it.
     from concurrent.futures import ThreadPoolExecutor
 
-    live, has_example = graph.live_inputs(device), graph.example() is not None
+    live, example = graph.live_inputs(device), graph.example()
 
     def work() -> Engine:
         engine = take(native, device) if take and live is None and io is None else None
         if engine is None:
-            return load_unchecked(native, device, io, live, with_execution=has_example)
-        engine.entry = _with_loading(describe_entry(native), engine.entry.timings.loading)
+            engine = load_unchecked(native, device, io, live, with_execution=example is not None)
+        else:
+            engine.entry = _with_loading(describe_entry(native), engine.entry.timings.loading)
+        if example is not None:
+            engine._prepare_spare_execution(shapes_of(example.inputs))
         return engine
 
     pool = ThreadPoolExecutor(1, "tensoracle-load")

@@ -1,12 +1,13 @@
 """A loaded engine."""
 
+import contextlib
 import json
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from tensoracle.core import ArgumentError, RefitError, StateError, _native
+from tensoracle.core import ArgumentError, RefitError, StateError, TensoracleError, _native
 from tensoracle.core.dtypes import numpy_dtype
 from tensoracle.runtime.backend.loaded_engine import LoadedEngine
 from tensoracle.runtime.declaring.options import Range, Shape, TensorSpec
@@ -203,6 +204,13 @@ class Engine:
         """For `_take_execution`, which must be called before the engine is given `_pad` or `_activations`."""
         self._spare.append(self.create_execution())
         self._kept.add(self._spare[-1])
+
+    def _prepare_spare_execution(self, shapes: Mapping[str, Shape]) -> None:
+        """Makes its context for a call of these shapes, in which TensorRT-RTX loads its kernels."""
+        # A failure shows again in that call.
+        with contextlib.suppress(TensoracleError):
+            if not self.shape_inputs:
+                self._spare[-1]._native.prepare({name: shapes[name] for name in self._inputs})
 
     def _take_execution(self) -> Execution:
         try:

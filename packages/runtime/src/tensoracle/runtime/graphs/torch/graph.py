@@ -120,7 +120,7 @@ def module_graph(
                 f"the example's {name!r} is {dtype_of(tensor)}, {tensor.layout}, on {tensor.device}; an engine takes "
                 f"dense tensors of {', '.join(_INPUT_TYPES)}"
             )
-    example = {name: to_array(tensor.to("cpu", copy=True)) for name, tensor in tensors}
+    example = {name: to_array(tensor.clone() if tensor.is_cpu else tensor) for name, tensor in tensors}
     if len(example) != len(tensors):
         raise ArgumentError(f"two of the example's tensors have one name, in {[name for name, _ in tensors]}")
     named = None if axes is None else parse_axes(axes, {name: array.shape for name, array in example.items()})

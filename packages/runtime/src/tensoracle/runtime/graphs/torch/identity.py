@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tensoracle.core import ArgumentError, _native
-from tensoracle.runtime.arrays.torch_tensors import dtype_of
+from tensoracle.runtime.arrays.torch_tensors import dtype_of, to_bytes
 from tensoracle.runtime.graphs.code_identity import Describer, digest_text, library_version, telling_names
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.replica import StandIn
@@ -55,9 +55,7 @@ def describe_tensor(tensor: torch.Tensor) -> str:
     if tensor.is_meta:
         return f"{dtype_of(tensor)}{list(tensor.shape)} with no values"
     dense = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    dense = dense.resolve_conj().resolve_neg().cpu().reshape(-1).contiguous()
-    content = dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
-    return f"{dtype_of(tensor)}{list(tensor.shape)} {_native.digest_bytes(content)[:32]}"
+    return f"{dtype_of(tensor)}{list(tensor.shape)} {_native.digest_bytes(to_bytes(dense))[:32]}"
 
 
 def describe_tensors(module: torch.nn.Module, live: Iterable[torch.Tensor] = ()) -> dict[str, dict[str, str]]:
