@@ -234,6 +234,35 @@ def test_the_stored_call_shows_what_the_key_cannot_and_both_entries_stay(tmp_pat
     assert look_up(module).key == first.key
 
 
+LOOPING = """
+import os, torch
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        tables = {name: (x * len(name)).cos() for name in os.environ["NET_TABLES"].split()}
+        y, copies = x.clamp(max=50.0), []
+        first_row = y[0]
+        for step in os.environ["NET_STEPS"].split():
+            copies.append(y.clone()) if step == "read" else first_row.clamp_(min=-50.0)
+        return tables["full"] - tables["sliding"] + copies[0]
+"""
+
+
+def test_the_order_of_calls_counts_only_around_a_write(tmp_path, look_up, monkeypatch):
+    module = load(tmp_path, LOOPING)
+
+    def key(tables="full sliding", steps="read write", **options):
+        monkeypatch.setenv("NET_TABLES", tables)
+        monkeypatch.setenv("NET_STEPS", steps)
+        return look_up(module, **options).key
+
+    assert key(no_build=False) == key(tables="sliding full")
+    with pytest.raises(CacheMissError, match="its torch call"):
+        key(steps="write read")
+    with pytest.raises(CacheMissError, match=r"mul .* is new"):
+        key(tables="full sliding unused")
+
+
 NATIVE = """
 import os, sys, numpy, torch
 
@@ -321,6 +350,7 @@ def test_the_libraries_models_have_one_key_in_every_process(start_python):
         import os
         from torch_models import library, make_case, torch
         case = make_case("llama", small=True)
+        case.module.config.by_kind = dict.fromkeys({"full", "sliding", "chunked", "linear"}, 1)
         coder = library("diffusers").AutoencoderKL(norm_num_groups=4).eval()
         coder.register_to_config(_name_or_path=f"folder {os.getpid()}")
         for module, example in ((case.module, case.make_inputs(2, 8)), (coder, torch.zeros(1, 3, 8, 8))):

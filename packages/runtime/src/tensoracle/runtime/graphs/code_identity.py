@@ -52,6 +52,12 @@ def _attributes(value: object) -> list[tuple[object, Any]]:
     return [(name, state[name]) for name in telling_names(state)]
 
 
+def _by_key(value: Any) -> Any:
+    """A library may have filled a dictionary of its configuration from a set, whose order differs in each process."""
+    is_by_name = type(value) is dict and all(type(key) is str for key in value)
+    return dict(sorted(value.items())) if is_by_name and list(value) != sorted(value) else value
+
+
 def digest_text(text: str) -> str:
     return _native.digest_bytes(text.encode(errors="backslashreplace"))[:32]
 
@@ -256,7 +262,8 @@ class Describer:
         # A logger, a lock or a file holds the state of the process.
         if version == "standard" and not isinstance(value, _OPEN_STANDARD_CLASSES):
             return kind.__qualname__, []
-        return self.name_class(kind), _attributes(value)
+        parts = _attributes(value)
+        return self.name_class(kind), [(name, _by_key(part) if version else part) for name, part in parts]
 
     def describe(self, value: Any, name: str, facts: dict[str, str], depth: int = 0) -> None:
         """Adds `value` to `facts` under `name`, and its parts under longer names."""

@@ -4,10 +4,14 @@ No digest of code can see all that a module reads, and one answer shows little: 
 changes no answer below 10. It does change a call. So an entry keeps a digest of each call beside its stored answer.
 The trace is the same on every device.
 
+A call's digest covers those of the calls that made its operands, and not its place in the run. So code that loops over
+a set, as transformers does over a model's types of layer, has one trace in every process.
+
 A *native call*, such as that of a TorchScript function, runs operators that no torch function in Python has called.
 They are left out, since TorchScript rewrites and fuses them once a function has run a few times.
 """
 
+import collections
 import contextlib
 import hashlib
 import itertools
@@ -29,6 +33,7 @@ from tensoracle.runtime.graphs.torch.structure import Named
 
 # They copy on one device what they leave in place on another.
 _MOVES = {"to", "cpu", "cuda", "contiguous", "pin_memory", "type_as", "as_tensor", "detach", "data"}
+_AUGMENTED = {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift", "floordiv", "mod", "pow")}
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, np.generic)
 # An operand that a call made, or a constant from outside the module.
 _OPERAND = re.compile(r"#(\d+)(\.\d+)?|<[^>]*>")
@@ -44,15 +49,33 @@ class TracedCall:
     shapes: str
     place: str
     uses_inputs: bool
-
-    @property
-    def stored(self) -> str:
-        digest = hashlib.sha256(f"{self.name}({self.arguments}){self.shapes}".encode()).hexdigest()
-        return f"{self.name}:{digest[:10]}"
+    writes: bool = False
 
     def __str__(self) -> str:
         """Without its arguments, which may be private."""
         return self.name + (f" at {self.place}" if self.place else "")
+
+
+def _writes(name: str, keywords: Mapping[str, Any]) -> bool:
+    name = name.partition(".")[0]
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
+    return in_place or keywords.get("out") is not None or keywords.get("inplace") is True
+
+
+def _digests(calls: Mapping[int, TracedCall], other: Callable[[str], str]) -> list[str]:
+    """Each one's name and digest. `calls` are by number, and `other` spells an operand that none of them made."""
+    found: dict[str, str] = {}
+    # A write also reaches other views of its tensor, so it matters which calls come after it.
+    writes = 0
+
+    def operand(match: re.Match[str]) -> str:
+        return found[match[1]] + (match[2] or "") if match[1] in found else other(match[0])
+
+    for number, call in calls.items():
+        text = f"{writes} {call.name}({_OPERAND.sub(operand, call.arguments)}){call.shapes}"
+        found[str(number)] = f"{call.name}:{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+        writes += call.writes
+    return list(found.values())
 
 
 def _describe_constant(tensor: torch.Tensor) -> str:
@@ -95,10 +118,8 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         returned = [tensor for _, tensor in outputs]
         arguments = self._describe(returned)
         held = {id(one) for tensor in returned for one in (tensor, tensor._base)}
-        alive = (reference() for reference in self._unexplained)
-        arguments += "".join(
-            _describe_constant(one) for one in alive if one is not None and id(one) not in held
-        )
+        alive = (one for reference in self._unexplained if (one := reference()) is not None)
+        arguments += "".join(sorted(_describe_constant(one) for one in alive if id(one) not in held))
         self.calls.append(TracedCall("return", arguments, "", "", True))
         self._labels.clear()
 
@@ -106,21 +127,24 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if id(tensor) not in self._weights:
             self._labels[id(tensor)] = weakref.ref(tensor), label
 
+    def _has_label(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._labels and self._labels[id(tensor)][0]() is tensor
+
     def _describe_unexplained(self, tensor: torch.Tensor) -> str:
         if not self._has_native_calls:
             return _describe_constant(tensor)
         self._unexplained.append(weakref.ref(tensor))
-        self._from_inputs.add(label := f"<unexplained {len(self._unexplained)} {list(tensor.shape)}>")
+        self._from_inputs.add(label := f"<unexplained {list(tensor.shape)}>")
         return label
 
     def _describe(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
             # Within a vmap, as for some of transformers' masks, a tensor wraps the one that holds its values.
-            while torch._C._functorch.is_functorch_wrapped_tensor(value) and id(value) not in self._labels:
+            while torch._C._functorch.is_functorch_wrapped_tensor(value) and not self._has_label(value):
                 value = torch._C._functorch.get_unwrapped(value)
             if id(value) in self._weights:
                 return self._weights[id(value)]
-            if id(value) not in self._labels or self._labels[id(value)][0]() is not value:
+            if not self._has_label(value):
                 self._label(value, self._describe_unexplained(value))
             return self._labels[id(value)][1]
         if isinstance(value, _PLAIN):
@@ -159,38 +183,43 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         shapes = "".join(str(list(tensor.shape)) for tensor in made if not tensor.is_nested)
         place = calling_line() if self._with_places else ""
         uses_inputs = not self._from_inputs.isdisjoint(map(self._describe, tensors_in([args, kwargs])))
-        self.calls.append(TracedCall(name.replace(" ", "_"), arguments, shapes, place, uses_inputs))
+        self.calls.append(
+            TracedCall(
+                name.replace(" ", "_"), arguments, shapes, place, uses_inputs, _writes(name, kwargs or {})
+            )
+        )
         for index, tensor in enumerate(made or tensors_in(source)):
             self._label(tensor, label := f"#{len(self.calls)}" + (f".{index}" if index else ""))
             if uses_inputs:
                 self._from_inputs.add(label)
         return result
 
+    def _digests(self) -> list[str]:
+        return _digests(dict(enumerate(self.calls, 1)), str)
+
     def stored(self) -> str:
         """What an entry keeps: each call's name and digest."""
-        return " ".join(call.stored for call in self.calls)
+        return " ".join(self._digests())
 
     def digest_without_tables(self) -> str:
         """That of the calls that use the inputs. It stays the same once the module has cached what the others make."""
         kept = {number: call for number, call in enumerate(self.calls, 1) if call.uses_inputs}
-        renumbered = {str(number): f"#{place}" for place, number in enumerate(kept)}
-
-        def operand(match: re.Match[str]) -> str:
-            return renumbered[match[1]] + (match[2] or "") if match[1] in renumbered else "table"
-
-        texts = (
-            f"{call.name}({_OPERAND.sub(operand, call.arguments)}){call.shapes}" for call in kept.values()
-        )
-        return hashlib.sha256("".join(texts).encode()).hexdigest()[:32]
+        return hashlib.sha256(" ".join(sorted(_digests(kept, lambda _: "table"))).encode()).hexdigest()[:32]
 
     def difference_from(self, stored: str) -> str | None:
-        """The first call that is not the stored one."""
-        for number, (call, earlier) in enumerate(zip(self.calls, stored.split(), strict=False), 1):
-            if call.stored != earlier:
-                name = earlier.rpartition(":")[0]
-                change = "has other arguments" if name == call.name else f"was {name}"
-                return f"its torch call {number}, {call}, {change}"
-        return None
+        """The first call that is not among the stored ones; or else one of those that is no longer made."""
+        earlier = stored.split()
+        unmatched = collections.Counter(earlier)
+        new = []
+        for number, digest in enumerate(self._digests(), 1):
+            unmatched[digest] -= 1
+            new += [number] * (unmatched[digest] < 0)
+        gone = next((digest.rpartition(":")[0] for digest in earlier if unmatched[digest] > 0), None)
+        if not new:
+            return gone and f"it no longer makes one of its torch calls, {gone}"
+        call = self.calls[new[0] - 1]
+        change = "is new" if gone is None else "has other arguments" if gone == call.name else f"was {gone}"
+        return f"its torch call {new[0]}, {call}, {change}"
 
     def branch_from(self, other: "Trace") -> TracedCall | None:
         """The first call that differs from the other run's in more than sizes. One that has a place is preferred."""
