@@ -25,7 +25,6 @@ from typing import Any
 
 import torch
 
-_TURNS = 5
 # The seconds for which the processes have been paused. They share it.
 _paused = multiprocessing.RawValue(ctypes.c_double)
 Figures = dict[str, dict[str, dict[str, Any]]]
@@ -193,12 +192,12 @@ class Workers:
         pipes = self._timed.pop(case)
         samples: dict[str, list[list[float]]] = {name: [] for name in pipes}
         with self._alone(pipes.values()):
-            for name in list(pipes) * _TURNS:
+            for name in list(pipes) * self._options.turns:
                 with contextlib.suppress(EOFError, OSError):
                     pipes[name].send(name)
                     samples[name].append(pipes[name].recv())
         for name, own in samples.items():
-            if len(own) == _TURNS:
+            if len(own) == self._options.turns:
                 self.figures[case][name]["microseconds"] = statistics.median(itertools.chain(*own))
             else:
                 print(f"{name} failed while {case} was timed", file=sys.stderr)
@@ -247,6 +246,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=float("inf"),
         help="seconds for the cold starts",
     )
+    parser.add_argument("--turns", type=int, default=5, help="how often each contender is timed in a case")
     parser.add_argument("--json", type=Path, help="write the figures here")
 
 
