@@ -119,7 +119,7 @@ class ModuleEngine:
         self._bound.refresh()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.run_inputs(dict(self.call.inputs_of(args, kwargs)), args, kwargs)
+        return self.run_inputs(self.call.inputs_of(args, kwargs), args, kwargs)
 
     def run_inputs(
         self,

@@ -203,7 +203,7 @@ class ServingEngine:
     def inputs_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Raises Declined for a call that the engine was not built for."""
         try:
-            inputs = dict(self.engine.call.inputs_of(args, kwargs))
+            inputs = self.engine.call.inputs_of(args, kwargs)
             key = tuple([(name, type(one), one.dtype, one.shape, one.device) for name, one in inputs.items()])
         except ArgumentError as error:
             # Not the message, which has the argument's value.

@@ -21,6 +21,8 @@ from tensoracle.runtime.graphs.torch.structure import (
 
 _Parameter = inspect.Parameter
 
+_PLAIN_TENSORS = frozenset([torch.Tensor])
+
 
 def _example(signature: inspect.Signature, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if kwargs is not None and not isinstance(kwargs, Mapping):
@@ -96,6 +98,8 @@ class Call:
             raise ArgumentError(
                 "the example has no tensor, so the engine would have no input; ask a tokenizer for return_tensors='pt'"
             )
+        is_plain = all(own is Leaf.TENSOR for own in self._structures.values())
+        self._plain_names = frozenset(self._structures) if is_plain else None
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not args:
@@ -127,9 +131,12 @@ class Call:
         function = module.forward if self._forward_only else module
         return function(*[keywords.pop(name) for name in self._positional], **keywords)
 
-    def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
+    def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The engine's inputs in a call. Raises ArgumentError if it differs from the example in anything else."""
         given = self.by_name(args, kwargs)
+        # The usual call, for which the GPU is waiting.
+        if given.keys() == self._plain_names and _PLAIN_TENSORS.issuperset(map(type, given.values())):
+            return dict(given)
         tensors: Named = []
         for name, value in given.items():
             expected = self._structures.get(name) or self._defaults.get(name)
@@ -141,7 +148,7 @@ class Call:
             for name, expected in self.structures().items():
                 if name not in given:
                     self._require_default(name, expected, None)
-        return tensors
+        return dict(tensors)
 
     def _require_default(self, name: str, expected: Structure | None, found: Structure | None) -> None:
         """For an argument that differs from the example's: both must be spellings of its default."""
