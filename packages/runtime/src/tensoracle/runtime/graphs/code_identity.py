@@ -262,8 +262,9 @@ class Describer:
         # A logger, a lock or a file holds the state of the process.
         if version == "standard" and not isinstance(value, _OPEN_STANDARD_CLASSES):
             return kind.__qualname__, []
-        parts = _attributes(value)
-        return self.name_class(kind), [(name, _by_key(part) if version else part) for name, part in parts]
+        if version in (None, "standard"):
+            return self.name_class(kind), _attributes(value)
+        return self.name_class(kind), [(name, _by_key(part)) for name, part in _attributes(value)]
 
     def describe(self, value: Any, name: str, facts: dict[str, str], depth: int = 0) -> None:
         """Adds `value` to `facts` under `name`, and its parts under longer names."""
