@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ class Call:
                 "the example has no tensor, so the engine would have no input; ask a tokenizer for return_tensors='pt'"
             )
         is_plain = all(own is Leaf.TENSOR for own in self._structures.values())
-        self._plain_names = frozenset(self._structures) if is_plain else None
+        self._plain_names: AbstractSet[str] | None = frozenset(self._structures) if is_plain else None
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         if not args:
