@@ -14,6 +14,7 @@ from torch_models import library, torch
 
 from tensoracle.core import CacheMissError
 from tensoracle.runtime import build_engine, from_torch
+from tensoracle.runtime.graphs.torch.scripted import digest_script
 
 SOURCE = '''
 import logging, os, torch
@@ -309,6 +310,56 @@ def test_operators_that_no_torch_function_calls_leave_a_hit_a_hit(tmp_path, look
     os.net_most += 1
     with pytest.raises(CacheMissError, match="other arguments"):
         look_up(module, x)
+
+
+LIMITED = """
+import os, torch
+
+@torch.jit.script
+def limited(x, most: float):
+    return x.clamp(max=most)
+
+@torch.jit.script
+def limit(x, most: float) -> None:
+    x.clamp_(max=most)
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        x, most = x * 2, float(os.environ["NET_MOST"])
+        BODY
+        return x
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("body", ["x = limited(x, most)", "limit(x, most)"])
+def test_another_argument_of_a_scripted_function_is_a_miss(tmp_path, look_up, monkeypatch, body):
+    module, call = load(tmp_path, LIMITED.replace("BODY", body)), vars(torch.jit.ScriptFunction)["__call__"]
+    monkeypatch.setenv("NET_MOST", "1000")
+    assert look_up(module, no_build=False).key == look_up(module).key
+    monkeypatch.setenv("NET_MOST", "2000")
+    with pytest.raises(CacheMissError, match=r"limit.* has other arguments"):
+        look_up(module)
+    assert vars(torch.jit.ScriptFunction)["__call__"] is call
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["function", "module"])
+def test_a_script_is_known_by_the_tensors_that_it_holds(kind):
+    class Limited(torch.nn.Module):
+        def __init__(self, most):
+            super().__init__()
+            self.register_buffer("most", torch.full([64], most))
+
+        def forward(self, x):
+            return torch.minimum(x, self.most) * 2
+
+    def digest(most):
+        module = Limited(most)
+        traced = torch.jit.trace(module if kind == "module" else lambda x: module(x), torch.ones(64))
+        return digest_script(traced.forward if kind == "module" else traced)
+
+    assert digest(1000.0) == digest(1000.0) != digest(2000.0)
 
 
 def test_a_module_in_training_mode_gets_a_message_and_the_engine_of_its_evaluation(tmp_path, look_up, caplog):

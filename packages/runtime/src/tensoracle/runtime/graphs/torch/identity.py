@@ -14,6 +14,7 @@ from tensoracle.runtime.arrays.torch_tensors import dtype_of, to_bytes
 from tensoracle.runtime.graphs.code_identity import Describer, digest_text, library_version, telling_names
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.replica import StandIn
+from tensoracle.runtime.graphs.torch.scripted import SCRIPTED, digest_script
 from tensoracle.runtime.graphs.torch.structure import Branch, Leaf, Structure
 from tensoracle.runtime.graphs.torch.views import Viewed
 
@@ -151,8 +152,8 @@ def _describe_code(
             return digest_text(repr(value))
         if isinstance(value, GeneratedCode):
             return digest_text(value.text)
-        if isinstance(value, torch.jit.ScriptFunction):
-            return digest_text(value.inlined_graph.str(False))
+        if isinstance(value, SCRIPTED):
+            return digest_script(value)
         if isinstance(value, StandIn):
             return "a method"
         if isinstance(value, torch.device):

@@ -60,7 +60,7 @@ def _give_back_cached_memory() -> None:
 
 class OpenedModule(ModelGraph):
     # Change it if the same module could come to give another network.
-    graph_version = "torch-5"
+    graph_version = "torch-6"
     runs_on_hit = True
     layout: CallLayout
     """It is set by a build or by a hit, as are the outputs' types."""

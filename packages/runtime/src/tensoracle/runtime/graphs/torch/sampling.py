@@ -117,10 +117,7 @@ class ModuleSampler:
         return answer.outputs
 
     def trace_at(self, shapes: Shapes) -> Trace:
-        trace, inputs = (
-            Trace(with_places=True, has_native_calls=self._answerer.has_native_calls),
-            self.made_up(shapes).inputs,
-        )
+        trace, inputs = Trace(with_places=True), self.made_up(shapes).inputs
         self._answerer.answer(self._answerer.replica(self._module), inputs, [Effects(set()), trace])
         return trace
 

@@ -70,7 +70,7 @@ def steady_answer(
     label, replica, effects = type(module).__name__, answerer.replica(module), Effects(answerer.written)
 
     def run() -> tuple[Answer, Trace]:
-        trace = Trace(with_places=True, has_native_calls=answerer.has_native_calls)
+        trace = Trace(with_places=True)
         return answerer.answer(replica, inputs, [effects, trace]), trace
 
     def refuse_other_answer(again: Answer) -> None:

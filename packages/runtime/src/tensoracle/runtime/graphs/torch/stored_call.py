@@ -36,7 +36,7 @@ def repeat_stored_call(
     expected, layouts = stored
     # A process's first call may fill a cache outside the module, which the stored trace found full.
     for with_places in (False, True):
-        trace = Trace(with_places=with_places, has_native_calls=answerer.has_native_calls)
+        trace = Trace(with_places=with_places)
         try:
             layout, named = answerer.run(
                 answerer.replica(module), expected.inputs, [*for_native_calls(answerer), trace]

@@ -6,9 +6,6 @@ The trace is the same on every device.
 
 A call's digest covers those of the calls that made its operands, and not its place in the run. So code that loops over
 a set, as transformers does over a model's types of layer, has one trace in every process.
-
-A *native call*, such as that of a TorchScript function, runs operators that no torch function in Python has called.
-They are left out, since TorchScript rewrites and fuses them once a function has run a few times.
 """
 
 import collections
@@ -29,6 +26,7 @@ from tensoracle.runtime.graphs.torch.answering import tensors_in
 from tensoracle.runtime.graphs.torch.identity import describe_tensor
 from tensoracle.runtime.graphs.torch.in_fp32 import name_of
 from tensoracle.runtime.graphs.torch.places import calling_line
+from tensoracle.runtime.graphs.torch.scripted import ScriptedCall, digest_script, scripts_as_torch_calls
 from tensoracle.runtime.graphs.torch.structure import Named
 
 # They copy on one device what they leave in place on another.
@@ -92,13 +90,10 @@ def _describe_constant(tensor: torch.Tensor) -> str:
 class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """An observer of one run. Finding each call's line, `with_places`, takes longer."""
 
-    def __init__(self, *, with_places: bool = False, has_native_calls: bool = False) -> None:
+    def __init__(self, *, with_places: bool = False) -> None:
         super().__init__()
         self.calls: list[TracedCall] = []
-        self._with_places, self._has_native_calls = with_places, has_native_calls
-        self._operator_modes = 0
-        # Each is the result of a native call, or else a constant from outside the module. Only that outlives the run.
-        self._unexplained: list[weakref.ref[torch.Tensor]] = []
+        self._with_places = with_places
         self._weights: dict[int, str] = {}
         self._from_inputs: set[str] = set()
         # An id may come again once its tensor is gone, and to hold every activation would take too much memory.
@@ -110,17 +105,13 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         named = [*module.named_parameters(), *module.named_buffers(), *inputs.items()]
         self._weights = {id(tensor): name for name, tensor in named}
         self._from_inputs = set(inputs)
-        self._operator_modes = torch._C._len_torch_dispatch_stack()
-        with self:
+        with scripts_as_torch_calls(), self:
             yield
 
     def conclude(self, outputs: Named) -> None:
-        returned = [tensor for _, tensor in outputs]
-        arguments = self._describe(returned)
-        held = {id(one) for tensor in returned for one in (tensor, tensor._base)}
-        alive = (one for reference in self._unexplained if (one := reference()) is not None)
-        arguments += "".join(sorted(_describe_constant(one) for one in alive if id(one) not in held))
-        self.calls.append(TracedCall("return", arguments, "", "", True))
+        self.calls.append(
+            TracedCall("return", self._describe([tensor for _, tensor in outputs]), "", "", True)
+        )
         self._labels.clear()
 
     def _label(self, tensor: torch.Tensor, label: str) -> None:
@@ -130,13 +121,6 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _has_label(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._labels and self._labels[id(tensor)][0]() is tensor
 
-    def _describe_unexplained(self, tensor: torch.Tensor) -> str:
-        if not self._has_native_calls:
-            return _describe_constant(tensor)
-        self._unexplained.append(weakref.ref(tensor))
-        self._from_inputs.add(label := f"<unexplained {list(tensor.shape)}>")
-        return label
-
     def _describe(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):
             # Within a vmap, as for some of transformers' masks, a tensor wraps the one that holds its values.
@@ -145,7 +129,7 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             if id(value) in self._weights:
                 return self._weights[id(value)]
             if not self._has_label(value):
-                self._label(value, self._describe_unexplained(value))
+                self._label(value, _describe_constant(value))
             return self._labels[id(value)][1]
         if isinstance(value, _PLAIN):
             return repr(value)
@@ -165,29 +149,27 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        # An operator mode hands a native call's operators on, and is off meanwhile.
-        if torch._C._len_torch_dispatch_stack() < self._operator_modes:
-            if function is torch.ops.aten.lift_fresh.default and self._has_native_calls:
-                self._label(result, _describe_constant(result))
+        # It only hands over a constant, as that of from_numpy, and only under an operator mode.
+        if function is torch.ops.aten.lift_fresh.default:
             return result
         name, made = name_of(function), tensors_in(result)
+        is_scripted = isinstance(function, ScriptedCall)
         # Questions, as of a size or a device, count through the calls that their answers lead to.
-        if not made and name != "__setitem__":
+        if not made and name != "__setitem__" and not is_scripted:
             return result
         source = args[0] if args and isinstance(args[0], torch.Tensor) else None
-        if name in _MOVES and source is not None and source.dtype == made[0].dtype:
+        if name in _MOVES and not is_scripted and source is not None and source.dtype == made[0].dtype:
             self._label(made[0], self._describe(source))
             return result
         keywords = (f"{key}={self._describe(one)}" for key, one in (kwargs or {}).items() if key != "device")
         arguments = ", ".join([*map(self._describe, args), *keywords])
+        if isinstance(function, ScriptedCall):
+            arguments += f", {digest_script(function.script)}"
         shapes = "".join(str(list(tensor.shape)) for tensor in made if not tensor.is_nested)
         place = calling_line() if self._with_places else ""
         uses_inputs = not self._from_inputs.isdisjoint(map(self._describe, tensors_in([args, kwargs])))
-        self.calls.append(
-            TracedCall(
-                name.replace(" ", "_"), arguments, shapes, place, uses_inputs, _writes(name, kwargs or {})
-            )
-        )
+        writes = is_scripted or _writes(name, kwargs or {})
+        self.calls.append(TracedCall(name.replace(" ", "_"), arguments, shapes, place, uses_inputs, writes))
         for index, tensor in enumerate(made or tensors_in(source)):
             self._label(tensor, label := f"#{len(self.calls)}" + (f".{index}" if index else ""))
             if uses_inputs:

@@ -73,7 +73,7 @@ def _drop_unused(program: Any) -> None:
 
 class _Part(Graph):
     # Change it if the same model could come to give another network, or another check.
-    graph_version = "generator-3"
+    graph_version = "generator-4"
     may_round_attention = True
     part: str
 
