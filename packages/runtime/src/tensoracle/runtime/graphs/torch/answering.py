@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from tensoracle.runtime.graphs.torch.call import Call, flatten_result
 from tensoracle.runtime.graphs.torch.counters import Counter, with_formulas
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import in_fp32, plain_inference
+from tensoracle.runtime.graphs.torch.operators import OperatorMode
 from tensoracle.runtime.graphs.torch.replica import replicate
 from tensoracle.runtime.graphs.torch.structure import Named, Structure, flatten
 
@@ -133,6 +134,9 @@ class Answerer:
     ) -> tuple[CallLayout, Named]:
         """In fp32, with the outputs where the module left them. Raises what the module raises."""
         tensors = self.tensors_in_fp32(replica, inputs)
+        # Only an operator mode lets `in_fp32` and a trace see native calls.
+        if self.has_native_calls and not any(isinstance(one, OperatorMode) for one in observers):
+            observers = [OperatorMode(), *observers]
         with export_lock(), in_fp32(), contextlib.ExitStack() as stack:
             for observer in observers:
                 stack.enter_context(observer.observe(replica, tensors))
@@ -145,11 +149,3 @@ class Answerer:
         """As `run`, with the outputs on the host."""
         layout, outputs = self.run(replica, inputs, observers)
         return Answer(layout, output_arrays(outputs))
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those among an operator's arguments or results."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [tensor for item in items for tensor in tensors_in(item)]

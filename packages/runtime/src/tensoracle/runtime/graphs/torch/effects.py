@@ -9,8 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tensoracle.core import BuildError
-from tensoracle.runtime.graphs.torch.answering import tensors_in
-from tensoracle.runtime.graphs.torch.operators import OperatorMode, arguments_by_name
+from tensoracle.runtime.graphs.torch.operators import OperatorMode, arguments_by_name, tensors_in
 from tensoracle.runtime.graphs.torch.places import calling_line
 from tensoracle.runtime.graphs.torch.replica import own_tensors
 from tensoracle.runtime.graphs.torch.structure import Named

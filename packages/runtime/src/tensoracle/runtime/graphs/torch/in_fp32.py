@@ -41,6 +41,11 @@ def name_of(function: Any) -> str:
     return str(getattr(function.__self__, "__name__", name) if name == "__get__" else name)
 
 
+def is_in_place(name: str) -> bool:
+    """Whether the torch function of that name writes to its first argument."""
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
 def _converted(value: Any, old: Sequence[torch.dtype], new: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor):
         if value.dtype not in old:
@@ -132,8 +137,9 @@ class _InFp32(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             function = torch.Tensor.float
         name = name_of(function).partition(".")[0]
         # A write must reach the tensor itself, also through a view, and not a copy of it.
-        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-        kept = int(writes or (name in _VIEWS and not any(isinstance(one, torch.dtype) for one in args)))
+        kept = int(
+            is_in_place(name) or (name in _VIEWS and not any(isinstance(one, torch.dtype) for one in args))
+        )
         widened, kwargs = _converted((args[kept:], dict(kwargs or {})), _HALVES, torch.float32)
         args = (*args[:kept], *widened)
         if "out" in kwargs or not _is_rounded(name, (*args, *kwargs.values())):

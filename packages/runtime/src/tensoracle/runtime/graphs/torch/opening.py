@@ -31,7 +31,6 @@ from tensoracle.runtime.graphs.torch.bound_weights import BoundWeights
 from tensoracle.runtime.graphs.torch.counters import Counter
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_module
-from tensoracle.runtime.graphs.torch.operators import for_native_calls
 from tensoracle.runtime.graphs.torch.own_rounding import explain_own_rounding
 from tensoracle.runtime.graphs.torch.replica import start_libraries
 from tensoracle.runtime.graphs.torch.source import ModuleSource
@@ -256,7 +255,7 @@ class OpenedModule(ModelGraph):
                 return self._exporter.sampler.example_answer.outputs
             # Not the view, so that this also checks what it has made of the adapters.
             replica = self._answerer.replica(self._graph.module)
-            return self._answerer.answer(replica, self._example, for_native_calls(self._answerer)).outputs
+            return self._answerer.answer(replica, self._example).outputs
 
         def place(array: Any, device: int) -> Any:
             # Host arrays would leave the execution with buffers that a caller on the GPU never needs.

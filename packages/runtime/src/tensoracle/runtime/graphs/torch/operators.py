@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tensoracle.runtime.graphs.torch.answering import Answerer, tensors_in
 from tensoracle.runtime.graphs.torch.structure import Named
 
 _INDEX_ARGUMENTS = ("index", "indices", "offsets", "target", "repeats")
 # On a GPU these check values with an assertion too. The first argument of one_hot reaches scatter_.
 _CHECKING = {"_assert_async", "bincount", "multinomial", "binary_cross_entropy"}
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those among an operator's arguments or results."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in tensors_in(item)]
 
 
 def arguments_by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,8 +92,3 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
             self.saw_native_call = True
         _rehearse(operator, args, kwargs or {})
         return self.run(operator, args, kwargs or {})
-
-
-def for_native_calls(answerer: Answerer) -> list[OperatorMode]:
-    """The observers without which the module's native calls would not run in fp32."""
-    return [OperatorMode()] if answerer.has_native_calls else []

@@ -10,7 +10,6 @@ from tensoracle.runtime.graphs.references import Arrays, distance, stored_refere
 from tensoracle.runtime.graphs.torch.answering import Answerer, call_for_outputs, output_arrays
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
 from tensoracle.runtime.graphs.torch.in_fp32 import plain_inference
-from tensoracle.runtime.graphs.torch.operators import for_native_calls
 from tensoracle.runtime.graphs.torch.replica import replicate
 
 
@@ -39,7 +38,7 @@ def explain_own_rounding(
     errors = dict.fromkeys(limits, 0.0)
     try:
         for inputs in checked:
-            exact = answerer.answer(answerer.replica(module), inputs, for_native_calls(answerer)).outputs
+            exact = answerer.answer(answerer.replica(module), inputs).outputs
             rounded = _in_16_bits(answerer, module, inputs, getattr(torch, precision))
             errors = {
                 name: max(error, distance(rounded[name], exact[name])) for name, error in errors.items()

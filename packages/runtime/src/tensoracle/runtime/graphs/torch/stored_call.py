@@ -11,7 +11,6 @@ import torch
 from tensoracle.core import _native
 from tensoracle.runtime.graphs.references import SAME_ANSWER, distance, stored_references
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, output_arrays
-from tensoracle.runtime.graphs.torch.operators import for_native_calls
 from tensoracle.runtime.graphs.torch.trace import Trace
 
 
@@ -38,9 +37,7 @@ def repeat_stored_call(
     for with_places in (False, True):
         trace = Trace(with_places=with_places)
         try:
-            layout, named = answerer.run(
-                answerer.replica(module), expected.inputs, [*for_native_calls(answerer), trace]
-            )
+            layout, named = answerer.run(answerer.replica(module), expected.inputs, [trace])
         # The module is the caller's code.
         except Exception as error:
             return f"it now fails on the stored inputs, with {type(error).__name__}"

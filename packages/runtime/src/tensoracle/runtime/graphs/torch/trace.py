@@ -22,9 +22,9 @@ import numpy as np
 import torch
 
 from tensoracle.core import _native
-from tensoracle.runtime.graphs.torch.answering import tensors_in
 from tensoracle.runtime.graphs.torch.identity import describe_tensor
-from tensoracle.runtime.graphs.torch.in_fp32 import name_of
+from tensoracle.runtime.graphs.torch.in_fp32 import is_in_place, name_of
+from tensoracle.runtime.graphs.torch.operators import tensors_in
 from tensoracle.runtime.graphs.torch.places import calling_line
 from tensoracle.runtime.graphs.torch.scripted import ScriptedCall, digest_script, scripts_as_torch_calls
 from tensoracle.runtime.graphs.torch.structure import Named
@@ -56,7 +56,7 @@ class TracedCall:
 
 def _writes(name: str, keywords: Mapping[str, Any]) -> bool:
     name = name.partition(".")[0]
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name in _AUGMENTED
+    in_place = is_in_place(name) or name in _AUGMENTED
     return in_place or keywords.get("out") is not None or keywords.get("inplace") is True
 
 

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tensoracle.runtime.graphs.torch.answering import tensors_in
+from tensoracle.runtime.graphs.torch.operators import tensors_in
 
 _TYPES = {
     *(torch.float32, torch.float16, torch.bfloat16),

@@ -7,7 +7,7 @@ That saves a kernel which reads and writes the whole result. It sums in fp32, wh
 for a product, and twice the time for a convolution. The producer's operators/product.py declares the operators.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from tensoracle.convert.onnx.forms.kernels.channels_last import keep_channels_la
 from tensoracle.convert.onnx.forms.kernels.layers import Layer, layer_at
 from tensoracle.convert.onnx.forms.kernels.norms import group_norms_of
 from tensoracle.convert.onnx.forms.kernels.product_costs import Tiling, Work
-from tensoracle.convert.onnx.forms.kernels.sizes import Sizes
+from tensoracle.convert.onnx.forms.kernels.sizes import Sizes, smallest_sizes
 from tensoracle.convert.onnx.graph.editing import Editor
 from tensoracle.convert.onnx.graph.element_types import FLOAT
 from tensoracle.convert.onnx.graph.inserting import Inserter
@@ -155,7 +155,7 @@ def _has_channels_last(image: ir.Value, ours: set[ir.Value]) -> bool:
 class _Chooser:
     def __init__(self, model: ir.Model, target: Target) -> None:
         self._model, self.sizes = model, Sizes(model, target)
-        self._least = Sizes(model, replace(target, usual=target.least or target.usual))
+        self._least = smallest_sizes(model, target) or self.sizes
 
     def choose(self, node: ir.Node) -> _Choice | None:
         if not (layer := layer_at(node, self.sizes)) or _is_joined_by_tensorrt(layer):
