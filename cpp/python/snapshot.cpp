@@ -5,6 +5,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+
 #include "binding.hpp"
 
 namespace tensoracle::python {
@@ -15,11 +17,33 @@ enum class inspection {
   ignored,  // not even that: a dictionary's value that may change freely
   nothing,
   dictionary,  // its size is the step's `number`; the steps of its values follow
-  list,        // likewise
-  attributes,  // the step of its __dict__ follows
+  variables,   // a dictionary that may gain other entries
+  list,        // its size is `number`; the steps of its items follow
+  referents,   // likewise for all that it refers to, as gc.get_referents lists that
+  weak,        // a weak reference; the step of its object follows
+  attributes,  // its class's id is `address`; the step of its __dict__ follows
   address,     // a tensor, whose data_ptr() is `address`
   version,     // and whose _version is `number` too
 };
+
+// What the garbage collector sees, such as a function's code, globals, defaults and closure. It stops at one
+// more than `expected`.
+std::vector<nb::object> referents_of(PyObject* object, size_t expected) {
+  std::vector<nb::object> found;
+  const bool is_static_type =
+      PyType_Check(object) &&
+      !(PyType_GetFlags(reinterpret_cast<PyTypeObject*>(object)) & Py_TPFLAGS_HEAPTYPE);
+  if (is_static_type || !PyType_IS_GC(Py_TYPE(object))) return found;
+  // No exception may pass through Python's frames, so the visits allocate nothing.
+  found.reserve(expected + 1);
+  const visitproc visit = [](PyObject* referent, void* list) {
+    auto& own = *static_cast<std::vector<nb::object>*>(list);
+    own.push_back(nb::borrow(referent));
+    return own.size() == own.capacity() ? 1 : 0;
+  };
+  reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(object), Py_tp_traverse))(object, visit, &found);
+  return found;
+}
 
 class snapshot {
  public:
@@ -42,6 +66,11 @@ class snapshot {
     return !steps_.empty() && matches(nullptr, root.ptr(), next);
   }
 
+  static nb::object attributes_of(nb::handle value) {
+    nb::object found = result_or_null(PyObject_GenericGetDict(value.ptr(), nullptr));
+    return found.is_valid() ? found : nb::none();
+  }
+
  private:
   struct step {
     uintptr_t key, id, address;
@@ -58,28 +87,62 @@ class snapshot {
     if (reinterpret_cast<uintptr_t>(object) != id) return false;
     const size_t own = steps_.size();
     steps_.push_back({key, id, address, number, place, 0, look_at});
-    if (look_at == inspection::attributes) {
-      const nb::object attributes = result_or_null(PyObject_GenericGetDict(object, nullptr));
-      return attributes.is_valid() && learn(given, position, attributes.ptr(), 0);
-    }
-    if (look_at != inspection::dictionary && look_at != inspection::list) return true;
-    if (!has_size(object, steps_[own])) return false;
-    Py_ssize_t next = 0;
-    for (Py_ssize_t index = 0; index < number; ++index) {
-      const Py_ssize_t start = next;
+    const auto learn_child = [&](PyObject* child, Py_ssize_t start = 0) {
       const size_t before = steps_.size();
-      PyObject* item = look_at == inspection::list ? PyList_GetItem(object, index) : nullptr;
-      if (!item && !PyDict_Next(object, &next, nullptr, &item)) return false;
-      if (!learn(given, position, item, start)) return false;
+      if (!child || !learn(given, position, child, start)) return false;
       if (steps_.size() > before) ++steps_[own].children;
+      return true;
+    };
+    switch (look_at) {
+      case inspection::weak:
+      case inspection::attributes:
+        return learn_child(only_child(object, steps_[own]).ptr());
+      case inspection::list:
+      case inspection::referents:
+        return all_items(object, steps_[own], learn_child);
+      case inspection::dictionary:
+      case inspection::variables:
+        if (!is_dictionary(object, steps_[own])) return false;
+        for (Py_ssize_t count = 0, next = 0; count < steps_[own].number; ++count) {
+          const Py_ssize_t start = next;
+          PyObject* value = nullptr;
+          if (!PyDict_Next(object, &next, nullptr, &value) || !learn_child(value, start)) return false;
+        }
+        return true;
+      default:
+        return true;
     }
-    return true;
   }
 
-  // Another object may have taken the address, so this checks the type too.
-  static bool has_size(PyObject* object, const step& own) {
-    return own.look_at == inspection::list ? PyList_Check(object) && PyList_Size(object) == own.number
-                                           : PyDict_Check(object) && PyDict_Size(object) == own.number;
+  // Another object may have taken an address, so each of these three checks the type too.
+  static bool is_dictionary(PyObject* object, const step& own) {
+    return PyDict_Check(object) &&
+           (own.look_at == inspection::variables || PyDict_Size(object) == own.number);
+  }
+
+  // Null if the object is of another type.
+  static nb::object only_child(PyObject* object, const step& own) {
+    if (own.look_at == inspection::weak) {
+      return PyWeakref_CheckRefExact(object) ? result_or_null(PyObject_CallNoArgs(object)) : nb::object();
+    }
+    if (reinterpret_cast<uintptr_t>(Py_TYPE(object)) != own.address) return {};
+    return result_or_null(PyObject_GenericGetDict(object, nullptr));
+  }
+
+  // Whether the object has `own.number` items or referents, and `test` holds for each. `own` is a copy,
+  // since `test` may add steps.
+  template <typename Test>
+  static bool all_items(PyObject* object, const step own, Test test) {
+    if (own.look_at == inspection::referents) {
+      const std::vector<nb::object> found = referents_of(object, static_cast<size_t>(own.number));
+      return found.size() == static_cast<size_t>(own.number) &&
+             std::all_of(found.begin(), found.end(), [&](const nb::object& one) { return test(one.ptr()); });
+    }
+    if (!PyList_Check(object) || PyList_Size(object) != own.number) return false;
+    for (Py_ssize_t index = 0; index < own.number; ++index) {
+      if (index >= PyList_Size(object) || !test(PyList_GetItem(object, index))) return false;
+    }
+    return true;
   }
 
   bool matches(PyObject* key, PyObject* object, const step*& next) const {
@@ -93,12 +156,15 @@ class snapshot {
     const nb::object held = nb::borrow(object);
     switch (own.look_at) {
       case inspection::dictionary:
-        return has_size(object, own) && values_match(object, own.children, next);
+      case inspection::variables:
+        return is_dictionary(object, own) && values_match(object, own.children, next);
       case inspection::list:
-        return has_size(object, own) && items_match(object, own.children, next);
+      case inspection::referents:
+        return all_items(object, own, [&](PyObject* item) { return matches(nullptr, item, next); });
+      case inspection::weak:
       case inspection::attributes: {
-        const nb::object attributes = result_or_null(PyObject_GenericGetDict(object, nullptr));
-        return attributes.is_valid() && matches(nullptr, attributes.ptr(), next);
+        const nb::object child = only_child(object, own);
+        return child.is_valid() && matches(nullptr, child.ptr(), next);
       }
       default:
         return is_integer(PyObject_CallFunctionObjArgs(data_ptr_.ptr(), object, nullptr), own.address) &&
@@ -112,13 +178,6 @@ class snapshot {
       PyObject *key = nullptr, *value = nullptr;
       Py_ssize_t place = next->place;
       if (!PyDict_Next(dictionary, &place, &key, &value) || !matches(key, value, next)) return false;
-    }
-    return true;
-  }
-
-  bool items_match(PyObject* list, int32_t count, const step*& next) const {
-    for (int32_t index = 0; index < count; ++index) {
-      if (index >= PyList_Size(list) || !matches(nullptr, PyList_GetItem(list, index), next)) return false;
     }
     return true;
   }
@@ -146,14 +205,19 @@ const part snapshots([](nb::module_& m) {
       .value("IGNORED", inspection::ignored)
       .value("NOTHING", inspection::nothing)
       .value("DICTIONARY", inspection::dictionary)
+      .value("VARIABLES", inspection::variables)
       .value("LIST", inspection::list)
+      .value("REFERENTS", inspection::referents)
+      .value("WEAK", inspection::weak)
       .value("ATTRIBUTES", inspection::attributes)
       .value("ADDRESS", inspection::address)
       .value("VERSION", inspection::version);
   nb::class_<snapshot>(m, "Snapshot")
       .def(nb::init<const std::vector<snapshot::given_step>&, nb::handle, nb::handle>(), "steps"_a, "root"_a,
            "tensor"_a)
-      .def("holds", &snapshot::holds, "root"_a);
+      .def("holds", &snapshot::holds, "root"_a)
+      .def_static("attributes_of", &snapshot::attributes_of, "value"_a.none(),
+                  "Its own __dict__, whatever its class pretends; None if it has none.");
 });
 
 }  // namespace

@@ -155,3 +155,13 @@ def test_a_triton_kernel_runs_between_two_pieces(made):
         x = torch.randn(rows, 256, device="cuda").half()
         assert close(fast(x), model(x), 5e-3)
     assert calls(made) == [(1, 0), (1, 0), (2, 0), (2, 0)]
+
+
+def test_pytorch_answers_forward_mode_differentiation(device):
+    model, x, forward_ad = perceptron(device), torch.randn(4, 16, device=device), torch.autograd.forward_ad
+    fast = compiled(model)
+    fast(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        found, expected = (forward_ad.unpack_dual(one) for one in (fast(dual), model(dual)))
+        assert close(found.tangent, expected.tangent)

@@ -149,6 +149,8 @@ def test_backward_through_an_engine_raises(device):  # noqa: F811
         (fast(x).mul_(2).sum() + x.abs().sum()).backward()
     with torch.no_grad():
         assert not fast(x).requires_grad
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(StateError, match="'input' has a tangent"):
+        fast(torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x)))
 
 
 SETTINGS = types.ModuleType("settings")

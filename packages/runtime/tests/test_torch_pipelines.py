@@ -369,3 +369,25 @@ def test_a_module_that_was_training_is_learnt_once_it_is_not(device):
         compiled.update()
         assert close(model(x + 1), expected)
         assert served(compiled) == {"Block": (1, 1, 1)}
+
+
+def test_a_shallow_copy_answers_for_itself(device):
+    model, x = Does(lambda self, x: self.block(x) * self.gain, block=Block()).to(device), rows(2, device)
+    model.gain = 1.0
+    expected, attributes = model(x), set(vars(model))
+    with compile_pipeline(model, lambda model: model(x)) as compiled:
+        # nn.DataParallel makes the second.
+        for other in (copy.copy(model), model._replicate_for_data_parallel()):
+            other.gain = 2.0
+            assert close(other(x), expected * 2)
+        assert close(model(x), expected)
+        assert served(compiled) == {"Does": (1, 1, 0)}
+    assert set(vars(model)) == attributes
+
+
+def test_pytorch_answers_forward_mode_differentiation(device):
+    model, x, forward_ad = Block().eval().to(device), rows(2, device), torch.autograd.forward_ad
+    with compile_pipeline(model, lambda model: model(x)), forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        found, expected = (forward_ad.unpack_dual(one) for one in (model(dual), Block.forward(model, dual)))
+        assert close(found.tangent, expected.tangent)

@@ -355,18 +355,28 @@ class Inspection(enum.Enum):
 
     DICTIONARY = 2
 
-    LIST = 3
+    VARIABLES = 3
 
-    ATTRIBUTES = 4
+    LIST = 4
 
-    ADDRESS = 5
+    REFERENTS = 5
 
-    VERSION = 6
+    WEAK = 6
+
+    ATTRIBUTES = 7
+
+    ADDRESS = 8
+
+    VERSION = 9
 
 class Snapshot:
     def __init__(self, steps: Sequence[tuple[int, int, Inspection, int, int]], root: object, tensor: object) -> None: ...
 
     def holds(self, root: object) -> bool: ...
+
+    @staticmethod
+    def attributes_of(value: object | None) -> object:
+        """Its own __dict__, whatever its class pretends; None if it has none."""
 
 class Weights:
     def names(self) -> list[str]: ...

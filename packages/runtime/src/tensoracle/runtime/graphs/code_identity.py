@@ -95,20 +95,21 @@ def _code_text(code: types.CodeType, docstring: object = None) -> str:
 
 def _names_in(code: types.CodeType) -> list[str]:
     """Those of its globals and of the attributes that it takes."""
-    return sorted({name for part in _with_inner(code) for name in part.co_names})
+    return sorted({name for part in with_inner_code(code) for name in part.co_names})
 
 
 def globals_in(code: types.CodeType) -> list[str]:
     """Without the attributes: `x.size()` has nothing to do with a script's variable `size`."""
-    steps = (step for part in _with_inner(code) for step in dis.get_instructions(part))
+    steps = (step for part in with_inner_code(code) for step in dis.get_instructions(part))
     return sorted({step.argval for step in steps if step.opname in _GLOBAL_LOADS})
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """It, and the code of the functions and comprehensions that it defines."""
     yield code
     for value in code.co_consts:
         if isinstance(value, types.CodeType):
-            yield from _with_inner(value)
+            yield from with_inner_code(value)
 
 
 class Describer:

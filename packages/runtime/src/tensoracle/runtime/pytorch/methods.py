@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from tensoracle.runtime.graphs.torch.export_lock import export_lock
-from tensoracle.runtime.graphs.torch.replica import StandIn
+from tensoracle.runtime.graphs.torch.replica import StandIn, without_stand_ins
+
+# copy.copy and nn.DataParallel copy a module's attributes through these methods.
+_COPYING = ("__getstate__", "_replicate_for_data_parallel")
 
 
 def is_being_traced() -> bool:
@@ -28,8 +31,20 @@ class MethodStandIn(StandIn):
     def __init__(self, module: torch.nn.Module, name: str = "forward") -> None:
         self.module, self._name = module, name
         self.replaced = vars(module).get(name)
-        self.original = getattr(module, name)
+        self._first, self._of_class = getattr(module, name), getattr(type(module), name, None)
         vars(module)[name] = self
+        for copying in () if name in _COPYING else _COPYING:
+            if not isinstance(vars(module).get(copying), _Copying):
+                _Copying(module, copying)
+
+    @property
+    def original(self) -> Any:
+        """What the module would have without the stand-in. Its class may have been patched or exchanged since."""
+        kind = type(self.module)
+        if self.replaced is not None or getattr(kind, self._name, None) is self._of_class:
+            return self._first
+        member = inspect.getattr_static(kind, self._name)
+        return member.__get__(self.module, kind) if hasattr(type(member), "__get__") else member
 
     def remove(self) -> None:
         """If something else has wrapped it since, it stays inside that."""
@@ -38,6 +53,9 @@ class MethodStandIn(StandIn):
             del attributes[self._name]
         elif attributes.get(self._name) is self:
             attributes[self._name] = self.replaced
+        left = [one for one in list(attributes.values()) if isinstance(one, MethodStandIn)]
+        if left and all(isinstance(one, _Copying) for one in left):
+            left[0].remove()
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -45,7 +63,7 @@ class MethodStandIn(StandIn):
 
     def __getattr__(self, name: str) -> Any:
         """Such as `__name__`, `__code__` and `__self__`, which libraries read of a method."""
-        if name == "original":
+        if name in ("original", "module"):
             raise AttributeError(name)
         return getattr(self.original, name)
 
@@ -58,3 +76,13 @@ class MethodStandIn(StandIn):
         return (
             (getattr, (self.module, self._name)) if self.replaced is None else (copy.copy, (self.replaced,))
         )
+
+
+class _Copying(MethodStandIn):
+    """Keeps the stand-ins out of a shallow copy, where they would answer for the module that was copied."""
+
+    def __call__(self) -> Any:
+        result = self.original()
+        if isinstance(result, torch.nn.Module):
+            result.__dict__ = without_stand_ins(vars(result))
+        return without_stand_ins(result) if type(result) is dict else result

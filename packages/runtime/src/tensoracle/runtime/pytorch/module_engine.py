@@ -15,7 +15,7 @@ from tensoracle.runtime.graphs.torch.opening import OpenedModule
 from tensoracle.runtime.graphs.torch.structure import rebuild
 from tensoracle.runtime.opening.engines import open_graph
 from tensoracle.runtime.pytorch.arguments import refuse_shared_memory, update_arguments
-from tensoracle.runtime.pytorch.gradients import forbid_backward
+from tensoracle.runtime.pytorch.gradients import forbid_gradients
 from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
 from tensoracle.runtime.resolving import loading
 from tensoracle.runtime.resolving.expected import ExpectedEngines
@@ -152,7 +152,7 @@ class ModuleEngine:
             outputs[name] = outputs[name].double()
         if finish is not None:
             finish(outputs)
-        forbid_backward(inputs, outputs)
+        forbid_gradients(inputs, outputs)
         if layout.written or layout.updated:
             update_arguments(layout, self.call.by_name(args, kwargs), inputs, outputs)
         result = with_numbers(layout.result, inputs) if self._has_counters else layout.result

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tensoracle.runtime.pytorch.gradients import is_in_forward_mode
+
 # Their hooks compute weights, or collect outputs that the module returns. Those are part of the export.
 _LIBRARIES = ("torch.nn.utils.", "transformers.")
 _OFFLOADING = ("_hf_hook", "_diffusers_hook")
@@ -66,6 +68,8 @@ class CallGuard:
     def obstacle(self, inputs: Iterable[torch.Tensor]) -> str | None:
         if torch.is_grad_enabled() and any(map(_NEEDS_GRADIENT, (*inputs, *self._weights))):
             return "the call needs gradients; make it under torch.no_grad() if it does not"
+        if is_in_forward_mode():
+            return "the call is within forward-mode differentiation"
         if any(map(_IS_TRAINING, self._modules)):
             return "it is in training mode"
         present = list(map(list, filter(None, self._tables)))

@@ -39,12 +39,11 @@ def _with_variables(function: Any, own: Mapping[str, Any]) -> Any:
         return functools.partial(_with_variables(function.func, own), *function.args, **function.keywords)
     if not isinstance(function, types.FunctionType):
         return function
-    changed = {
-        name: own[name] for name, value in _variables(function).items() if own.get(name, value) is not value
-    }
+    code, present = function.__code__, _variables(function)
+    names = (*globals_in(code), *code.co_freevars)
+    changed = {name: own[name] for name in names if name in own and own[name] is not present.get(name)}
     if not changed:
         return function
-    code = function.__code__
     cells = tuple(
         types.CellType(changed[name]) if name in changed else cell
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -58,14 +57,33 @@ class FunctionModule(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.training, self._function = False, function
-        # Not by add_module and its kin, which refuse names such as "type".
         for name, value in _named(function):
-            if isinstance(value, torch.nn.Module):
-                self._modules[name] = value
-            elif isinstance(value, torch.nn.Parameter):
-                self._parameters[name] = value
-            elif isinstance(value, torch.Tensor):
-                self._buffers[name] = value
+            self._take(name, value)
+
+    def _take(self, name: str, value: Any) -> None:
+        # Not by add_module and its kin, which refuse names such as "type".
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        for table, belongs in [
+            (self._modules, isinstance(value, torch.nn.Module)),
+            (self._parameters, is_parameter),
+            (self._buffers, isinstance(value, torch.Tensor) and not is_parameter),
+        ]:
+            if belongs:
+                table[name] = value
+            else:
+                table.pop(name, None)
+
+
+def follow_variables(module: torch.nn.Module) -> None:
+    """Gives a FunctionModule what its function's variables hold now.
+
+    It keeps the value of one that has been deleted, and a module that has given way to None or to its compiled form.
+    """
+    for name, value in _named(module._function) if isinstance(module, FunctionModule) else ():
+        if name not in module._modules or not (
+            value is None or getattr(type(value), "runs_an_engine", False)
+        ):
+            module._take(name, value)
 
 
 def as_module(function: Callable[..., Any]) -> FunctionModule:

@@ -29,12 +29,18 @@ from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, CallLayo
 from tensoracle.runtime.graphs.torch.axes import complete_axes
 from tensoracle.runtime.graphs.torch.bound_weights import BoundWeights
 from tensoracle.runtime.graphs.torch.counters import Counter
+from tensoracle.runtime.graphs.torch.functions import follow_variables
 from tensoracle.runtime.graphs.torch.graph import TorchGraph
 from tensoracle.runtime.graphs.torch.identity import describe_tensors, identify_module
 from tensoracle.runtime.graphs.torch.own_rounding import explain_own_rounding
 from tensoracle.runtime.graphs.torch.replica import start_libraries
 from tensoracle.runtime.graphs.torch.source import ModuleSource
-from tensoracle.runtime.graphs.torch.stored_call import module_notes, repeat_stored_call
+from tensoracle.runtime.graphs.torch.stored_call import (
+    module_notes,
+    repeat_at_ends,
+    repeat_stored_call,
+    trace_ends,
+)
 from tensoracle.runtime.graphs.torch.watch import ModuleWatch
 from tensoracle.runtime.graphs.varying import VaryingSizes, clamped, with_formulas
 from tensoracle.runtime.graphs.verify_inputs import parse_verify
@@ -59,7 +65,7 @@ def _give_back_cached_memory() -> None:
 
 class OpenedModule(ModelGraph):
     # Change it if the same module could come to give another network.
-    graph_version = "torch-6"
+    graph_version = "torch-7"
     runs_on_hit = True
     layout: CallLayout
     """It is set by a build or by a hit, as are the outputs' types."""
@@ -71,6 +77,7 @@ class OpenedModule(ModelGraph):
         """`stands_in` says that a CompiledModule will call the engine, and change the arguments as the module does."""
         super().__init__(graph.rewrites, options)
         self._graph, self.label, self._stands_in = graph, type(graph.module).__name__, stands_in
+        follow_variables(graph.module)
         self._viewed = graph._view.of(graph.module)
         self._module, self.has_live_weights = self._viewed.module, bool(self._viewed.live)
         self.bound: BoundWeights | None = None
@@ -95,6 +102,7 @@ class OpenedModule(ModelGraph):
         self._answerer = Answerer(graph._call, graph._example, graph._devices)
         self._facts: dict[str, Any] = {}
         self._exporter: ModuleExporter | None = None
+        self._ends: list[tuple[int, str, str]] = []
         self._watch: tuple[_native.Entry, ModuleWatch] | None = None
         self._pads_calls = pads_calls
         self.call = graph._call
@@ -183,6 +191,7 @@ class OpenedModule(ModelGraph):
     def references(self) -> References:
         exporter = self.exporter()
         references = exporter.sampler.references(self._precision, exporter.suspects)
+        self._ends = trace_ends(self._answerer, self._module, references.samples)
         _give_back_cached_memory()
         if describe_tensors(self._module, self._viewed.live.values()) != self._tensor_facts():
             raise WeightsError(f"the weights of {self.label} changed while it was exported", kind="changed")
@@ -191,7 +200,8 @@ class OpenedModule(ModelGraph):
     def notes(self) -> Mapping[str, object]:
         trace = self.exporter().sampler.trace
         own: dict[str, object] = {"trace": trace.stored(), "without_tables": trace.digest_without_tables()}
-        own |= {"written": sorted(self._answerer.written)} | ({"live": True} if self._viewed.live else {})
+        own |= {"ends": self._ends, "written": sorted(self._answerer.written)}
+        own |= {"live": True} if self._viewed.live else {}
         own |= {"native_calls": True} if self._answerer.has_native_calls else {}
         if counters := self._answerer.counters:
             own["counters"] = {path: vars(counter) for path, counter in counters.items()}
@@ -226,7 +236,9 @@ class OpenedModule(ModelGraph):
 
             def repeat(module: torch.nn.Module, may_have_cached: bool) -> str | None:
                 outcome = repeat_stored_call(entry, answerer, module, may_have_cached=may_have_cached)
-                return outcome if isinstance(outcome, str) else None
+                if isinstance(outcome, str):
+                    return outcome
+                return repeat_at_ends(entry, answerer, module, may_have_cached=may_have_cached)
 
             self._watch = entry, ModuleWatch(graph.module, graph._view, self._tensor_facts(), repeat)
         return self._watch[1]

@@ -5,7 +5,7 @@ import functools
 import threading
 import types
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,10 +24,10 @@ class StandIn:
     """The attribute that was there before, or None if the method was the class's."""
 
 
-def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
-    """`vars(module)`, as it is without stand-ins."""
-    attributes = dict(vars(module))
-    for name, value in vars(module).items():
+def without_stand_ins(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's attributes, as they were before it had stand-ins."""
+    attributes = dict(given)
+    for name, value in list(attributes.items()):
         while isinstance(value, StandIn):
             value = attributes[name] = value.replaced
             if value is None:
@@ -75,7 +75,7 @@ def replicate(module: torch.nn.Module, *, for_answers: bool = False, shares: boo
 
     for original in originals:
         state = vars(copies[id(original)])
-        state.update((name, copy(value)) for name, value in own_attributes(original).items())
+        state.update((name, copy(value)) for name, value in without_stand_ins(vars(original)).items())
         # Not eval(), which a class may override to change its weights.
         state["training"] = False
         state.pop("_compiled_call_impl", None)

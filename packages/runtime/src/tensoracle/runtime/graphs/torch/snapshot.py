@@ -1,93 +1,83 @@
-"""A quick look at whether anything in a module may have changed. It keeps neither the module nor a tensor alive."""
+"""A quick look at whether anything in a module, or in the code that it runs, may have changed."""
 
-import enum
-import types
+import builtins
+import functools
+import os
+import weakref
 from collections.abc import Container
 from typing import Any
 
 import torch
 
-from tensoracle.core._native import Inspection, Snapshot
-from tensoracle.runtime.graphs.torch.replica import StandIn
+from tensoracle.core._native import Inspection
+from tensoracle.runtime.graphs.torch.reached_code import ReachedCode
+from tensoracle.runtime.graphs.torch.tree_snapshot import TreeSnapshot, is_a, way_into
 
-# A longer list or dictionary with no tensor or module, such as a vocabulary, is known by its identity alone.
-_MOST_ITEMS = 64
 _MOST_DEPTH = 3
-# nn.Module's own attributes for training and saving. An engine is always that of evaluation mode.
-_USED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
-_UNUSED = vars(torch.nn.Module()).keys() - _USED
-_OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, StandIn)
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether to hold it keeps nothing else of size alive."""
-    if isinstance(value, tuple | frozenset):
-        return all(map(_is_plain, value))
-    return isinstance(value, int | float | str | bytes)
+class ModuleSnapshot(TreeSnapshot):
+    """Of its attributes, children and tensors. It keeps neither the module nor a tensor alive."""
 
-
-class ModuleSnapshot:
     def __init__(self, module: torch.nn.Module, held: Container[int], live: Container[int]) -> None:
-        """`held` has the ids of the tensors that an engine holds a copy of, and `live` of those that it reads."""
-        self._live = live
-        self._steps: list[tuple[int, int, Inspection, int, int]] = []
-        self._seen: set[int] = set()
-        # Python soon gives the address of a freed number or string to another, so these are kept.
-        self._plain: list[Any] = []
-        self._add(0, module, 0)
-        self.holds = Snapshot(self._steps, module, torch.Tensor).holds
-        """Whether the module, which it is given, still has the same attributes, children and tensors."""
-        self.of_weights = [step for step in self._steps if step[1] in held]
+        super().__init__(module, held, live)
+        self.of_weights = [step for step in self.steps if step[1] in held]
         """Equal for two snapshots only if PyTorch has seen no held tensor replaced or written between them."""
-        self.of_the_rest = [step for step in self._steps if step[1] not in held]
-        del self._steps, self._seen
+        self.of_the_rest = [step for step in self.steps if step[1] not in held]
+        del self.steps
 
-    def _add(self, key: int, value: Any, depth: int) -> None:
-        """`depth` counts the objects between `value` and the nearest module above it."""
-        look_at, number, address = self._inspection(value, depth), 0, 0
-        if look_at in (Inspection.DICTIONARY, Inspection.LIST):
-            number = len(value)
-        elif look_at in (Inspection.ADDRESS, Inspection.VERSION):
-            number, address = value._version if look_at == Inspection.VERSION else 0, value.data_ptr()
-        self._steps.append((key, id(value), look_at, number, address))
-        if look_at == Inspection.ATTRIBUTES:
-            self._add(0, vars(value), -1 if isinstance(value, torch.nn.Module) else depth)
-        elif look_at == Inspection.LIST:
-            for item in value:
-                self._add(0, item, depth + 1)
-        elif look_at == Inspection.DICTIONARY:
-            for name, item in dict.items(value):
-                self._plain += [name] * _is_plain(name)
-                if depth < 0 and name in _UNUSED:
-                    self._steps.append((id(name), 0, Inspection.IGNORED, 0, 0))
-                else:
-                    self._add(id(name), item, depth + 1)
-
-    def _inspection(self, value: Any, depth: int) -> Inspection:
-        if value is None or _is_plain(value):
-            self._plain.append(value)
-            return Inspection.NOTHING
-        if id(value) in self._seen:
-            return Inspection.NOTHING
-        self._seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            if not torch._C._has_storage(value) or hasattr(value, "__tensor_flatten__"):
-                return Inspection.NOTHING
-            return (
-                Inspection.ADDRESS if value.is_inference() or id(value) in self._live else Inspection.VERSION
-            )
-        if isinstance(value, torch.nn.Module):
+    def _way_into(self, value: Any, depth: int) -> Inspection:
+        if depth < 0:
+            return Inspection.DICTIONARY
+        if is_a(value, torch.nn.Module):
             return Inspection.ATTRIBUTES
-        if depth > _MOST_DEPTH or isinstance(value, _OPAQUE):
-            return Inspection.NOTHING
-        if not isinstance(value, dict | list):
-            return (
-                Inspection.ATTRIBUTES
-                if type(getattr(value, "__dict__", None)) is dict
-                else Inspection.NOTHING
-            )
-        items = value.values() if isinstance(value, dict) else value
-        is_large = depth >= 0 and len(value) > _MOST_ITEMS
-        if is_large and not any(isinstance(item, torch.Tensor | torch.nn.Module) for item in items):
-            return Inspection.NOTHING
-        return Inspection.DICTIONARY if isinstance(value, dict) else Inspection.LIST
+        return Inspection.NOTHING if depth > _MOST_DEPTH else way_into(value)
+
+
+def _outside_exports(scope: dict[str, Any], name: str) -> object:
+    """A global function, without the wrapper that it has while any thread exports."""
+    found: Any = scope.get(name, getattr(builtins, name, None))
+    is_wrapper = getattr(found, "__globals__", None) is vars(torch.fx._symbolic_trace)
+    return found.__wrapped__ if is_wrapper else found
+
+
+class CodeSnapshot(TreeSnapshot):
+    """Of the functions, classes, variables and other modules that a module's code can reach."""
+
+    def __init__(
+        self, module: torch.nn.Module, inside: Container[int], live: Container[int], *, forward_only: bool
+    ) -> None:
+        """`inside` has the ids of the objects that the module's own snapshot looks into."""
+        reached = ReachedCode(module, forward_only=forward_only)
+        self._others: list[tuple[weakref.ref[torch.nn.Module], ModuleSnapshot]] = []
+        for other in reached.modules:
+            if id(other) not in inside and not any(id(other) in own.opened for _, own in self._others):
+                self._others.append((weakref.ref(other), ModuleSnapshot(other, (), live)))
+        # Weakly, since a function's closure may hold the module.
+        self._roots: list[object] = [weakref.ref(root) for root in reached.roots]
+        self._ways = {key: way for key, way in reached.ways.items() if key not in inside}
+        self._ways |= {id(self._roots): Inspection.LIST} | dict.fromkeys(
+            map(id, self._roots), Inspection.WEAK
+        )
+        self._wanted = reached.wanted
+        if reached.reads_environment:
+            self._roots.append(variables := vars(os.environ)["_data"])
+            self._ways[id(variables)] = Inspection.DICTIONARY
+        for key, name in reached.wrapped_in_exports:
+            self._wanted[key].discard(name)
+        super().__init__(self._roots, (), live)
+        for (_, name), scope in reached.wrapped_in_exports.items():
+            self._note_reading(functools.partial(_outside_exports, scope, name))
+        del self.steps, self.opened, self._ways, self._wanted
+
+    def is_current(self) -> bool:
+        return self.holds(self._roots) and (
+            not self._others
+            or all((other := held()) is not None and own.holds(other) for held, own in self._others)
+        )
+
+    def _way_into(self, value: Any, depth: int) -> Inspection:
+        return self._ways.get(id(value), Inspection.NOTHING)
+
+    def _compares(self, table: dict[Any, Any], name: Any) -> bool:
+        return id(table) not in self._wanted or name in self._wanted[id(table)]

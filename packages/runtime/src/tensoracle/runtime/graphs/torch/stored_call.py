@@ -1,22 +1,33 @@
 """The call that an entry stores of its module: made-up inputs, the trace of their run, and the answer.
 
 Repeating it shows a change that the key cannot see, such as in an environment variable or another file's constant.
+A limit such as `min(length, self.most)` acts only at some sizes, so the entry also has digests of the traces at the
+ends of each axis.
 """
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tensoracle.core import _native
-from tensoracle.runtime.graphs.references import SAME_ANSWER, distance, stored_references
+from tensoracle.runtime.graphs.references import (
+    SAME_ANSWER,
+    Arrays,
+    Reference,
+    distance,
+    shapes_of,
+    stored_references,
+)
 from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, output_arrays
 from tensoracle.runtime.graphs.torch.trace import Trace
+from tensoracle.runtime.graphs.varying import elements_in
 
 
 def module_notes(entry: _native.Entry) -> dict[str, Any]:
-    """The "trace" of the stored call, its digest "without_tables", the inputs that are "written" to, whether
-    any weight is "live", and whether the module makes "native_calls".
+    """The "trace" of the stored call, its digest "without_tables", the digests at the "ends", the inputs that are
+    "written" to, whether any weight is "live", and whether the module makes "native_calls".
     """
     notes: dict[str, dict[str, Any]] = json.loads(entry.describe())["build"].get("notes", {})
     return notes.get("module", {})
@@ -57,3 +68,50 @@ def repeat_stored_call(
         ):
             return f"its answer to the stored inputs has changed in {name!r}"
     return Answer(layout, kept)
+
+
+def _trace_of(answerer: Answerer, module: torch.nn.Module, inputs: Arrays) -> Trace:
+    answerer.run(answerer.replica(module), inputs, [trace := Trace()])
+    return trace
+
+
+def trace_ends(
+    answerer: Answerer, module: torch.nn.Module, samples: Sequence[Reference]
+) -> list[tuple[int, str, str]]:
+    """For the cheapest sample at each end of each axis: its index, its trace's digest, and that without tables."""
+    shapes = [shapes_of(sample.inputs) for sample in samples]
+    indices = sorted(range(len(shapes)), key=lambda index: (index > 0, elements_in(shapes[index])))
+    ends = {
+        end(indices, key=lambda index: shapes[index][name][axis])
+        for name, shape in shapes[0].items()
+        for axis in range(len(shape))
+        for end in (min, max)
+    }
+    traces = {index: _trace_of(answerer, module, samples[index].inputs) for index in sorted(ends - {0})}
+    return [(index, trace.digest(), trace.digest_without_tables()) for index, trace in traces.items()]
+
+
+def repeat_at_ends(
+    entry: _native.Entry, answerer: Answerer, module: torch.nn.Module, *, may_have_cached: bool
+) -> str | None:
+    """How the module differs at the ends of its axes, if it does. Raises torch.OutOfMemoryError."""
+    ends = {index: digests for index, *digests in module_notes(entry)["ends"]}
+    for index, (sample, _) in enumerate(stored_references(entry) if ends else ()):
+        if index not in ends:
+            continue
+        whole, without_tables = ends[index]
+        # As for the stored call, the first run may fill a cache outside the module.
+        traces = (_trace_of(answerer, module, sample.inputs) for _ in range(2))
+        try:
+            if not any(
+                trace.digest() == whole
+                or (may_have_cached and trace.digest_without_tables() == without_tables)
+                for trace in traces
+            ):
+                return f"it makes other torch calls at the shapes {shapes_of(sample.inputs)}"
+        except torch.OutOfMemoryError:
+            raise
+        # The module is the caller's code.
+        except Exception as error:
+            return f"it now fails at the shapes {shapes_of(sample.inputs)}, with {type(error).__name__}"
+    return None

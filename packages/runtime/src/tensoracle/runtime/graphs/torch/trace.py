@@ -76,6 +76,10 @@ def _digests(calls: Mapping[int, TracedCall], other: Callable[[str], str]) -> li
     return list(found.values())
 
 
+def _digest_in_any_order(digests: Sequence[str]) -> str:
+    return hashlib.sha256(" ".join(sorted(digests)).encode()).hexdigest()[:32]
+
+
 def _describe_constant(tensor: torch.Tensor) -> str:
     """A tensor from outside the module. Code may have computed it on either device, so floats are only summed up."""
     if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
@@ -183,10 +187,14 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """What an entry keeps: each call's name and digest."""
         return " ".join(self._digests())
 
+    def digest(self) -> str:
+        """One for all its calls."""
+        return _digest_in_any_order(self._digests())
+
     def digest_without_tables(self) -> str:
         """That of the calls that use the inputs. It stays the same once the module has cached what the others make."""
         kept = {number: call for number, call in enumerate(self.calls, 1) if call.uses_inputs}
-        return hashlib.sha256(" ".join(sorted(_digests(kept, lambda _: "table"))).encode()).hexdigest()[:32]
+        return _digest_in_any_order(_digests(kept, lambda _: "table"))
 
     def difference_from(self, stored: str) -> str | None:
         """The first call that is not among the stored ones; or else one of those that is no longer made."""

@@ -5,14 +5,15 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tensoracle.runtime.graphs.torch.functions import follow_variables
 from tensoracle.runtime.graphs.torch.identity import describe_tensors
 from tensoracle.runtime.graphs.torch.replica import own_tensors
-from tensoracle.runtime.graphs.torch.snapshot import ModuleSnapshot
+from tensoracle.runtime.graphs.torch.snapshot import CodeSnapshot, ModuleSnapshot
 from tensoracle.runtime.graphs.torch.views import View, Viewed
 from tensoracle.runtime.graphs.torch.weight_probe import WeightProbe
 
@@ -66,6 +67,14 @@ def _tables(module: torch.nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in own_tensors(module).items()}
 
 
+class _Seen(NamedTuple):
+    """They are kept as one value, so that no thread pairs the probe of some tensors with a snapshot of others."""
+
+    module: ModuleSnapshot
+    code: CodeSnapshot
+    weights: WeightProbe
+
+
 class ModuleWatch:
     """It does not keep the module alive. A quick look suffices while nothing is touched. After that the weights are
     hashed and the entry's stored call is repeated, so that a move or a filled cache counts as no change.
@@ -86,12 +95,18 @@ class ModuleWatch:
         with _listing:
             _watches.add(self)
 
-    def _look(self, module: torch.nn.Module, viewed: Viewed) -> tuple[ModuleSnapshot, WeightProbe]:
-        """They are kept as one value, so that no thread pairs the probe of some tensors with a snapshot of others."""
+    def _look(self, module: torch.nn.Module, viewed: Viewed) -> _Seen:
         live = set(map(id, viewed.live.values()))
         held = [one for one in (*viewed.module.parameters(), *viewed.module.buffers()) if id(one) not in live]
         self._weight_ids = set(map(id, held))
-        return ModuleSnapshot(module, self._weight_ids, live), WeightProbe(held)
+        snapshot = ModuleSnapshot(module, self._weight_ids, live)
+        return _Seen(snapshot, self._look_at_code(module, snapshot, viewed), WeightProbe(held))
+
+    def _look_at_code(
+        self, module: torch.nn.Module, snapshot: ModuleSnapshot, viewed: Viewed
+    ) -> CodeSnapshot:
+        live = set(map(id, viewed.live.values()))
+        return CodeSnapshot(module, snapshot.opened, live, forward_only=self.view.forward_only)
 
     def module(self) -> torch.nn.Module | None:
         """None once it has been deleted, or emptied by a move to the meta device."""
@@ -106,7 +121,8 @@ class ModuleWatch:
         module, seen = self._module(), self._seen
         if module is None:
             return self._change
-        if not self._stepped and seen[0].holds(module) and (capturing or seen[1].holds()):
+        is_untouched = not self._stepped and seen.module.holds(module) and seen.code.is_current()
+        if is_untouched and (capturing or seen.weights.holds()):
             return self._change
         if capturing:
             return "it was touched after its last call, and cannot be examined during a capture"
@@ -120,32 +136,52 @@ class ModuleWatch:
         """For adding or removing stand-ins, which would otherwise cost the next call an examination."""
         module = self._module()
         with self._examining:
-            was_untouched = module is not None and self._seen[0].holds(module)
+            was_untouched = module is not None and self._seen.module.holds(module)
             yield
             if module is not None and was_untouched:
                 live = set(map(id, self.live.values()))
-                self._seen = ModuleSnapshot(module, self._weight_ids, live), self._seen[1]
+                self._seen = self._seen._replace(module=ModuleSnapshot(module, self._weight_ids, live))
 
     def _examine(self, module: torch.nn.Module) -> None:
-        (before, probe), stepped, self._stepped = self._seen, self._stepped, False
+        before, stepped, self._stepped = self._seen, self._stepped, False
         try:
+            follow_variables(module)
             # First, so that a change during the examination shows at the next call.
             viewed = self.view.of(module)
-            now, _ = seen = self._look(module, viewed)
+            seen = self._look(module, viewed)
             if self.module() is not None:
-                untouched = not stepped and now.of_weights == before.of_weights and probe.holds(always=True)
-                # Which adapter is active is an attribute, and decides which live weights there are.
-                untouched &= _live_kinds(viewed.live) == _live_kinds(self.live)
+                untouched = (
+                    not stepped
+                    and seen.module.of_weights == before.module.of_weights
+                    and before.weights.holds(always=True)
+                    # Which adapter is active is an attribute, and decides which live weights there are.
+                    and _live_kinds(viewed.live) == _live_kinds(self.live)
+                )
                 tensors = (
                     self._tensors if untouched else describe_tensors(viewed.module, viewed.live.values())
                 )
-                if tensors != self._tensors or now.of_the_rest != before.of_the_rest:
-                    found = _changed_tensor(tensors, self._built_from) or self._repeat(
-                        viewed.module, _tables(module) != self._first_tables
-                    )
+                if (
+                    tensors != self._tensors
+                    or seen.module.of_the_rest != before.module.of_the_rest
+                    or not (before.module.steps_tell_all() and before.code.is_current())
+                ):
+                    found = _changed_tensor(tensors, self._built_from)
+                    if found is None:
+                        found, seen = self._repeat_calls(module, viewed, seen)
                     self._tensors, self._change = tensors, found
                 self.live = viewed.live
             self._seen, self.examinations = seen, self.examinations + 1
         except BaseException:
             self._stepped |= stepped
             raise
+
+    def _repeat_calls(self, module: torch.nn.Module, viewed: Viewed, seen: _Seen) -> tuple[str | None, _Seen]:
+        """A variable that changes meanwhile may be another thread's doing, so the calls are repeated once more. If it
+        changes again, it is taken for the module's own, such as a counter of calls.
+        """
+        for _ in range(2):
+            found = self._repeat(viewed.module, _tables(module) != self._first_tables)
+            if seen.code.is_current():
+                break
+            seen = seen._replace(code=self._look_at_code(module, seen.module, viewed))
+        return found, seen

@@ -22,6 +22,7 @@ from tensoracle.runtime.pytorch.declarations import CallShapes, Declaration, Dec
 from tensoracle.runtime.pytorch.dynamo.culprits import find_culprits
 from tensoracle.runtime.pytorch.dynamo.cutting import Analysis, Region, cut
 from tensoracle.runtime.pytorch.dynamo.piece_module import Piece, PieceCode
+from tensoracle.runtime.pytorch.gradients import is_in_forward_mode
 from tensoracle.runtime.pytorch.methods import is_being_traced
 from tensoracle.runtime.pytorch.module_engine import is_capturing
 from tensoracle.runtime.pytorch.refusals import is_lasting, may_depend_on_sizes, reason_for
@@ -99,7 +100,7 @@ class LazyPiece:
     def __call__(self, *arguments: Any) -> Any:
         if self._replacement is not None:
             return self._replacement(*arguments)
-        if is_being_traced():
+        if is_being_traced() or is_in_forward_mode():
             return self._in_pytorch(*arguments)
         usual, given = self._usual, arguments[self._count :]
         if usual is not None and not is_capturing():
