@@ -272,10 +272,11 @@ def test_the_model_stays_as_it_was(compile_model):
     batch = batch_for(pair.model, 6) | {"max_new_tokens": 3}
     wanted = pair.both("own", **batch)
     assert type(pair.model) is type(pair.eager)
-    assert vars(pair.model).keys() - vars(pair.eager).keys() == {"generate"}
-    for twin in (copy.deepcopy(pair.model), pickle.loads(pickle.dumps(pair.model))):
+    added = vars(pair.model).keys() - vars(pair.eager).keys()
+    assert added == {"generate", "__getstate__", "_replicate_for_data_parallel"}
+    for twin in (copy.copy(pair.model), copy.deepcopy(pair.model), pickle.loads(pickle.dumps(pair.model))):
         assert_same(twin.generate(**batch), wanted)
     pair.compiled.undo()
-    assert "generate" not in vars(pair.model)
+    assert added.isdisjoint(vars(pair.model))
     assert_same(pair.model.generate(**batch), wanted)
     assert pair.notes == [None]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import os
 import sys
 import types
 import weakref
@@ -312,3 +313,51 @@ def test_a_patch_of_a_librarys_helper_or_registry_is_noticed(device):  # noqa: F
         with making(change), pytest.raises(StaleGraphError):
             fast(ids)
         assert close(fast(ids).last_hidden_state, model(ids).last_hidden_state)
+
+
+def test_update_takes_up_a_change_that_no_key_has_and_that_acts_only_at_other_sizes(device, monkeypatch):  # noqa: F811
+    model = Does(lambda _, x: x.sin() / min(x.shape[1], int(os.environ["TEST_MOST"])))
+    short, long = (torch.randn(2, length, 8, device=device) for length in (4, 50))
+    monkeypatch.setenv("TEST_MOST", "100")
+    fast = compile_module(model, short, axes={"x": {1: "length"}}, dims={"length": (1, 4, 64)})
+    monkeypatch.setenv("TEST_MOST", "32")
+    with pytest.raises(StaleGraphError):
+        fast(long)
+    fast.update()
+    assert close(fast(long), model(long))
+
+
+def test_a_pipelines_update_takes_up_what_the_quick_look_cannot_see(device, monkeypatch):  # noqa: F811
+    model, x = Does(lambda _, x: x.sin().exp()), torch.randn(4, 8, device=device)
+    compiled = compile_pipeline(model, lambda model: model(x), strict=True)
+    monkeypatch.setattr(torch.Tensor, "sin", lambda x: x.cos())
+    compiled.update()
+    assert close(model(x), x.cos().exp())
+    assert compiled.modules[0].engine_calls == 1
+
+
+def doubled_where_positive(y):
+    y[y > 0] = y[y > 0] * 2
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        doubled_where_positive,
+        lambda y: y + y[y > 0].sin().sum(),
+        lambda y: y + y.masked_select(y > 0).sum(),
+        lambda y: y + (y > 0).nonzero().sum(),
+        lambda y: y + torch.where(y > 0)[1].sum(),
+    ],
+)
+def test_live_weights_that_select_other_elements_are_no_change(device, function):  # noqa: F811
+    model = Does(lambda self, x: function(self.linear(x)), linear=nn.Linear(8, 8)).to(device)
+    x, options = torch.randn(2, 8, device=device), {"live_weights": True, "dims": {"batch": (1, 2, 8)}}
+    fast = compile_module(model, x, **options)
+    model.linear.bias.add_(9)
+    assert not compile_module(model, x, **options).engine.entry.built
+    model.note = "harmless"
+    found = fast(x)
+    # These are programs, and the stand-in does not run their kernels.
+    assert device == "cpu" or close(found, model(x))

@@ -36,6 +36,7 @@ from tensoracle.runtime.graphs.torch.own_rounding import explain_own_rounding
 from tensoracle.runtime.graphs.torch.replica import start_libraries
 from tensoracle.runtime.graphs.torch.source import ModuleSource
 from tensoracle.runtime.graphs.torch.stored_call import (
+    has_differed_at_ends,
     module_notes,
     repeat_at_ends,
     repeat_stored_call,
@@ -224,6 +225,8 @@ class OpenedModule(ModelGraph):
     def difference_from(self, entry: _native.Entry) -> str | None:
         self._take_notes(entry)
         outcome = repeat_stored_call(entry, self._answerer, self._module)
+        if not isinstance(outcome, str) and has_differed_at_ends(entry):
+            outcome = repeat_at_ends(entry, self._answerer, self._module) or outcome
         if isinstance(outcome, str):
             return f"the module has changed in a way that its key cannot show: {outcome}"
         self._take_layout(outcome, {})

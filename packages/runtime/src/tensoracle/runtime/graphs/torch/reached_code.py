@@ -29,7 +29,7 @@ _WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, pro
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 # Code that is not followed reads these: nn.Module's, UserDict's and a FunctionModule's.
 _FIRST_NAMES = ("forward", "__call__", "__getattr__", "__getitem__", "data", "_function")
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_OF_EVERY_MODULE = vars(torch.nn.Module())
 # With these, code can read an attribute that it does not name.
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple", "getattr"}
 # Programs patch these, as in `F.scaled_dot_product_attention = ...`.
@@ -134,13 +134,14 @@ class ReachedCode:
 
     def _add_module(self, module: torch.nn.Module) -> None:
         self.modules.append(module)
-        table = vars(module)
+        # A module that is still being made may lack nn.Module's tables.
+        table = _OF_EVERY_MODULE | vars(module)
         self._enqueue([type(module), *list(table["_modules"].values())])
         if module is not self._unhooked:
             self._enqueue([*table["_forward_pre_hooks"].values(), *table["_forward_hooks"].values()])
         own = {
             name: value
-            for name, value in list(table.items())
+            for name, value in table.items()
             if name not in _OF_EVERY_MODULE and not is_plain(value)
         }
         self._enqueue(value for value in own.values() if is_a(value, (*_CALLABLES, StandIn)))

@@ -24,6 +24,9 @@ from tensoracle.runtime.graphs.torch.answering import Answer, Answerer, output_a
 from tensoracle.runtime.graphs.torch.trace import Trace
 from tensoracle.runtime.graphs.varying import elements_in
 
+# The keys of the entries from which a module has differed only at the ends of its axes.
+_differed_at_ends: set[str] = set()
+
 
 def module_notes(entry: _native.Entry) -> dict[str, Any]:
     """The "trace" of the stored call, its digest "without_tables", the digests at the "ends", the inputs that are
@@ -91,10 +94,23 @@ def trace_ends(
     return [(index, trace.digest(), trace.digest_without_tables()) for index, trace in traces.items()]
 
 
+def has_differed_at_ends(entry: _native.Entry) -> bool:
+    """In this process. A hit is not checked there otherwise, since that would slow every start."""
+    return bool(_differed_at_ends) and json.loads(entry.describe())["key"] in _differed_at_ends
+
+
 def repeat_at_ends(
-    entry: _native.Entry, answerer: Answerer, module: torch.nn.Module, *, may_have_cached: bool
+    entry: _native.Entry, answerer: Answerer, module: torch.nn.Module, *, may_have_cached: bool = False
 ) -> str | None:
     """How the module differs at the ends of its axes, if it does. Raises torch.OutOfMemoryError."""
+    if difference := _difference_at_ends(entry, answerer, module, may_have_cached):
+        _differed_at_ends.add(json.loads(entry.describe())["key"])
+    return difference
+
+
+def _difference_at_ends(
+    entry: _native.Entry, answerer: Answerer, module: torch.nn.Module, may_have_cached: bool
+) -> str | None:
     ends = {index: digests for index, *digests in module_notes(entry)["ends"]}
     for index, (sample, _) in enumerate(stored_references(entry) if ends else ()):
         if index not in ends:

@@ -32,6 +32,10 @@ from tensoracle.runtime.graphs.torch.structure import Named
 # They copy on one device what they leave in place on another.
 _MOVES = {"to", "cpu", "cuda", "contiguous", "pin_memory", "type_as", "as_tensor", "detach", "data"}
 _AUGMENTED = {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift", "floordiv", "mod", "pow")}
+# The sizes of their results depend on their operands' values.
+_SIZED_BY_VALUES = {
+    *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "nms"),
+}
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, np.generic)
 # An operand that a call made, or a constant from outside the module.
 _OPERAND = re.compile(r"#(\d+)(\.\d+)?|<[^>]*>")
@@ -48,6 +52,8 @@ class TracedCall:
     place: str
     uses_inputs: bool
     writes: bool = False
+    is_sized_by_values: bool = False
+    """Its shapes are then no part of its digest, since other live weights would change them."""
 
     def __str__(self) -> str:
         """Without its arguments, which may be private."""
@@ -60,6 +66,15 @@ def _writes(name: str, keywords: Mapping[str, Any]) -> bool:
     return in_place or keywords.get("out") is not None or keywords.get("inplace") is True
 
 
+def _is_sized_by_values(name: str, args: Sequence[Any]) -> bool:
+    name, others = name.partition(".")[0], tensors_in(args[1:])
+    if name in ("__getitem__", "index"):
+        return any(index.dtype == torch.bool for index in others)
+    if name == "where":
+        return len(args) == 1
+    return name in _SIZED_BY_VALUES or (name == "repeat_interleave" and bool(others))
+
+
 def _digests(calls: Mapping[int, TracedCall], other: Callable[[str], str]) -> list[str]:
     """Each one's name and digest. `calls` are by number, and `other` spells an operand that none of them made."""
     found: dict[str, str] = {}
@@ -70,7 +85,8 @@ def _digests(calls: Mapping[int, TracedCall], other: Callable[[str], str]) -> li
         return found[match[1]] + (match[2] or "") if match[1] in found else other(match[0])
 
     for number, call in calls.items():
-        text = f"{writes} {call.name}({_OPERAND.sub(operand, call.arguments)}){call.shapes}"
+        shapes = "" if call.is_sized_by_values else call.shapes
+        text = f"{writes} {call.name}({_OPERAND.sub(operand, call.arguments)}){shapes}"
         found[str(number)] = f"{call.name}:{hashlib.sha256(text.encode()).hexdigest()[:10]}"
         writes += call.writes
     return list(found.values())
@@ -100,6 +116,7 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._with_places = with_places
         self._weights: dict[int, str] = {}
         self._from_inputs: set[str] = set()
+        self._sized_by_values: set[str] = set()
         # An id may come again once its tensor is gone, and to hold every activation would take too much memory.
         self._labels: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
 
@@ -171,13 +188,19 @@ class Trace(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             arguments += f", {digest_script(function.script)}"
         shapes = "".join(str(list(tensor.shape)) for tensor in made if not tensor.is_nested)
         place = calling_line() if self._with_places else ""
-        uses_inputs = not self._from_inputs.isdisjoint(map(self._describe, tensors_in([args, kwargs])))
+        operands = list(map(self._describe, tensors_in([args, kwargs])))
+        uses_inputs = not self._from_inputs.isdisjoint(operands)
+        by_values = not self._sized_by_values.isdisjoint(operands) or _is_sized_by_values(name, args)
         writes = is_scripted or _writes(name, kwargs or {})
-        self.calls.append(TracedCall(name.replace(" ", "_"), arguments, shapes, place, uses_inputs, writes))
+        self.calls.append(
+            TracedCall(name.replace(" ", "_"), arguments, shapes, place, uses_inputs, writes, by_values)
+        )
         for index, tensor in enumerate(made or tensors_in(source)):
             self._label(tensor, label := f"#{len(self.calls)}" + (f".{index}" if index else ""))
             if uses_inputs:
                 self._from_inputs.add(label)
+            if by_values:
+                self._sized_by_values.add(label)
         return result
 
     def _digests(self) -> list[str]:

@@ -121,6 +121,10 @@ class TreeSnapshot:
             return not self._lost
         return not self._lost and all(read() == earlier for read, earlier in self._readings)
 
+    def expire(self) -> None:
+        """It no longer holds after this."""
+        self._lost.append(None)
+
     def _add(self, key: int, value: Any, depth: int) -> None:
         """`depth` counts the objects between `value` and the nearest module above it."""
         look_at = self._inspection(value, depth)

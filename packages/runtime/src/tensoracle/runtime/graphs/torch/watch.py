@@ -131,6 +131,11 @@ class ModuleWatch:
                 self._examine(module)
             return self._change
 
+    def doubt(self) -> None:
+        """Has the next `change` repeat the stored calls, which show what the quick look cannot, such as a file."""
+        with self._examining:
+            self._seen.code.expire()
+
     @contextlib.contextmanager
     def overlooking(self) -> Iterator[None]:
         """For adding or removing stand-ins, which would otherwise cost the next call an examination."""

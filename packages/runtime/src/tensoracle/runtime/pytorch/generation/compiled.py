@@ -35,16 +35,16 @@ class _Opened:
         subject = resolved.subject
         self.steps, self.sampler = resolved.open(device)
         self.buffers = buffers.Buffers(self.steps, self.sampler)
-        self._guard, self._watch = CallGuard(subject.model), subject.watch(resolved.steps)
-        self._model, self._live = subject.model, self._watch.live
+        self._guard, self.watch = CallGuard(subject.model), subject.watch(resolved.steps)
+        self._model, self._live = subject.model, self.watch.live
         self._places = _places_of(subject.model, subject.live_weights())
         resolved.push()
 
     def change(self) -> str | None:
-        if change := self._watch.change():
+        if change := self.watch.change():
             return f"it has changed: {change}"
-        if self._watch.live is not self._live:
-            live, places = self._watch.live, _places_of(self._model, self._places)
+        if self.watch.live is not self._live:
+            live, places = self.watch.live, _places_of(self._model, self._places)
             if moved := [name for name, place in self._places.items() if places.get(name) != place]:
                 return f"its weight {moved[0].removeprefix(LIVE_PREFIX)!r} has moved"
             self._live = live
@@ -175,6 +175,8 @@ class CompiledGeneration:
     def update(self) -> None:
         """Takes up new weights, and makes room for the requests that were too large, unless `dims` says otherwise."""
         with self._lock:
+            if self._opened:
+                self._opened.watch.doubt()
             if self._opened and (self._opened.change() or self._needs.dims(self._dims) != self._opened_dims):
                 self._replace(self._open())
 

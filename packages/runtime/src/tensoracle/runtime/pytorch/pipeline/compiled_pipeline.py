@@ -127,7 +127,7 @@ class CompiledPipeline:
         recording.keep_only(outcomes)
 
     def update(self) -> None:
-        """Takes up new weights, new and removed hooks, and the calls that PyTorch has had to answer.
+        """Takes up new weights, hooks and other changes, and the calls that PyTorch has had to answer.
 
         Calls on other threads go on meanwhile. Raises StateError after `undo`, and with `strict` what
         `compile_pipeline` raises; the earlier engines stay then.
@@ -135,6 +135,8 @@ class CompiledPipeline:
         with self._lock:
             if self._is_undone:
                 raise StateError("this pipeline has been undone; call compile_pipeline again", kind="closed")
+            for engine in (engine for site in self._sites.values() for engine in site.engines):
+                engine.engine.watch.doubt()
             self._recording.follow(find_modules(self._target))
             self._take_up(self._decisions())
 
