@@ -5,16 +5,20 @@ import functools
 import gc
 import os
 import sys
+import threading
 import types
+import unittest.mock
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from torch_engines import Does, close, device, onnxruntime_for_a_gpu, timings  # noqa: F401
 from torch_models import library, torch
 
 from tensoracle import compile_module, compile_pipeline
 from tensoracle.core import StaleGraphError
+from tensoracle.runtime.graphs.torch.snapshot import CodeSnapshot, ModuleSnapshot
 
 nn, F = torch.nn, torch.nn.functional
 library("onnxscript")
@@ -361,3 +365,34 @@ def test_live_weights_that_select_other_elements_are_no_change(device, function)
     found = fast(x)
     # These are programs, and the stand-in does not run their kernels.
     assert device == "cpu" or close(found, model(x))
+
+
+class Unreadable(list):
+    def __iter__(self):
+        raise OSError("its items are on a disk")
+
+    __len__ = __iter__
+
+
+ODD_VALUES = {
+    "a list that loads its items": Unreadable,
+    "a lazy module": lambda: nn.LazyLinear(2),
+    "a module that is still being made": lambda: object.__new__(nn.Linear),
+    "a dead proxy": lambda: weakref.proxy(Unreadable()),
+    "a mock": unittest.mock.MagicMock,
+    "a long chain": lambda: functools.reduce(lambda rest, _: (rest,), range(5000), ()),
+    "a sparse tensor": lambda: torch.eye(2).to_sparse(),
+    "an array of NaN": lambda: np.full(3, np.nan),
+    "a lock": threading.Lock,
+    "every Python module": lambda: sys.modules,
+}
+
+
+@pytest.mark.parametrize("name", ODD_VALUES)
+def test_a_snapshot_holds_whatever_a_variable_is(name):
+    value = ODD_VALUES[name]()
+    for model in (Does(lambda _, x: value), holder := Does(lambda self, x: self.value)):
+        vars(holder)["value"] = value
+        snapshot = ModuleSnapshot(model, (), ())
+        assert snapshot.holds(model)
+        assert CodeSnapshot(model, snapshot.opened, (), forward_only=False).is_current()

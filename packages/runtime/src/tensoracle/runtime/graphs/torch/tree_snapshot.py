@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from tensoracle.core._native import Inspection, Snapshot
 from tensoracle.runtime.graphs.torch.replica import StandIn
@@ -45,19 +46,24 @@ def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), kinds)
 
 
-def is_plain(value: Any) -> bool:
-    """Whether it cannot change, and to hold it keeps nothing else of size alive."""
-    return all(map(is_plain, value)) if is_a(value, (tuple, frozenset)) else is_a(value, _PLAIN)
+def is_plain(value: Any, levels: int = 4) -> bool:
+    """Whether it cannot change, and to hold it keeps nothing else of size alive. Tuples may nest so many `levels`."""
+    if type(value) in (tuple, frozenset, torch.Size):
+        return levels > 0 and all(is_plain(item, levels - 1) for item in value)
+    return is_a(value, _PLAIN)
 
 
 def _is_data(container: Any) -> bool:
-    if len(container) <= _MOST_WORDS:
+    """It calls no method of a subclass, which might load its items."""
+    is_table = is_a(container, dict)
+    items = list(dict.values(container)) if is_table else gc.get_referents(container)
+    if len(items) <= _MOST_WORDS:
         return False
-    keys, items = (container, dict.values(container)) if is_a(container, dict) else ((), container)
     kinds = set(map(type, items))
     if any(issubclass(kind, torch.Tensor | torch.nn.Module) for kind in kinds):
         return False
-    return len(container) > _MOST_ITEMS or str in kinds or (kinds == {int} and str in map(type, keys))
+    numbers_words = is_table and kinds == {int} and str in map(type, list(dict.keys(container)))
+    return len(items) > _MOST_ITEMS or str in kinds or numbers_words
 
 
 def way_into(value: Any) -> Inspection:
@@ -178,7 +184,7 @@ class TreeSnapshot:
         return look_at
 
     def _tensor_inspection(self, tensor: torch.Tensor) -> Inspection:
-        if not torch._C._has_storage(tensor) or hasattr(tensor, "__tensor_flatten__"):
+        if is_lazy(tensor) or not torch._C._has_storage(tensor) or hasattr(tensor, "__tensor_flatten__"):
             return Inspection.NOTHING
         if id(tensor) in self._live:
             return Inspection.ADDRESS
