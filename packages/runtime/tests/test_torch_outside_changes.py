@@ -256,6 +256,9 @@ def test_a_function_follows_the_tensors_and_modules_that_it_names(device):  # no
     for replacement in (None, fast):
         scope["head"] = replacement
         assert close(fast(x), expected)
+        examinations = fast._current.watch.examinations
+        assert close(fast(x), expected)
+        assert fast._current.watch.examinations == examinations
     del scope["head"]
     assert close(fast(x), expected)
 

@@ -26,7 +26,11 @@ from tensoracle.runtime.graphs.torch.tree_snapshot import attributes_of, is_a, i
 _MOST_DEPTH = 6
 _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property, types.CellType)
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+# The standard library's other objects, such as a logger or a file, hold the state of the process.
+_HOLDERS = (
+    *(dict, list, tuple, set, frozenset, collections.deque, collections.UserDict, collections.UserList),
+    *(types.SimpleNamespace, argparse.Namespace),
+)
 # Code that is not followed reads these: nn.Module's, UserDict's and a FunctionModule's.
 _FIRST_NAMES = ("forward", "__call__", "__getattr__", "__getitem__", "data", "_function")
 _OF_EVERY_MODULE = vars(torch.nn.Module())
@@ -74,6 +78,7 @@ class ReachedCode:
         self.roots: list[object] = []
         """The functions, methods, classes and Python modules."""
         self.modules: list[torch.nn.Module] = []
+        """The module's own tree, and any other that its code names."""
         self.ways: dict[int, Inspection] = {}
         """By id, how to look into each object that matters."""
         self.wanted: dict[int, set[str]] = {}
@@ -122,9 +127,7 @@ class ReachedCode:
     def _add_value(self, value: Any, depth: int) -> None:
         way, kind = way_into(value), type(value)
         self._enqueue([kind])
-        if is_a(value, (dict, list, tuple, set, frozenset, collections.deque, *_NAMESPACES)) or _is_followed(
-            kind.__module__
-        ):
+        if is_a(value, _HOLDERS) or _is_followed(kind.__module__):
             self.ways[id(value)] = way
             if way == Inspection.ATTRIBUTES:
                 self._instances.append((attributes_of(value), depth))
@@ -133,6 +136,9 @@ class ReachedCode:
                 self._enqueue(gc.get_referents(value), depth)
 
     def _add_module(self, module: torch.nn.Module) -> None:
+        # A compiled module watches its own source, and its attributes change as it runs.
+        if getattr(type(module), "runs_an_engine", False):
+            return
         self.modules.append(module)
         # A module that is still being made may lack nn.Module's tables.
         table = _OF_EVERY_MODULE | vars(module)

@@ -56,9 +56,8 @@ class CodeSnapshot(TreeSnapshot):
         # Weakly, since a function's closure may hold the module.
         self._roots: list[object] = [weakref.ref(root) for root in reached.roots]
         self._ways = {key: way for key, way in reached.ways.items() if key not in inside}
-        self._ways |= {id(self._roots): Inspection.LIST} | dict.fromkeys(
-            map(id, self._roots), Inspection.WEAK
-        )
+        self._ways |= dict.fromkeys(map(id, self._roots), Inspection.WEAK)
+        self._ways[id(self._roots)] = Inspection.LIST
         self._wanted = reached.wanted
         if reached.reads_environment:
             self._roots.append(variables := vars(os.environ)["_data"])

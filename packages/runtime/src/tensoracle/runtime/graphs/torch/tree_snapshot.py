@@ -62,8 +62,8 @@ def _is_data(container: Any) -> bool:
     kinds = set(map(type, items))
     if any(issubclass(kind, torch.Tensor | torch.nn.Module) for kind in kinds):
         return False
-    numbers_words = is_table and kinds == {int} and str in map(type, list(dict.keys(container)))
-    return len(items) > _MOST_ITEMS or str in kinds or numbers_words
+    is_word_index = is_table and kinds == {int} and str in map(type, list(dict.keys(container)))
+    return len(items) > _MOST_ITEMS or str in kinds or is_word_index
 
 
 def way_into(value: Any) -> Inspection:
