@@ -189,7 +189,6 @@ def test_a_pipeline_answers_as_pytorch_does_after_each_change(script):
 
 def test_variables_that_the_call_does_not_read_cost_no_examination(script):
     model, x = script.Model().eval().to(script.place), torch.randn(4, 8, device=script.place)
-    script.decorated = script.partial
     script.Model.forward = lambda self, x: self.activate(x) + script.args.model.shift
     fast = compile_module(model, x)
     script.STEP, script.args.step = 1, 1

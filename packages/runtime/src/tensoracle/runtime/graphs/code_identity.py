@@ -93,7 +93,7 @@ def _code_text(code: types.CodeType, docstring: object = None) -> str:
     return repr((code.co_code, code.co_exceptiontable, code.co_names, code.co_freevars, arguments, constants))
 
 
-def _names_in(code: types.CodeType) -> list[str]:
+def names_in(code: types.CodeType) -> list[str]:
     """Those of its globals and of the attributes that it takes."""
     return sorted({name for part in with_inner_code(code) for name in part.co_names})
 
@@ -182,7 +182,7 @@ class Describer:
             scope = function.__globals__
             bound |= {name: scope[name] for name in globals_in(code) if name in scope}
             bound |= {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
-            bound |= self._members(bound, _names_in(code), set())
+            bound |= self._members(bound, names_in(code), set())
         for name, value in bound.items():
             if value is not None and name != "__name__":
                 self.describe(value, f"{label}:{name}", self.globals)

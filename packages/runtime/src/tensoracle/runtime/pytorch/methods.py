@@ -53,9 +53,12 @@ class MethodStandIn(StandIn):
             del attributes[self._name]
         elif attributes.get(self._name) is self:
             attributes[self._name] = self.replaced
+        if self._name in _COPYING:
+            return
         left = [one for one in list(attributes.values()) if isinstance(one, MethodStandIn)]
-        if left and all(isinstance(one, _Copying) for one in left):
-            left[0].remove()
+        if all(isinstance(one, _Copying) for one in left):
+            for copying in left:
+                copying.remove()
 
     @property
     def __signature__(self) -> inspect.Signature:

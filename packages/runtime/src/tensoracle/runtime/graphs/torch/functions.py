@@ -10,13 +10,16 @@ from typing import Any
 import torch
 
 from tensoracle.runtime.graphs.code_identity import globals_in
+from tensoracle.runtime.graphs.torch.views import runs_an_engine
+
+# For a variable that has been deleted, or has no value yet.
+_UNBOUND = object()
 
 
 def _variables(function: types.FunctionType) -> dict[str, Any]:
-    scope = function.__globals__
-    found = {name: scope[name] for name in globals_in(function.__code__) if name in scope}
+    found = {name: function.__globals__.get(name, _UNBOUND) for name in globals_in(function.__code__)}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        # A variable may have no value yet.
+        found[name] = _UNBOUND
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
@@ -30,7 +33,7 @@ def _named(function: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(function, types.MethodType):
         yield "self", function.__self__
     elif isinstance(function, types.FunctionType):
-        yield from _variables(function).items()
+        yield from ((name, value) for name, value in _variables(function).items() if value is not _UNBOUND)
 
 
 def _with_variables(function: Any, own: Mapping[str, Any]) -> Any:
@@ -39,11 +42,12 @@ def _with_variables(function: Any, own: Mapping[str, Any]) -> Any:
         return functools.partial(_with_variables(function.func, own), *function.args, **function.keywords)
     if not isinstance(function, types.FunctionType):
         return function
-    code, present = function.__code__, _variables(function)
-    names = (*globals_in(code), *code.co_freevars)
-    changed = {name: own[name] for name in names if name in own and own[name] is not present.get(name)}
+    changed = {
+        name: own[name] for name, value in _variables(function).items() if own.get(name, value) is not value
+    }
     if not changed:
         return function
+    code = function.__code__
     cells = tuple(
         types.CellType(changed[name]) if name in changed else cell
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -80,9 +84,7 @@ def follow_variables(module: torch.nn.Module) -> None:
     It keeps the value of one that has been deleted, and a module that has given way to None or to its compiled form.
     """
     for name, value in _named(module._function) if isinstance(module, FunctionModule) else ():
-        if name not in module._modules or not (
-            value is None or getattr(type(value), "runs_an_engine", False)
-        ):
+        if name not in module._modules or not (value is None or runs_an_engine(value)):
             module._take(name, value)
 
 

@@ -12,7 +12,7 @@ from tensoracle.runtime.graphs.onnx.rewrites import Rewrites
 from tensoracle.runtime.graphs.protocol import Model
 from tensoracle.runtime.graphs.references import Arrays
 from tensoracle.runtime.graphs.torch.axes import NamedAxes, parse_axes
-from tensoracle.runtime.graphs.torch.views import View
+from tensoracle.runtime.graphs.torch.views import View, runs_an_engine
 
 if TYPE_CHECKING:
     from tensoracle.runtime.graphs.torch.call import Call
@@ -66,7 +66,7 @@ def _plain_module(module: Any) -> Any:
                 f"{repr(path) if path else 'the module'} is TorchScript, which torch.export does not take; give the "
                 "module that it was made from, or export it with torch.onnx.export(dynamo=False) for from_onnx"
             )
-        if getattr(type(child), "runs_an_engine", False):
+        if runs_an_engine(child):
             raise ArgumentError(
                 f"{repr(path) if path else 'the module'} is compiled already; give the module that it was made from"
             )

@@ -18,9 +18,10 @@ import torch
 from torch.fx import _symbolic_trace
 
 from tensoracle.core._native import Inspection
-from tensoracle.runtime.graphs.code_identity import globals_in, library_version, with_inner_code
+from tensoracle.runtime.graphs.code_identity import globals_in, library_version, names_in, with_inner_code
 from tensoracle.runtime.graphs.torch.replica import StandIn
 from tensoracle.runtime.graphs.torch.tree_snapshot import attributes_of, is_a, is_plain, way_into
+from tensoracle.runtime.graphs.torch.views import runs_an_engine
 
 # Objects and containers between a variable and a value.
 _MOST_DEPTH = 6
@@ -137,7 +138,7 @@ class ReachedCode:
 
     def _add_module(self, module: torch.nn.Module) -> None:
         # A compiled module watches its own source, and its attributes change as it runs.
-        if getattr(type(module), "runs_an_engine", False):
+        if runs_an_engine(module):
             return
         self.modules.append(module)
         # A module that is still being made may lack nn.Module's tables.
@@ -182,7 +183,7 @@ class ReachedCode:
             # A decorator, such as torch.no_grad(), around what may be the caller's function.
             self._enqueue(value for value in enclosed if is_a(value, _CALLABLES))
             return
-        names = {name for code in with_inner_code(function.__code__) for name in code.co_names}
+        names = set(names_in(function.__code__))
         self.ways.setdefault(id(scope), Inspection.VARIABLES)
         if _is_own(home) or attributes_of(sys.modules.get(str(home))) is not scope:
             self._add_own_function(function, names)

@@ -33,9 +33,7 @@ from tensoracle.runtime.graphs.torch.structure import Named
 _MOVES = {"to", "cpu", "cuda", "contiguous", "pin_memory", "type_as", "as_tensor", "detach", "data"}
 _AUGMENTED = {f"__i{name}__" for name in ("and", "or", "xor", "lshift", "rshift", "floordiv", "mod", "pow")}
 # The sizes of their results depend on their operands' values.
-_SIZED_BY_VALUES = {
-    *("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "nms"),
-}
+_SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "nms"}
 _PLAIN = (bool, int, float, complex, str, type(None), type(...), torch.dtype, np.generic)
 # An operand that a call made, or a constant from outside the module.
 _OPERAND = re.compile(r"#(\d+)(\.\d+)?|<[^>]*>")
@@ -67,12 +65,12 @@ def _writes(name: str, keywords: Mapping[str, Any]) -> bool:
 
 
 def _is_sized_by_values(name: str, args: Sequence[Any]) -> bool:
-    name, others = name.partition(".")[0], tensors_in(args[1:])
+    name = name.partition(".")[0]
     if name in ("__getitem__", "index"):
-        return any(index.dtype == torch.bool for index in others)
+        return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
     if name == "where":
         return len(args) == 1
-    return name in _SIZED_BY_VALUES or (name == "repeat_interleave" and bool(others))
+    return name in _SIZED_BY_VALUES or (name == "repeat_interleave" and bool(tensors_in(args[1:])))
 
 
 def _digests(calls: Mapping[int, TracedCall], other: Callable[[str], str]) -> list[str]:

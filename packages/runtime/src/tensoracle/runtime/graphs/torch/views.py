@@ -21,6 +21,11 @@ def parse_live_weights(given: object) -> tuple[str, ...]:
     return tuple(map(str, patterns))
 
 
+def runs_an_engine(value: object) -> bool:
+    """Whether it is a CompiledModule, which this layer cannot import."""
+    return bool(getattr(type(value), "runs_an_engine", False))
+
+
 def possible_live_weights(module: Any) -> dict[str, Any]:
     """Its weights and buffers that can be live, under each of their names."""
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))

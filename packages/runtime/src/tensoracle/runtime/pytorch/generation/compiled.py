@@ -175,9 +175,10 @@ class CompiledGeneration:
     def update(self) -> None:
         """Takes up new weights, and makes room for the requests that were too large, unless `dims` says otherwise."""
         with self._lock:
-            if self._opened:
-                self._opened.watch.doubt()
-            if self._opened and (self._opened.change() or self._needs.dims(self._dims) != self._opened_dims):
+            if self._opened is None:
+                return
+            self._opened.watch.doubt()
+            if self._opened.change() or self._needs.dims(self._dims) != self._opened_dims:
                 self._replace(self._open())
 
     def undo(self) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tensoracle.runtime.graphs.torch.views import runs_an_engine
+
 # A library keeps its models within a few steps of the object that people hold.
 _MOST_STEPS, _MOST_ITEMS = 4, 256
 
@@ -30,9 +32,7 @@ def _parts(value: Any) -> Iterator[tuple[object, Any]]:
 def is_compiled(module: torch.nn.Module) -> bool:
     """By torch.compile, TorchScript or compile_module. Its Python does not run as it is written."""
     return (
-        "_orig_mod" in module._modules
-        or isinstance(module, torch.jit.ScriptModule)
-        or getattr(type(module), "runs_an_engine", False)
+        "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule) or runs_an_engine(module)
     )
 
 
