@@ -18,6 +18,7 @@ from torch_models import library, torch
 
 from tensoracle import compile_module, compile_pipeline
 from tensoracle.core import StaleGraphError
+from tensoracle.runtime.graphs.torch.reached_code import ReachedCode
 from tensoracle.runtime.graphs.torch.snapshot import CodeSnapshot, ModuleSnapshot
 
 nn, F = torch.nn, torch.nn.functional
@@ -145,6 +146,7 @@ def changes_to(script, model):
         "the class": attribute(model, "__class__", script.Other),
         "a layer of torch": attribute(nn.Linear, "forward", lambda self, x: F.linear(x, self.weight)),
         "a function of torch": attribute(F, "gelu", F.relu),
+        "a tensor's method": attribute(torch.Tensor, "tanh", lambda x: x.relu()),
         "a bound method's object": attribute(model.method.__self__, "gain", 2.0),
         "a list in an attribute's tuple": item(model.pair[1], 0, 2.0),
         "an attribute's array": item(model.array, 3, 2.0),
@@ -333,13 +335,44 @@ def test_update_takes_up_a_change_that_no_key_has_and_that_acts_only_at_other_si
     assert close(fast(long), model(long))
 
 
-def test_a_pipelines_update_takes_up_what_the_quick_look_cannot_see(device, monkeypatch):  # noqa: F811
-    model, x = Does(lambda _, x: x.sin().exp()), torch.randn(4, 8, device=device)
+def test_a_pipelines_update_takes_up_what_the_quick_look_cannot_see(device, tmp_path):  # noqa: F811
+    (file := tmp_path / "method").write_text("sin")
+    model, x = Does(lambda _, x: getattr(x, file.read_text())().exp()), torch.randn(4, 8, device=device)
     compiled = compile_pipeline(model, lambda model: model(x), strict=True)
-    monkeypatch.setattr(torch.Tensor, "sin", lambda x: x.cos())
+    file.write_text("cos")
     compiled.update()
     assert close(model(x), x.cos().exp())
     assert compiled.modules[0].engine_calls == 1
+
+
+@pytest.mark.parametrize("is_attribute", [False, True])
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (lambda: np.ones(100_000, "f4"), 501),
+        (lambda: [1.0] * 5000, 501),
+        (lambda: {f"name {number}": "text" for number in range(100)} | {"gain": 1.0}, "gain"),
+    ],
+)
+def test_one_element_of_a_long_table_is_noticed(device, make, key, is_attribute):  # noqa: F811
+    table, x = make(), torch.randn(4, 8, device=device)
+    if is_attribute:
+        model = Does(lambda self, x: x * float(self.table[key]))
+        model.table = table
+    else:
+        model = Does(lambda _, x: x * float(table[key]))
+    fast = compile_module(model, x)
+    table[key] = 2.0
+    with pytest.raises(StaleGraphError):
+        fast(x)
+
+
+def test_a_patch_of_every_modules_method_is_noticed(device, monkeypatch):  # noqa: F811
+    model = Does(lambda self, x: self.get_submodule("act")(x), act=nn.Tanh())
+    fast = compile_module(model, x := torch.randn(4, 8, device=device))
+    monkeypatch.setattr(nn.Module, "get_submodule", lambda self, name: torch.sin)
+    with pytest.raises(StaleGraphError):
+        fast(x)
 
 
 def doubled_where_positive(y):
@@ -395,6 +428,7 @@ def test_a_snapshot_holds_whatever_a_variable_is(name):
     value = ODD_VALUES[name]()
     for model in (Does(lambda _, x: value), holder := Does(lambda self, x: self.value)):
         vars(holder)["value"] = value
-        snapshot = ModuleSnapshot(model, (), ())
+        reached = ReachedCode(model, forward_only=False)
+        snapshot = ModuleSnapshot(model, (), (), reached.named)
         assert snapshot.holds(model)
-        assert CodeSnapshot(model, snapshot.opened, (), forward_only=False).is_current()
+        assert CodeSnapshot(reached, snapshot.opened, ()).is_current()

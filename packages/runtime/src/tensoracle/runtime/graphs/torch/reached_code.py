@@ -20,7 +20,7 @@ from torch.fx import _symbolic_trace
 from tensoracle.core._native import Inspection
 from tensoracle.runtime.graphs.code_identity import globals_in, library_version, names_in, with_inner_code
 from tensoracle.runtime.graphs.torch.replica import StandIn
-from tensoracle.runtime.graphs.torch.tree_snapshot import attributes_of, is_a, is_plain, way_into
+from tensoracle.runtime.graphs.torch.tree_snapshot import CONTAINERS, attributes_of, is_a, is_plain, way_into
 from tensoracle.runtime.graphs.torch.views import runs_an_engine
 
 # Objects and containers between a variable and a value.
@@ -29,8 +29,8 @@ _CALLABLES = (types.FunctionType, types.MethodType, functools.partial)
 _WRAPPERS = (types.MethodType, functools.partial, staticmethod, classmethod, property, types.CellType)
 # The standard library's other objects, such as a logger or a file, hold the state of the process.
 _HOLDERS = (
-    *(dict, list, tuple, set, frozenset, collections.deque, collections.UserDict, collections.UserList),
-    *(types.SimpleNamespace, argparse.Namespace),
+    *CONTAINERS,
+    *(collections.UserDict, collections.UserList, types.SimpleNamespace, argparse.Namespace),
 )
 # Code that is not followed reads these: nn.Module's, UserDict's and a FunctionModule's.
 _FIRST_NAMES = ("forward", "__call__", "__getattr__", "__getitem__", "data", "_function")
@@ -64,6 +64,12 @@ def _is_special(name: object) -> bool:
     return isinstance(name, str) and name.startswith("__") and name.endswith("__")
 
 
+def _table_of(kind: type) -> Any:
+    """The dictionary of which `vars` gives a view."""
+    (table,) = gc.get_referents(type.__dict__["__dict__"].__get__(kind))
+    return table
+
+
 def _imported_by(function: types.FunctionType) -> Iterator[object]:
     steps = (step for code in with_inner_code(function.__code__) for step in dis.get_instructions(code))
     for name in (step.argval for step in steps if step.opname == "IMPORT_NAME"):
@@ -93,11 +99,14 @@ class ReachedCode:
         self._instances: list[tuple[dict[str, Any], int]] = []
         self._seen: dict[int, object] = {}
         self._queue: collections.deque[tuple[Any, int]] = collections.deque([(module, 0)])
+        self._add_torch_classes()
         while self._queue:
             self._visit(*self._queue.popleft())
             while self._reflects and self._instances:
                 table, depth = self._instances.pop()
                 self._want(table, list(table), depth)
+        self.named = frozenset(self._seen)
+        """The ids of all that it has found."""
 
     def _enqueue(self, values: Iterable[Any], depth: int = 0) -> None:
         self._queue.extend((value, depth) for value in values if not is_plain(value))
@@ -158,13 +167,21 @@ class ReachedCode:
         self._enqueue(kind.__bases__)
         if not _is_followed(kind.__module__):
             return
-        (table,) = gc.get_referents(type.__dict__["__dict__"].__get__(kind))
+        table = _table_of(kind)
         self._add_root(kind, Inspection.REFERENTS)
         self._add_members(table, 0)
         if _is_own(kind.__module__):
             # What a module's constructor did is in its attributes. Any other object may be made during a call.
             special = {name for name, own in list(table.items()) if _is_special(name) and callable(own)}
             self._want(table, special - {"__init__"} if issubclass(kind, torch.nn.Module) else special)
+
+    def _add_torch_classes(self) -> None:
+        """A patch of a tensor's method is a new entry in its class. An export patches nn.Module's special methods."""
+        for kind, way in ((torch.Tensor, Inspection.DICTIONARY), (torch.nn.Module, Inspection.VARIABLES)):
+            self._add_root(kind, Inspection.REFERENTS)
+            self.ways[id(_table_of(kind))] = way
+        methods = _table_of(torch.nn.Module)
+        self.wanted[id(methods)] = {name for name in list(methods) if not _is_special(name)}
 
     def _add_python_module(self, module: types.ModuleType) -> None:
         table = attributes_of(module)

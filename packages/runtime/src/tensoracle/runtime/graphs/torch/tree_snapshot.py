@@ -16,21 +16,20 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from tensoracle.core._native import Inspection, Snapshot
+from tensoracle.core._native import Inspection, Snapshot, digest_bytes
 from tensoracle.runtime.graphs.torch.replica import StandIn
 
 Step = tuple[int, int, Inspection, int, int]
 """As the core's `Snapshot` takes them."""
 
-# A container with more words, or more items of any kind, is data such as a vocabulary, and known by its identity alone.
-_MOST_WORDS, _MOST_ITEMS = 64, 1024
-# Of a NumPy array, about so many elements are compared.
+# Of a NumPy array that no code names, about so many elements are compared.
 _SAMPLED = 1024
 _PLAIN = (
     *(type(None), int, float, complex, str, bytes, range, np.generic),
     *(torch.device, torch.dtype, types.CodeType),
 )
 _COLLECTIONS = (tuple, set, frozenset, collections.deque)
+CONTAINERS = (dict, list, *_COLLECTIONS)
 _OPAQUE = (type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType, StandIn)
 # nn.Module's own attributes for training and saving. An engine is always that of evaluation mode.
 _USED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
@@ -53,26 +52,11 @@ def is_plain(value: Any, levels: int = 4) -> bool:
     return is_a(value, _PLAIN)
 
 
-def _is_data(container: Any) -> bool:
-    """It calls no method of a subclass, which might load its items."""
-    is_table = is_a(container, dict)
-    items = list(dict.values(container)) if is_table else gc.get_referents(container)
-    if len(items) <= _MOST_WORDS:
-        return False
-    kinds = set(map(type, items))
-    if any(issubclass(kind, torch.Tensor | torch.nn.Module) for kind in kinds):
-        return False
-    is_word_index = is_table and kinds == {int} and str in map(type, list(dict.keys(container)))
-    return len(items) > _MOST_ITEMS or str in kinds or is_word_index
-
-
 def way_into(value: Any) -> Inspection:
     """How the core can look inside a container or an object."""
-    if is_a(value, (dict, list, *_COLLECTIONS)):
-        if _is_data(value):
-            return Inspection.NOTHING
-        if is_a(value, _COLLECTIONS):
-            return Inspection.REFERENTS
+    if is_a(value, _COLLECTIONS):
+        return Inspection.REFERENTS
+    if is_a(value, (dict, list)):
         return Inspection.DICTIONARY if is_a(value, dict) else Inspection.LIST
     if is_a(value, _OPAQUE):
         return Inspection.NOTHING
@@ -85,11 +69,12 @@ def _marked(value: Any) -> object:
     return value if is_plain(value) else id(value)
 
 
-def _read_unseen(held: "Callable[[], Any]") -> object:
+def _read_unseen(held: "Callable[[], Any]", is_named: bool) -> object:
     """What the core cannot see of an array, or of a variable that has a value for each thread or context."""
     value = held()
     if isinstance(value, np.ndarray):
-        return value.shape, value.flat[:: value.size // _SAMPLED + 1].tobytes()
+        compared = value if is_named else value.flat[:: value.size // _SAMPLED + 1]
+        return value.shape, digest_bytes(compared.tobytes())
     if isinstance(value, contextvars.ContextVar):
         return _marked(value.get(None))
     return value if value is None else {name: _marked(own) for name, own in vars(value).items()}
@@ -98,9 +83,14 @@ def _read_unseen(held: "Callable[[], Any]") -> object:
 class TreeSnapshot:
     """A subclass says which objects to look into."""
 
-    def __init__(self, root: object, held: Container[int], live: Container[int]) -> None:
-        """`held` has the ids of the tensors that an engine holds a copy of, and `live` of those that it reads."""
-        self._held, self._live = held, live
+    def __init__(
+        self, root: object, held: Container[int], live: Container[int], named: Container[int]
+    ) -> None:
+        """`held` has the ids of the tensors that an engine holds a copy of, and `live` of those that it reads.
+
+        `named` has those of the objects that the module's code can reach, which are compared whole.
+        """
+        self._held, self._live, self._named = held, live, named
         self.steps: list[Step] = []
         self.opened: set[int] = set()
         """The ids of the objects that it looks into."""
@@ -195,7 +185,7 @@ class TreeSnapshot:
 
     def _note_unseen(self, value: Any) -> Inspection:
         held = (lambda: value) if is_a(value, contextvars.ContextVar) else weakref.ref(value)
-        self._note_reading(functools.partial(_read_unseen, held))
+        self._note_reading(functools.partial(_read_unseen, held, id(value) in self._named))
         return Inspection.NOTHING
 
     def _note_reading(self, read: Callable[[], object]) -> None:

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tensoracle.runtime.graphs.torch.functions import follow_variables
 from tensoracle.runtime.graphs.torch.identity import describe_tensors
+from tensoracle.runtime.graphs.torch.reached_code import ReachedCode
 from tensoracle.runtime.graphs.torch.replica import own_tensors
 from tensoracle.runtime.graphs.torch.snapshot import CodeSnapshot, ModuleSnapshot
 from tensoracle.runtime.graphs.torch.views import View, Viewed
@@ -99,14 +100,9 @@ class ModuleWatch:
         live = set(map(id, viewed.live.values()))
         held = [one for one in (*viewed.module.parameters(), *viewed.module.buffers()) if id(one) not in live]
         self._weight_ids = set(map(id, held))
-        snapshot = ModuleSnapshot(module, self._weight_ids, live)
-        return _Seen(snapshot, self._look_at_code(module, snapshot, viewed), WeightProbe(held))
-
-    def _look_at_code(
-        self, module: torch.nn.Module, snapshot: ModuleSnapshot, viewed: Viewed
-    ) -> CodeSnapshot:
-        live = set(map(id, viewed.live.values()))
-        return CodeSnapshot(module, snapshot.opened, live, forward_only=self.view.forward_only)
+        reached = ReachedCode(module, forward_only=self.view.forward_only)
+        snapshot = ModuleSnapshot(module, self._weight_ids, live, reached.named)
+        return _Seen(snapshot, CodeSnapshot(reached, snapshot.opened, live), WeightProbe(held))
 
     def module(self) -> torch.nn.Module | None:
         """None once it has been deleted, or emptied by a move to the meta device."""
@@ -145,7 +141,8 @@ class ModuleWatch:
             yield
             if module is not None and was_untouched:
                 live = set(map(id, self.live.values()))
-                self._seen = self._seen._replace(module=ModuleSnapshot(module, self._weight_ids, live))
+                snapshot = ModuleSnapshot(module, self._weight_ids, live, self._seen.code.named)
+                self._seen = self._seen._replace(module=snapshot)
 
     def _examine(self, module: torch.nn.Module) -> None:
         before, stepped, self._stepped = self._seen, self._stepped, False
@@ -188,5 +185,5 @@ class ModuleWatch:
             found = self._repeat(viewed.module, _tables(module) != self._first_tables)
             if seen.code.is_current():
                 break
-            seen = seen._replace(code=self._look_at_code(module, seen.module, viewed))
+            seen = seen._replace(code=self._look(module, viewed).code)
         return found, seen
