@@ -132,6 +132,8 @@ def _for_forms(folder):
         "none": [0] * 6,
     }
     yield "feed-forward", _text(folder, "(float[2,5,64] x) => (float[2,5,64] y)", nodes, **constants)
+    nodes = "p = MatMul(x, w)  y = Gelu(p)"
+    yield "many tokens", _text(folder, "(float[8,1024,64] x) => (float[8,1024,64] y)", nodes, **constants)
     nodes = "p = MatMul(x, w)  n = LayerNormalization(p, b)  y = Transpose<perm=[0,3,1,2]>(n)"
     yield "pixels", _text(folder, "(float[2,5,6,64] x) => (float[2,64,5,6] y)", nodes, **constants)
 

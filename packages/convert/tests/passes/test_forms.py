@@ -203,14 +203,18 @@ def test_an_attention_that_is_kept_in_fp32_builds(tmp_path):
     assert build_engine(graph, name="block", dims={"batch": 2, "length": 16}).built
 
 
+@pytest.mark.parametrize(("tokens", "is_large"), [(100, False), (8000, True)])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_of_a_feed_forward_layer_gives_its_answer(tmp_path, form):
+def test_each_form_of_a_feed_forward_layer_gives_its_answer(tmp_path, form, tokens, is_large):
     text = """<ir_version: 10, opset_import: ["" : 20]>
     g (float[batch,length,64] x) => (float[batch,length,64] y) {
         p = MatMul(x, wq)  b = Add(p, bq)  a = Gelu(b)  d = MatMul(a, wo)  e = Add(bo, d)  y = Add(x, e)
     }"""
-    model = formed(written(tmp_path / "m.onnx", text, **CONSTANTS), form, inputs={"x": X})
-    assert any(node.op_type == "Reshape" for node in model.graph) == (form not in ("as_written", "joined"))
+    model = formed(
+        written(tmp_path / "m.onnx", text, **CONSTANTS), form, {"x": X}, usual={"x": (1, tokens, 64)}
+    )
+    is_unfused = is_large and form not in ("as_written", "joined")
+    assert (count(model, "Reshape") > 0, count(model, "Gelu")) == (is_unfused, int(not is_unfused))
 
 
 @pytest.mark.parametrize("shape", ["1,?,8", "1,1,?,8"])
@@ -234,10 +238,11 @@ def test_a_gelu_without_erf_is_nearer_the_exact_one_than_fp16s_own_at_every_numb
     assert np.linalg.norm((found - exact)[usual]) < np.linalg.norm((own - exact)[usual])
 
 
-def test_a_gelu_with_tanh_stays_as_it_is(tmp_path):
+def test_a_gelu_with_tanh_is_unfused_from_a_wide_layer_but_not_approximated(tmp_path):
     text = """<ir_version: 10, opset_import: ["" : 20]>
-    g (float[3,5,64] x) => (float[3,5,64] y) { p = MatMul(x, wq)  y = Gelu<approximate="tanh">(p) }"""
-    assert count(formed(written(tmp_path / "m.onnx", text, wq=CONSTANTS["wq"]), inputs={"x": X}), "Gelu") == 1
+    g (float[3,5,64] x) => (float[3,5,4096] y) { p = MatMul(x, w)  y = Gelu<approximate="tanh">(p) }"""
+    model = formed(written(tmp_path / "m.onnx", text, w=weights(64, 4096)), inputs={"x": X})
+    assert (count(model, "Reshape"), count(model, "Gelu")) == (2, 1)
 
 
 def long_layer(folder, rows, terms, results=64, opset=14):

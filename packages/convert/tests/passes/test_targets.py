@@ -19,8 +19,8 @@ DIMS = {"batch": 2, "length": 16}
 
 def feed_forward(folder):
     text = """<ir_version: 10, opset_import: ["" : 20]>
-    g (float[batch,length,64] x) => (float[batch,length,64] y) { p = MatMul(x, w)  y = Gelu(p) }"""
-    return written(folder / "m.onnx", text, w=weights(64, 64))
+    g (float[batch,length,64] x) => (float[batch,length,4096] y) { p = MatMul(x, w)  y = Gelu(p) }"""
+    return written(folder / "m.onnx", text, w=weights(64, 4096))
 
 
 def passes_for(path, target, form="default"):
@@ -102,5 +102,5 @@ def test_the_usual_sizes_are_those_of_the_largest_profile(tmp_path):
     model = load_model(feed_forward(tmp_path))
     profiles = parse_profiles([{"x": (1, 8, 64)}, {"x": (4, 9, 64)}, {"x": (2, 8, 64)}])
     result = model.graph.outputs[0]
-    assert UsualSizes(model, targets.target_of(None, profiles)).shape(result) == (4, 9, 64)
+    assert UsualSizes(model, targets.target_of(None, profiles)).shape(result) == (4, 9, 4096)
     assert UsualSizes(model, Target()).shape(result) is None

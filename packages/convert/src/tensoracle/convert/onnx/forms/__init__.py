@@ -95,7 +95,7 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (write_out_other_group_norms, _Gain.OWN_KERNELS),
         (use_row_norm_kernels, _Gain.OWN_KERNELS),
         (fuse_shortcut_convolutions, _Gain.FEWER_KERNELS),
-        (unfuse_gelus, _Gain.FASTER_KERNELS),
+        (partial(unfuse_gelus, target=target), _Gain.FASTER_KERNELS),
         (partial(split_k_matmuls, target=target), _Gain.FASTER_KERNELS),
         (partial(split_k_convolutions, target=target), _Gain.FASTER_KERNELS),
         (partial(pool_image_means, target=target), _Gain.FASTER_KERNELS),

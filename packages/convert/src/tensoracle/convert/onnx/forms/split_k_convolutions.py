@@ -27,6 +27,8 @@ _GROUP, _ALIGNMENT = 64, 32
 # From a sweep on an H200 of 49 to 3,136 pixels and 256 to 1,280 channels. Below these, adding the parts takes as long
 # as the split saves.
 _LEAST_TERMS, _LEAST_TERMS_BY_CHANNELS = 2048, 1 << 20
+# With at most so many tiles, the first of those limits is enough: from a sweep on an H100 of 25 to 484 pixels.
+_VERY_FEW_TILES = 6
 
 
 def _feeds_convolutions(result: ir.Value) -> bool:
@@ -41,8 +43,8 @@ def _gains(layer: Convolution, pixels: int) -> bool:
     (results, channels), terms = layer.weights.shape[:2], layer.weights[0].size
     if channels % (_PARTS * _GROUP) or results % _ALIGNMENT:
         return False
-    is_long = terms >= _LEAST_TERMS and terms * channels >= _LEAST_TERMS_BY_CHANNELS
-    return is_long and count_tiles(pixels, results) <= FEW_TILES
+    most_tiles = FEW_TILES if terms * channels >= _LEAST_TERMS_BY_CHANNELS else _VERY_FEW_TILES
+    return terms >= _LEAST_TERMS and count_tiles(pixels, results) <= most_tiles
 
 
 def _split(editor: Editor, layer: Convolution, count: int) -> None:
