@@ -28,6 +28,7 @@ struct LoadedEngine {
   Json description;
   uint64_t activation_bytes = 0;
   bool has_plugins = false;
+  bool has_idle_edges = false;  // as far as has been measured; see dependent_launches.hpp
   std::optional<KernelStore> kernels;
   ShapeChecks shape_checks;
   // As in Verdicts, for an entry beside which nothing can be stored too.

@@ -1,6 +1,7 @@
 #include "execution/runner.hpp"
 
 #include "execution/checked_context.hpp"
+#include "execution/graphs/dependent_launches.hpp"
 #include "execution/padding_proof.hpp"
 
 namespace tensoracle::core {
@@ -140,7 +141,9 @@ std::unique_ptr<Runner::DedicatedContext> Runner::dedicate(std::unique_ptr<Conte
   if (cuda_graphs_ && !capture_stream_) capture_stream_ = cuda::make_stream();
   const auto record = [this, own = context.get()](const Addresses& addresses) {
     ++captures_;
-    return own->capture(addresses, capture_stream_.get());
+    std::optional<Capture> capture = own->capture(addresses, capture_stream_.get());
+    if (capture && contexts_.engine->has_idle_edges) make_idle_edges_ordinary(capture->graph.get());
+    return capture;
   };
   return std::unique_ptr<DedicatedContext>(
       new DedicatedContext{std::move(context), GraphCache(record, contexts_.engine->has_plugins)});
