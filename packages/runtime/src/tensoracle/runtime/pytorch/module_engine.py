@@ -132,7 +132,13 @@ class ModuleEngine:
 
         If it raises, the arguments are unchanged.
         """
-        layout, narrowed, capturing = self.layout, inputs, is_capturing()
+        layout, narrowed = self.layout, inputs
+        # The default stream cannot be captured. To ask the driver would keep the GPU waiting for microseconds.
+        capturing = (
+            torch.cuda._initialized
+            and torch._C._cuda_getCurrentRawStream(self.engine.device) != 0
+            and is_capturing()
+        )
         if self._double_inputs:
             narrowed = inputs | {name: inputs[name].detach().float() for name in self._double_inputs}
         if layout.written:
