@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from cuda.bindings import driver
 from rival_cases import Made
 
 Call = Callable[[], Any]
@@ -40,7 +41,10 @@ def first_output(result: Any) -> Any:
 
 
 def _hand_captured(engine: Any, inputs: Mapping[str, Any]) -> Call:
-    """The replay of the engine's plan as a CUDA graph, on buffers that never change."""
+    """The replay of the engine's plan as a CUDA graph, on buffers that never change.
+
+    It goes through the driver, since torch's `replay` adds tens of microseconds.
+    """
     outputs, execution, graph = engine(inputs), engine.create_execution(), torch.cuda.CUDAGraph()
     addresses = {name: tensor.data_ptr() for name, tensor in {**inputs, **outputs}.items()}
     stream = torch.cuda.Stream()
@@ -50,9 +54,10 @@ def _hand_captured(engine: Any, inputs: Mapping[str, Any]) -> Call:
     with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
         execution.enqueue(addresses, stream.cuda_stream)
     largest = max(outputs.values(), key=torch.numel)
+    executable, default = driver.CUgraphExec(graph.raw_cuda_graph_exec()), driver.CUstream(0)
 
-    def call(alive: object = (execution, outputs)) -> Any:
-        graph.replay()
+    def call(alive: object = (execution, outputs, graph)) -> Any:
+        driver.cuGraphLaunch(executable, default)
         return largest
 
     return call
