@@ -11,19 +11,6 @@ namespace {
 
 using access = call_arrays::access;
 
-// Binds and returns the output's spare. Null unless there is one of the binding's shape.
-nb::object take_spare(call_arrays& call, nb::handle spares, const tensor_slot& slot,
-                      tensoracle_binding& binding) {
-  nb::object spare = nb::borrow(PyDict_GetItem(spares.ptr(), slot.name.ptr()));
-  if (!spare.is_valid()) return {};
-  tensoracle_binding found = binding;
-  call.borrow(spare, slot, access::write_new, found);
-  if (!std::equal(found.shape, found.shape + found.rank, binding.shape, binding.shape + binding.rank))
-    return {};
-  binding = found;
-  return spare;
-}
-
 }  // namespace
 
 call_tensors::call_tensors(const tensoracle_signature* signature, nb::object hooks)
@@ -128,6 +115,26 @@ std::vector<nb::object> call_tensors::gather(nb::handle inputs, nb::handle out) 
   return arrays;
 }
 
+std::vector<nb::object> call_tensors::gather_arguments(const nb::tuple& args, const nb::dict& kwargs,
+                                                       const nb::tuple& positional, nb::handle type) const {
+  if (args.size() + kwargs.size() != input_count_ || args.size() > positional.size()) return {};
+  std::vector<nb::object> arrays(slots_.size());
+  for (size_t index = 0; index < input_count_; ++index) {
+    PyObject* const name = slots_[index].name.ptr();
+    PyObject* found = PyDict_GetItem(kwargs.ptr(), name);
+    for (Py_ssize_t place = 0; place < PyTuple_Size(args.ptr()); ++place) {
+      if (PyTuple_GetItem(positional.ptr(), place) == name) found = PyTuple_GetItem(args.ptr(), place);
+    }
+    if (!found || !nb::handle(found).type().is(type)) return {};
+    arrays[index] = nb::borrow(found);
+  }
+  return arrays;
+}
+
+bool call_tensors::has_shape_tensors() const {
+  return std::any_of(slots_.begin(), slots_.end(), [](const tensor_slot& slot) { return slot.shape_tensor; });
+}
+
 call_tensors::example call_tensors::survey(call_arrays& call, std::vector<nb::object>& arrays) const {
   using location = call_arrays::place;
   example like;
@@ -184,16 +191,14 @@ bool call_tensors::must_allocate(const std::vector<nb::object>& arrays) const {
 }
 
 nb::dict call_tensors::bind_outputs(call_arrays& call, const example& like, std::vector<nb::object>& arrays,
-                                    std::vector<tensoracle_binding>& bindings, nb::handle spares,
-                                    bool with_lengths) {
+                                    std::vector<tensoracle_binding>& bindings, bool with_lengths) {
   nb::dict results;
   for (size_t index = input_count_; index < slots_.size(); ++index) {
     const bool given = arrays[index].is_valid();
     if (!given && (slots_[index].state || (is_length(index) && !with_lengths))) continue;
-    if (!given && spares) arrays[index] = take_spare(call, spares, slots_[index], bindings[index]);
     if (given) {
       call.borrow(arrays[index], slots_[index], access::write, bindings[index]);
-    } else if (!arrays[index].is_valid()) {
+    } else {
       arrays[index] = allocator_for(like, index)(shape_tuple(bindings[index]));
       call.borrow(arrays[index], slots_[index], access::write_new, bindings[index]);
     }

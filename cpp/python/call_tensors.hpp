@@ -24,9 +24,15 @@ class call_tensors {
   call_tensors(const tensoracle_signature* signature, nb::object hooks);
 
   tensoracle_dtype dtype(const char* name) const;
+  size_t input_count() const { return input_count_; }
+  bool has_shape_tensors() const;
 
   // The arrays of the two mappings, at their tensors' places. `out` may be None.
   std::vector<nb::object> gather(nb::handle inputs, nb::handle out) const;
+  // Likewise for a function's arguments. `positional` has the interned name of each position. Empty unless
+  // they are the inputs and no more, each of exactly that `type`.
+  std::vector<nb::object> gather_arguments(const nb::tuple& args, const nb::dict& kwargs,
+                                           const nb::tuple& positional, nb::handle type) const;
   // Also makes arrays of the inputs that are scalars.
   example survey(call_arrays& call, std::vector<nb::object>& arrays) const;
   std::vector<tensoracle_binding> bind_inputs(call_arrays& call, std::vector<nb::object>& arrays,
@@ -39,7 +45,7 @@ class call_tensors {
   bool must_allocate(const std::vector<nb::object>& arrays) const;
   // Makes those that were not given, in the shapes that `bindings` has. `with_lengths` makes the lengths too.
   nb::dict bind_outputs(call_arrays& call, const example& like, std::vector<nb::object>& arrays,
-                        std::vector<tensoracle_binding>& bindings, nb::handle spares, bool with_lengths);
+                        std::vector<tensoracle_binding>& bindings, bool with_lengths);
 
   // The true sizes of axes that depend on the data come to the memory that this returns.
   std::vector<int64_t> bind_lengths(std::vector<tensoracle_binding>& bindings) const;

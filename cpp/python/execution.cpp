@@ -1,13 +1,16 @@
 // Execution: everything that happens in Python's world on each call.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "call_tensors.hpp"
 #include "engine.hpp"
+#include "spare_outputs.hpp"
 #include "tensor_shape.hpp"
 #include "tensoracle/detail/extents.hpp"
 
@@ -73,15 +76,41 @@ class held_execution {
   ~held_execution() { live_executions().erase(this); }
 
   nb::dict run(nb::handle inputs, nb::handle out, nb::handle stream, bool cast) {
-    return issue(inputs, out, stream, cast ? conversion::dtype : conversion::none, {});
+    // The arrays' libraries release the GIL too.
+    const inside_gate gate;
+    check_open();
+    std::vector<nb::object> arrays = tensors_->gather(inputs, out);
+    call_arrays call(ndarray_type_, device_);
+    const call_tensors::example like = tensors_->survey(call, arrays);
+    void* const on = choose_stream(call, stream);
+    std::vector<tensoracle_binding> bindings =
+        tensors_->bind_inputs(call, arrays, cast ? conversion::dtype : conversion::none);
+    // The outputs' shapes are needed only to allocate them: the launch checks everything.
+    if (tensors_->must_allocate(arrays)) find_output_shapes(bindings, on);
+    const nb::dict results = tensors_->bind_outputs(call, like, arrays, bindings, false);
+    const std::vector<int64_t> lengths = tensors_->bind_lengths(bindings);
+    launch(call, bindings, on);
+    return tensors_->trimmed(results, bindings);
   }
 
-  // A compiled module's call, on torch tensors that may be strided. `spares` maps the outputs' names to
-  // tensors that were allocated ahead on the stream `made_on`. Those that suit the call become its results.
-  // `meanwhile` is given all the call's output arrays while the GPU works, before a true length is waited
-  // for.
-  nb::dict run_module(nb::handle inputs, const nb::dict& spares, uintptr_t made_on, nb::handle meanwhile) {
-    return issue(inputs, nb::none(), nb::none(), conversion::strides, {spares, made_on, meanwhile});
+  // A compiled module's call, on torch tensors that may be strided. `meanwhile`, unless it is None, is called
+  // while the GPU works, before a true length is waited for.
+  nb::dict run_module(nb::handle inputs, bool inference_mode, nb::handle meanwhile) {
+    const inside_gate gate;
+    check_open();
+    return *issue_module(tensors_->gather(inputs, nb::none()), nb::none(), inference_mode, meanwhile);
+  }
+
+  // The same from the module's own arguments, as `gather_arguments` takes them, since the GPU would wait for
+  // Python to sort them. Nothing runs if they are any others, or if `is_capturing` returns True.
+  std::optional<nb::dict> try_module(const nb::tuple& args, const nb::dict& kwargs,
+                                     const nb::tuple& positional, nb::handle type, nb::handle is_capturing,
+                                     bool inference_mode, nb::handle meanwhile) {
+    std::vector<nb::object> arrays = tensors_->gather_arguments(args, kwargs, positional, type);
+    if (arrays.empty()) return std::nullopt;
+    const inside_gate gate;
+    check_open();
+    return issue_module(std::move(arrays), is_capturing, inference_mode, meanwhile);
   }
 
   // Null if the call would have to wait. Its outputs are made while the GPU works.
@@ -97,7 +126,7 @@ class held_execution {
       detail::call(tensoracle_execution_start, handle(), bindings.data(), bindings.size(), &began);
     });
     if (!began) return nullptr;
-    started->results = tensors_->bind_outputs(started->arrays, like, arrays, bindings, {}, false);
+    started->results = tensors_->bind_outputs(started->arrays, like, arrays, bindings, false);
     started->lengths = tensors_->bind_lengths(bindings);
     return started;
   }
@@ -187,16 +216,11 @@ class held_execution {
   void check_open() const { detail::call(tensoracle_execution_check_open, handle()); }
 
   void close() {
+    spares_ = {};
     with_backend([&] { tensoracle_execution_close(handle()); });
   }
 
  private:
-  struct module_call {
-    nb::handle spares;
-    uintptr_t spares_stream = 0;
-    nb::handle meanwhile;
-  };
-
   // A member of its own, so that the handle is destroyed this way if the constructor throws too.
   struct owner {
     ~owner() { destroy_with_backend(handle); }
@@ -206,35 +230,54 @@ class held_execution {
   tensoracle_execution* handle() const { return owner_.handle.get(); }
   const tensoracle_signature* signature() const { return tensoracle_execution_signature(handle()); }
 
-  nb::dict issue(nb::handle inputs, nb::handle out, nb::handle stream, conversion convert,
-                 module_call module) {
-    // The arrays' libraries release the GIL too.
-    const inside_gate gate;
-    check_open();
-    std::vector<nb::object> arrays = tensors_->gather(inputs, out);
-    call_arrays call(ndarray_type_, device_);
-    const call_tensors::example like = tensors_->survey(call, arrays);
-    void* const on = reinterpret_cast<void*>(
-        call.choose_stream(stream, reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()))));
-    std::vector<tensoracle_binding> bindings = tensors_->bind_inputs(call, arrays, convert);
-    // The outputs' shapes are needed only to allocate them: the launch checks everything.
-    if (tensors_->must_allocate(arrays))
-      with_backend([&] {
-        detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), on);
-      });
-    const bool spares_suit = like.on_gpu && reinterpret_cast<uintptr_t>(on) == module.spares_stream;
-    // The launch would wait for a length that is bound to the host.
-    const bool lengths_on_gpu = like.on_gpu && module.meanwhile.is_valid();
-    nb::dict results = tensors_->bind_outputs(call, like, arrays, bindings,
-                                              spares_suit ? module.spares : nb::handle(), lengths_on_gpu);
-    std::vector<int64_t> lengths;
-    if (!lengths_on_gpu) lengths = tensors_->bind_lengths(bindings);
+  void* choose_stream(call_arrays& call, nb::handle requested) const {
+    const auto own = reinterpret_cast<uintptr_t>(tensoracle_execution_stream(handle()));
+    return reinterpret_cast<void*>(call.choose_stream(requested, own));
+  }
+
+  void find_output_shapes(std::vector<tensoracle_binding>& bindings, void* stream) {
     with_backend([&] {
-      detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), on);
+      detail::call(tensoracle_execution_prepare, handle(), bindings.data(), bindings.size(), stream);
+    });
+  }
+
+  void launch(const call_arrays& call, const std::vector<tensoracle_binding>& bindings, void* stream) {
+    with_backend([&] {
+      detail::call(tensoracle_execution_launch, handle(), bindings.data(), bindings.size(), stream);
       call.finish();
     });
     remind_to_save();
-    if (module.meanwhile.is_valid()) module.meanwhile(results);
+  }
+
+  std::optional<nb::dict> issue_module(std::vector<nb::object> arrays, nb::handle is_capturing,
+                                       bool inference_mode, nb::handle meanwhile) {
+    call_arrays call(ndarray_type_, device_);
+    const call_tensors::example like = tensors_->survey(call, arrays);
+    void* const on = choose_stream(call, nb::none());
+    // The default stream cannot be captured.
+    if (on && !is_capturing.is_none() && is_capturing().is(Py_True)) return std::nullopt;
+    std::vector<tensoracle_binding> bindings = tensors_->bind_inputs(call, arrays, conversion::strides);
+    // The launch would wait for a length that is bound to the host.
+    const bool lengths_on_gpu = like.on_gpu;
+    const auto bind_new_outputs = [&](std::vector<tensoracle_binding>& own) {
+      std::vector<nb::object> none_given(own.size());
+      return tensors_->bind_outputs(call, like, none_given, own, lengths_on_gpu);
+    };
+
+    const call_setting setting{like.on_gpu, on, inference_mode};
+    spare_outputs last = std::exchange(spares_, {});
+    const bool is_expected = last.expects(setting, bindings) && !tensors_->has_shape_tensors();
+    if (!is_expected) find_output_shapes(bindings, on);
+    const bool repeats = is_expected || last.has_shapes_of(setting, bindings);
+    const nb::dict results = repeats && last.has_arrays() ? last.take(bindings) : bind_new_outputs(bindings);
+    std::vector<int64_t> lengths;
+    if (!lengths_on_gpu) lengths = tensors_->bind_lengths(bindings);
+    launch(call, bindings, on);
+
+    spare_outputs next(setting, bindings, tensors_->input_count());
+    if (repeats) next.allocate(bind_new_outputs);
+    spares_ = std::move(next);
+    if (!meanwhile.is_none()) meanwhile();
     if (lengths_on_gpu) lengths = tensors_->fetch_lengths(bindings, device_, on);
     return tensors_->trimmed(results, bindings);
   }
@@ -249,6 +292,7 @@ class held_execution {
   const nb::object ndarray_type_ = nb::module_::import_("numpy").attr("ndarray");
   owner owner_;
   std::optional<call_tensors> tensors_;
+  spare_outputs spares_;
 };
 
 // Saves their kernels, and ends TensorRT's background threads before its statics go.
@@ -275,7 +319,9 @@ const part executions([](nb::module_& m) {
            "engine"_a, "activations"_a.none(), "specialization"_a, "cuda_graphs"_a, "move_graphs"_a, "pad"_a,
            "state"_a, "hooks"_a)
       .def("run", &held_execution::run, "inputs"_a.none(), "out"_a.none(), "stream"_a.none(), "cast"_a)
-      .def("run_module", &held_execution::run_module, "inputs"_a, "spares"_a, "made_on"_a, "meanwhile"_a)
+      .def("run_module", &held_execution::run_module, "inputs"_a, "inference_mode"_a, "meanwhile"_a.none())
+      .def("try_module", &held_execution::try_module, "args"_a, "kwargs"_a, "positional"_a, "type"_a,
+           "is_capturing"_a, "inference_mode"_a, "meanwhile"_a)
       .def("start", &held_execution::start, "inputs"_a,
            nb::sig("def start(self, inputs: object) -> StartedCall | None"))
       .def("wait", &held_execution::wait, "seconds"_a)

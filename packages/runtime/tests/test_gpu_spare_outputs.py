@@ -8,11 +8,10 @@ from torch_models import torch
 
 from tensoracle.core import ArgumentError, StateError
 from tensoracle.runtime import Buckets, compile_module
-from tensoracle.runtime.pytorch.spare_outputs import MAX_BYTES
 
 pytestmark = pytest.mark.gpu
 WIDTH = 128
-MOST_ROWS = MAX_BYTES // (4 * WIDTH)
+MOST_ROWS = (4 << 20) // (4 * WIDTH)
 
 
 class Twice(torch.nn.Module):
@@ -23,6 +22,11 @@ class Twice(torch.nn.Module):
 class Both(torch.nn.Module):
     def forward(self, a, b):
         return a + a, b + b
+
+
+class Weighed(torch.nn.Module):
+    def forward(self, a, b, *rest, c, gain=1):
+        return (a + 2 * b + 4 * rest[0] + 8 * c if rest else a + 2 * b + 8 * c).sum(0) * gain
 
 
 def rows(count, value=1.0):
@@ -111,6 +115,37 @@ def test_each_output_has_its_own_shape_when_only_one_changes():
         first, second = both(rows(2, 1).cpu(), rows(count, 2))
         assert torch.equal(first, rows(2, 2))
         assert torch.equal(second, rows(count, 4))
+
+
+def test_each_argument_reaches_its_own_input_however_it_is_given():
+    a, b, c, more = (rows(1, 16**power) for power in range(4))
+    module = Weighed().eval()
+    with compile_module(module, (a, b), {"c": c}) as fast:
+        for args, kwargs in [
+            ((a, b), {"c": c}),
+            ((b,), {"c": a, "b": c}),
+            ((), {"c": b, "b": a, "a": c}),
+            ((c, a), {"c": b, "gain": 1}),
+        ] * 3:
+            assert torch.equal(fast(*args, **kwargs), module(*args, **kwargs))
+        for args, kwargs in [((a, b, c), {}), ((a, b), {"gain": c}), ((a, b), {}), ((a, 1), {"c": c})]:
+            with pytest.raises(ArgumentError, match="the argument"):
+                fast(*args, **kwargs)
+        with pytest.raises(TypeError, match="multiple values for argument 'a'"):
+            fast(a, b, a=c)
+    with compile_module(module, (a, b, more), {"c": c}) as fast:
+        assert torch.equal(fast(more, a, b, c=c), module(more, a, b, c=c))
+
+
+def test_outputs_of_one_shape_serve_inputs_of_several():
+    with compile_module(
+        Weighed().eval(), (rows(2), rows(2)), {"c": rows(2)}, dims={"batch": (1, 2, 4)}
+    ) as fast:
+        counts = [1, 2, 3, 4, 4, 4, 2]
+        results = [fast(rows(count), rows(count), c=rows(count)) for count in counts]
+        with pytest.raises(ArgumentError, match="shape"):
+            fast(rows(5), rows(5), c=rows(5))
+    assert [result.unique().tolist() for result in results] == [[11 * count] for count in counts]
 
 
 @pytest.mark.parametrize(("count", "held"), [(4, 4 * 4 * WIDTH), (MOST_ROWS + 1, 0)])

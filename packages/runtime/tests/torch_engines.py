@@ -63,8 +63,10 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
         def close(self):
             self.session = None
 
-        def run_module(self, inputs, spares, made_on, meanwhile):
-            assert not spares
+        def try_module(self, *arguments):
+            return None
+
+        def run_module(self, inputs, inference_mode, meanwhile):
             given = inputs | self._live
             feeds = {one.name: given[one.name].numpy(force=True) for one in self.session.get_inputs()}
             outputs = {
@@ -73,7 +75,8 @@ def onnxruntime_for_a_gpu(monkeypatch, tmp_path):
                     self.session.get_outputs(), self.session.run(None, feeds), strict=True
                 )
             }
-            meanwhile(outputs)
+            if meanwhile is not None:
+                meanwhile()
             return outputs
 
     monkeypatch.setattr(forms, "parse_model", keep)

@@ -6,6 +6,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
+from torch import Tensor, is_inference_mode_enabled
 
 from tensoracle.core import ArgumentError, StaleGraphError
 from tensoracle.runtime.graphs.torch.bound_weights import misplaced
@@ -16,7 +17,6 @@ from tensoracle.runtime.graphs.torch.structure import rebuild
 from tensoracle.runtime.opening.engines import open_graph
 from tensoracle.runtime.pytorch.arguments import refuse_shared_memory, update_arguments
 from tensoracle.runtime.pytorch.gradients import forbid_gradients
-from tensoracle.runtime.pytorch.spare_outputs import SpareOutputs
 from tensoracle.runtime.resolving import loading
 from tensoracle.runtime.resolving.expected import ExpectedEngines
 from tensoracle.runtime.running.engine import ActivationMemory, Engine
@@ -60,6 +60,8 @@ class ModuleEngine:
             name for name, array in opened.example().inputs.items() if array.dtype == "float64"
         ]
         self._double_outputs = [name for name, dtype in opened.output_dtypes.items() if dtype == "float64"]
+        needs_work_first = self._double_inputs or self.layout.written or self._bound is not None
+        self._positional = None if needs_work_first else self.call.plain_positions()
 
     def _open(self, graph: TorchGraph) -> OpenedModule:
         later = self._running.pad is not None or self._running.activations is not None
@@ -77,7 +79,7 @@ class ModuleEngine:
         except BaseException:
             engine.close()
             raise
-        self.engine, self._spares, self._bound = engine, SpareOutputs(engine), opened.bound
+        self.engine, self._bound = engine, opened.bound
 
     def _pad(self, engine: Engine, pad: Pad) -> bool:
         try:
@@ -119,26 +121,32 @@ class ModuleEngine:
         self._bound.refresh()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._positional is not None:
+            outputs = self.engine._execution_for_thread()._native.try_module(
+                args,
+                kwargs,
+                self._positional,
+                Tensor,
+                is_capturing,
+                is_inference_mode_enabled(),
+                self.require_unchanged,
+            )
+            if outputs is not None:
+                return self._result(self.call.inputs_of(args, kwargs), outputs, args, kwargs)
         return self.run_inputs(self.call.inputs_of(args, kwargs), args, kwargs)
 
     def run_inputs(
         self,
-        inputs: dict[str, torch.Tensor],
+        inputs: dict[str, Tensor],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        finish: Callable[[dict[str, torch.Tensor]], None] | None = None,
+        finish: Callable[[dict[str, Tensor]], None] | None = None,
     ) -> Any:
         """`inputs` are the tensors in the arguments, and `finish` may replace outputs.
 
         If it raises, the arguments are unchanged.
         """
-        layout, narrowed = self.layout, inputs
-        # The default stream cannot be captured. To ask the driver would keep the GPU waiting for microseconds.
-        capturing = (
-            torch.cuda._initialized
-            and torch._C._cuda_getCurrentRawStream(self.engine.device) != 0
-            and is_capturing()
-        )
+        layout, narrowed, capturing = self.layout, inputs, is_capturing()
         if self._double_inputs:
             narrowed = inputs | {name: inputs[name].detach().float() for name in self._double_inputs}
         if layout.written:
@@ -147,13 +155,25 @@ class ModuleEngine:
             self._follow_weights(capturing)
         elif capturing:
             self.require_unchanged(capturing)
+        execution = self.engine._execution_for_thread()
         if capturing:
-            execution = self.engine._execution_for_thread()
             outputs = execution.run({name: one.detach().contiguous() for name, one in narrowed.items()})
             self.captured.add(execution)
         else:
             # Once the GPU is at work, looking at the module delays nothing.
-            outputs = self._spares.run(narrowed, self.require_unchanged if self._bound is None else None)
+            meanwhile = self.require_unchanged if self._bound is None else None
+            outputs = execution._native.run_module(narrowed, is_inference_mode_enabled(), meanwhile)
+        return self._result(inputs, outputs, args, kwargs, finish)
+
+    def _result(
+        self,
+        inputs: dict[str, Tensor],
+        outputs: dict[str, Tensor],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        finish: Callable[[dict[str, Tensor]], None] | None = None,
+    ) -> Any:
+        layout = self.layout
         for name in self._double_outputs:
             outputs[name] = outputs[name].double()
         if finish is not None:
@@ -166,5 +186,4 @@ class ModuleEngine:
 
     def close(self) -> None:
         self.engine.close()
-        self._spares.clear()
         self.captured.clear()

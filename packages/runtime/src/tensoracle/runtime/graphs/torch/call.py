@@ -1,6 +1,7 @@
 """How a module is called: which arguments are the engine's inputs, and which are constants of the engine."""
 
 import inspect
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from typing import Any
@@ -114,6 +115,11 @@ class Call:
             given[name] = value
         return given
 
+    def plain_positions(self) -> tuple[str, ...] | None:
+        """The interned name of the argument at each position. None unless each of the example's is one tensor."""
+        names = self._plain_names
+        return None if names is None else tuple(map(sys.intern, self.by_name(range(len(names)), {})))
+
     def structures(self) -> dict[str, Structure]:
         """Those of the arguments that are not at their defaults."""
         return {name: own for name, own in self._structures.items() if own != self._defaults.get(name)}
@@ -135,7 +141,7 @@ class Call:
     def inputs_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """The engine's inputs in a call. Raises ArgumentError if it differs from the example in anything else."""
         given = self.by_name(args, kwargs)
-        # The usual call, for which the GPU is waiting.
+        # The usual call, for which the GPU may be waiting.
         if given.keys() == self._plain_names and _PLAIN_TENSORS.issuperset(map(type, given.values())):
             return dict(given)
         tensors: Named = []
