@@ -142,7 +142,9 @@ std::unique_ptr<Runner::DedicatedContext> Runner::dedicate(std::unique_ptr<Conte
   const auto record = [this, own = context.get()](const Addresses& addresses) {
     ++captures_;
     std::optional<Capture> capture = own->capture(addresses, capture_stream_.get());
-    if (capture && contexts_.engine->has_idle_edges) make_idle_edges_ordinary(capture->graph.get());
+    // The driver removes no edge from a graph that allocates.
+    if (capture && contexts_.engine->has_idle_edges && capture->self_contained())
+      make_idle_edges_ordinary(capture->graph.get());
     return capture;
   };
   return std::unique_ptr<DedicatedContext>(
