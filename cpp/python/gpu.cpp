@@ -1,7 +1,5 @@
 #include "tensoracle/gpu.hpp"
 
-#include <nanobind/stl/optional.h>
-
 #include "binding.hpp"
 #include "dlpack.hpp"
 #include "host_tensors.hpp"
@@ -40,7 +38,6 @@ const part gpus([](nb::module_& m) {
         return document::from(tensoracle_backend_advise, backend, capability).string("/advice");
       },
       "backend"_a, "compute_capability"_a, "What to do if this backend refuses such a GPU; otherwise empty.");
-  m.def("current_stream_of", &current_stream_of, "array"_a);
   m.def("copy_to_gpu", &copy_to_gpu, "tensor"_a, "device"_a,
         nb::sig("def copy_to_gpu(tensor: tuple[str, int, Sequence[int], object], device: int) -> object"));
   m.def(
