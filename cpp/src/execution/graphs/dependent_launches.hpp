@@ -19,7 +19,8 @@ struct GraphEdge {
 // The programmatic edges from a kernel that no such edge leads to.
 std::vector<GraphEdge> idle_edges(const std::vector<GraphEdge>& edges);
 
-// Makes them ordinary edges. Those order more strictly, so no answer can change.
+// Makes them ordinary edges. Those order more strictly, so no answer can change. Do not use the launch-order
+// port in their place: it slows some models by a tenth, and on all of a graph's edges it gives wrong answers.
 void make_idle_edges_ordinary(CUgraph graph);
 
 }  // namespace tensoracle::core
