@@ -141,9 +141,10 @@ def test_the_engine_under_test_is_in_the_form_that_the_user_gets(engines, tmp_pa
 
     engines(spoil)
     text = """<ir_version: 9, opset_import: ["" : 20]> g (float[1, 4, 64] x) => (float[1, 4, 64] y) {
-        a = MatMul(x, w)  b = Gelu(a)  y = MatMul(b, w) }"""
-    graph = from_onnx(written(tmp_path / "m.onnx", text, w=weights(64, 64)), dtype="float16")
-    inputs = {"x": X["x"][None]}
+        a = MatMul(x, w)  b = Gelu(a)  y = MatMul(b, back) }"""
+    # The default form leaves a small layer's GELU as it is.
+    path = written(tmp_path / "m.onnx", text, w=weights(64, 4096), back=weights(4096, 64))
+    graph, inputs = from_onnx(path, dtype="float16"), {"x": X["x"][None]}
     found = debug(graph, inputs)
     assert ([(fault.kind, fault.node) for fault in found.faults], found.cure.tune) == (
         [("form", "b")],
