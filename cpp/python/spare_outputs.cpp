@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tensoracle/tensor.hpp"
+
 namespace tensoracle::python {
 
 bool spare_outputs::is_alike(call_setting setting, const std::vector<tensoracle_binding>& bindings,
@@ -30,9 +32,7 @@ size_t spare_outputs::bytes() const {
   size_t total = 0;
   for (size_t index = inputs_; index < bindings_.size(); ++index) {
     const tensoracle_binding& output = bindings_[index];
-    size_t bits = static_cast<size_t>(tensoracle_dtype_bits(output.dtype));
-    for (int32_t axis = 0; axis < output.rank; ++axis) bits *= static_cast<size_t>(output.shape[axis]);
-    total += bits / 8;
+    total += detail::byte_count(output.dtype, detail::element_count(detail::shape_of(output)));
   }
   return total;
 }

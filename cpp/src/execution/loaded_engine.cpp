@@ -34,14 +34,10 @@ void add_buckets(Json& description) {
   }
 }
 
-bool is_rtx(const tensoracle_entry& entry) {
-  return entry.identity().at("backend").at("name") == "tensorrt_rtx";
-}
-
 // A plugin need not come from a declared library: TensorRT brings some, and a program can register its own.
 bool holds_plugins(const tensoracle_entry& entry) {
   if (!entry.identity().at("plugins").empty()) return true;
-  if (is_rtx(entry)) return false;
+  if (entry.is_rtx()) return false;
   // A bare plan has no record of its network, so it may.
   return entry.is_bare() || entry.file.section("network").find("\"PLUGIN") != std::string_view::npos;
 }
@@ -62,7 +58,7 @@ void LoadedEngine::load(tensoracle_entry& stored, const char* io) {
     add_buckets(description);
     has_plugins = holds_plugins(stored);
     has_idle_edges =
-        is_rtx(stored) && cuda::device_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9;
+        stored.is_rtx() && cuda::device_attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9;
   });
   if (has_live_weights(stored) && !description.value("live_weights_bound", false)) {
     throw Error(TENSORACLE_INCOMPATIBLE_ENGINE,

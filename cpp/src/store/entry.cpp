@@ -134,8 +134,7 @@ std::string tensoracle::core::side_tag(const std::string& key, int device) {
 }
 
 void tensoracle::core::warn_if_tf32_is_forced(const tensoracle_entry& entry) {
-  if (entry.identity().at("backend").at("name") != "tensorrt_rtx" ||
-      entry.identity().at("settings").value("tf32", false) ||
+  if (!entry.is_rtx() || entry.identity().at("settings").value("tf32", false) ||
       !entry.file.header().at("build").value("fp32_products", false) ||
       environment("NVIDIA_TF32_OVERRIDE") == "0") {
     return;

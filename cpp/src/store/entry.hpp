@@ -24,6 +24,7 @@ struct tensoracle_entry {
   tensoracle_entry(const std::string& plan_path, tensoracle::core::CacheLocation location, const Json& query);
 
   bool is_bare() const { return identity().contains("bare_plan"); }
+  bool is_rtx() const { return identity().at("backend").at("name") == "tensorrt_rtx"; }
   bool is_program() const { return file.has_section("program"); }
   const Json& identity() const { return file.header().at("identity"); }
   std::string name() const { return identity().at("name"); }
