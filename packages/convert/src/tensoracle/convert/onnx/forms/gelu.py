@@ -26,7 +26,7 @@ from tensoracle.convert.onnx.graph.usual_sizes import UsualSizes
 
 _GROUPS = 8
 # From a sweep on an H100 of 1 to 1,024 rows and 1,536 to 8,192 columns. Below both of these, staying fused saves about
-# a microsecond. With more columns or up to twice the results it loses as often as it wins, and beyond that always.
+# a microsecond. With more columns or up to twice the results it loses as often as it wins, and beyond that mostly.
 _MANY_RESULTS, _MANY_COLUMNS = 450_000, 4096
 # a, b and c: the fp16 numbers that give about the least maximum error against the exact GELU. That error is less than
 # fp16 loses in 1 + erf. The usual approximation with tanh is off by ten times as much.
