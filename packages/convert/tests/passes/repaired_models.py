@@ -237,6 +237,14 @@ BAD_INDICES = {
     "behind a pick": after_lookup(
         "float[b,4]", "y = Gather<axis=1>(e, first)", with_bad_rows(ROWS[:, 0]), first=np.array(0)
     ),
+    "behind a pooler": after_lookup(
+        "float[b,4]",
+        "p = Gather<axis=1>(e, first)  g = Gemm(p, w, bias)  y = Tanh(g)",
+        with_bad_rows(np.tanh(ROWS[:, 0] @ noise(4, 4) + noise(4))),
+        first=np.array(0),
+        w=noise(4, 4),
+        bias=noise(4),
+    ),
     "behind an argmax": after_lookup(
         "int64[b,2]", "y = ArgMax<axis=2, keepdims=0>(e)", with_bad_rows(ROWS.argmax(2), LEAST)
     ),

@@ -305,6 +305,28 @@ def test_sums_in_fp32_are_not_split(tmp_path, dtype, form, accumulate):
     assert count(model, "Slice") == 0
 
 
+@pytest.mark.parametrize(
+    ("rows", "mark", "multiplies"),
+    [
+        ("g = Gemm(x, w, b)  r = Tanh(g)", np.nan, True),
+        ("r = MatMul(x, w)", np.nan, True),
+        ("g = Gemm(x, w, b)  r = Tanh(g)", 0.0, False),
+        ("r = Relu(x)", np.nan, False),
+    ],
+)
+def test_only_a_nan_behind_a_linear_layer_is_set_by_multiplying(tmp_path, rows, mark, multiplies):
+    text = f"""<ir_version: 10, opset_import: ["" : 20]>
+    g (float[3,8] x, bool[3,1] bad) => (float[3,8] y) {{ {rows}  y = Where(bad, mark, r) }}"""
+    path = written(tmp_path / "m.onnx", text, w=weights(8, 8), b=weights(8), mark=np.float32(mark))
+    model = load_model(path)
+    rewrite(model, dtype="float16")
+    reform(model, "default")
+    assert count(model, "Mul") == multiplies
+    inputs = {"x": weights(3, 8, scale=1), "bad": np.array([[False], [True], [False]])}
+    with reference_session(load_model(path)) as source, reference_session(model) as changed:
+        np.testing.assert_allclose(changed(inputs)["y"], source(inputs)["y"], atol=3e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("product", ["y = Gemm(m, w, b)", "y = MatMul(m, w)"])
 @pytest.mark.parametrize("accumulate", [None, "float32"])

@@ -29,12 +29,10 @@ def test_a_bad_index(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "case",
-    [BAD_INDICES["an embedding"], BAD_INDICES["behind a maximum"], OPERATORS["a causal flag and a mask"]],
-    ids=["an embedding", "behind a maximum", "a causal flag and a mask"],
+    "name", ["an embedding", "behind a maximum", "behind a pooler", "a causal flag and a mask"]
 )
-def test_in_16_bits(tmp_path, case):
-    assert_right(case, tmp_path, "float16")
+def test_in_16_bits(tmp_path, name):
+    assert_right((BAD_INDICES | OPERATORS)[name], tmp_path, "float16")
 
 
 def test_good_indices_in_a_loop(tmp_path):

@@ -25,6 +25,7 @@ from tensoracle.convert.onnx.forms.kernels.norms import use_group_norm_kernels, 
 from tensoracle.convert.onnx.forms.kernels.other_group_norms import write_out_other_group_norms
 from tensoracle.convert.onnx.forms.kernels.products import use_product_kernels
 from tensoracle.convert.onnx.forms.mask_lookups import slice_padding_masks
+from tensoracle.convert.onnx.forms.nan_marks import mark_by_multiplying
 from tensoracle.convert.onnx.forms.picks import pick_tokens_early
 from tensoracle.convert.onnx.forms.pixel_rows import normalise_pixel_rows
 from tensoracle.convert.onnx.forms.pointwise import dilate_pointwise_convolutions, fuse_shortcut_convolutions
@@ -99,6 +100,7 @@ def _rewrites(target: Target) -> list[tuple[Pass, _Gain]]:
         (partial(split_k_matmuls, target=target), _Gain.FASTER_KERNELS),
         (partial(split_k_convolutions, target=target), _Gain.FASTER_KERNELS),
         (partial(pool_image_means, target=target), _Gain.FASTER_KERNELS),
+        (mark_by_multiplying, _Gain.FASTER_KERNELS),
         (align_bottlenecks, _Gain.FASTER_KERNELS),
         (dilate_pointwise_convolutions, _Gain.FASTER_KERNELS),
         (partial(accumulate_where_cheap, target=target), _Gain.FASTER_KERNELS),

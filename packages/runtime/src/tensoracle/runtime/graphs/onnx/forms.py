@@ -19,7 +19,7 @@ _log = logging.getLogger("tensoracle")
 DEFAULT_FORM, AS_WRITTEN, _KERNELS = "default", "as_written", "kernels"
 # The converter has their meanings. Raise the version when one would make another network of the same model.
 FORMS = (DEFAULT_FORM, AS_WRITTEN, "joined", "one_plan", "fp32_sums", _KERNELS)
-_VERSION = 7
+_VERSION = 8
 # An entry with the caller's own `graph_version` stays a hit in every release, so its key keeps this.
 _VERSION_UNDER_OWN = 5
 
