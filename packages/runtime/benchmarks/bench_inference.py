@@ -70,7 +70,7 @@ def _one_batch(engine: Engine, plain: PlainEngine, arrays: dict[str, Any]) -> di
     floor_context = plain.context("EAGER")
     polygraphy = _polygraphy(plain.context("EAGER"))
     contenders: dict[str, Call] = {
-        "floor": captured(usual_call(floor_context, inputs, out, stream), stream),
+        "floor": captured(usual_call(floor_context, inputs, out, stream), stream, stream),
         "same buffers": lambda: execution.run(inputs, out=out),
         "new outputs": lambda: execution.run(inputs),
         "new addresses": at_new_addresses,

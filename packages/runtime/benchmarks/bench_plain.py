@@ -65,14 +65,15 @@ def usual_call(
     return call
 
 
-def captured(call: Callable[[], None], stream: int) -> Callable[[], object]:
-    """The replay of `call` as a hand-captured CUDA graph. The caller keeps the context alive."""
+def captured(call: Callable[[], None], stream: int, replay_stream: int) -> Callable[[], object]:
+    """The replay of `call`, which works on `stream`, as a CUDA graph. The caller keeps the context alive."""
     handle = driver.CUstream(stream)
     call()
+    check(driver.cuStreamSynchronize(handle))
     check(driver.cuStreamBeginCapture(handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
     call()
     graph = check(driver.cuGraphInstantiate(check(driver.cuStreamEndCapture(handle)), 0))
-    return functools.partial(driver.cuGraphLaunch, graph, handle)
+    return functools.partial(driver.cuGraphLaunch, graph, driver.CUstream(replay_stream))
 
 
 def write_bare_plan(engine_file: Path | None, destination: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver
+from bench_plain import captured
 from rival_cases import Made
 
 Call = Callable[[], Any]
@@ -45,19 +45,15 @@ def _hand_captured(engine: Any, inputs: Mapping[str, Any]) -> Call:
 
     It goes through the driver, since torch's `replay` adds tens of microseconds.
     """
-    outputs, execution, graph = engine(inputs), engine.create_execution(), torch.cuda.CUDAGraph()
+    outputs, execution = engine(inputs), engine.create_execution()
     addresses = {name: tensor.data_ptr() for name, tensor in {**inputs, **outputs}.items()}
-    stream = torch.cuda.Stream()
+    stream = torch.cuda.Stream().cuda_stream
     torch.cuda.synchronize()
-    execution.enqueue(addresses, stream.cuda_stream)
-    stream.synchronize()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        execution.enqueue(addresses, stream.cuda_stream)
+    replay = captured(lambda: execution.enqueue(addresses, stream), stream, replay_stream=0)
     largest = max(outputs.values(), key=torch.numel)
-    executable, default = driver.CUgraphExec(graph.raw_cuda_graph_exec()), driver.CUstream(0)
 
-    def call(alive: object = (execution, outputs, graph)) -> Any:
-        driver.cuGraphLaunch(executable, default)
+    def call(alive: object = (execution, outputs)) -> Any:
+        replay()
         return largest
 
     return call
